@@ -1,0 +1,1 @@
+from inference import *  # noqa: F403

@@ -1,0 +1,5 @@
+"""How posteriors are computed: sequential Monte Carlo, moment filters, Laplace and NUTS."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

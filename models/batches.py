@@ -1,0 +1,77 @@
+"""A stream as the models take it: batches of rows, at times that need not be evenly spaced."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from .labels import UNLABELLED as UNLABELLED
+from .labels import encode_labels
+
+
+class Batch(NamedTuple):
+    """The rows of one time step, in the order of ``partial_fit``'s arguments.
+
+    Attributes
+    ----------
+    X : array-like of shape (rows, features)
+    y : array-like of shape (rows,), optional
+        Labels: absent, partial or complete.
+    dt : float
+        Time since the batch before. The first batch's is not used.
+    """
+
+    X: Any
+    y: Any = None
+    dt: float = 1.0
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Every row of a stream in one table."""
+
+    x: NDArray[np.float64]  # (row, feature)
+    label: NDArray[np.int64]  # (row,) position in classes, or UNLABELLED
+    step: NDArray[np.int64]  # (row,)
+    dt: NDArray[np.float64]  # (time,)
+    classes: list[Hashable]
+    features: list[Hashable]
+
+
+def stack_batches(batches: Iterable[Any], classes: Sequence[Hashable] = ()) -> Rows:
+    """Stack batches, each a :class:`Batch`, a tuple of its fields, or just ``X``.
+
+    DataFrame columns are matched by name. ``classes`` fixes the order of the classes that it lists.
+    """
+    stream = [Batch(*batch) if isinstance(batch, tuple) else Batch(batch) for batch in batches]
+    if not stream:
+        raise ValueError("There are no batches.")
+    features = list(pd.DataFrame(stream[0].X).columns)
+    known = list(classes)
+    tables, labels = [], []
+    for step, (X, y, dt) in enumerate(stream):
+        if isinstance(X, pd.DataFrame) and isinstance(stream[0].X, pd.DataFrame):
+            if set(X.columns) != set(features):
+                raise ValueError(f"Batch {step} has columns {list(X.columns)}; the first has {features}.")
+            X = X[features].astype(float)
+        table = np.asarray(X, dtype=float)
+        if table.shape[1:] != (len(features),) and table.shape != (0,):
+            raise ValueError(f"Batch {step} has shape {table.shape}; expected (rows, {len(features)}).")
+        if np.isinf(table).any():
+            raise ValueError(f"Batch {step} has infinite values. Use NaN for a missing value.")
+        if step and not 0 < dt < np.inf:
+            raise ValueError(f"Batch {step} has dt={dt}; the time between batches must be positive.")
+        codes, known = encode_labels(y, len(table), known)
+        tables.append(table.reshape(-1, len(features)))
+        labels.append(codes)
+    return Rows(
+        x=np.concatenate(tables),
+        label=np.concatenate(labels),
+        step=np.repeat(np.arange(len(stream)), [len(table) for table in tables]),
+        dt=np.array([1.0] + [batch.dt for batch in stream[1:]], dtype=float),
+        classes=known,
+        features=features,
+    )
