@@ -1,0 +1,68 @@
+"""Random numbers as a function of a key and a position.
+
+Nothing is carried from one draw to the next, so loops vectorise, any thread may fill any part of an array with
+the same result, and a filter's whole random state is its seed and its step number. The bits are SplitMix64's
+(Steele, Lea and Flood, 2014), whose n-th output needs no earlier one.
+"""
+
+import math
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from .vector_math import inlined, log_of_normal_float, polynomial
+
+_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_SINE_SERIES = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(7, -1, -1))
+_COSINE_SERIES = tuple((-1) ** k / math.factorial(2 * k) for k in range(8, -1, -1))
+
+
+@inlined
+def _bits(key: int, position: int) -> np.uint64:
+    bits = np.uint64(key) + (np.uint64(position) + np.uint64(1)) * _GOLDEN_GAMMA
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+@inlined
+def _open_unit(bits: np.uint64) -> np.float64:
+    return (np.int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52
+
+
+@njit(cache=True, nogil=True)
+def derive_key(key: int, position: int) -> np.int64:
+    """Return the key of an independent stream, such as that of one time step. Keys are 64-bit signed integers."""
+    return np.int64(_bits(np.int64(_bits(key, -1)), position))  # type: ignore[arg-type]
+
+
+@njit(cache=True, nogil=True)
+def fill_uniform(key: int, out: NDArray[np.float64]) -> None:
+    """Fill the vector ``out`` with uniform draws, strictly between 0 and 1."""
+    for position in range(out.size):
+        out[position] = _open_unit(_bits(key, position))
+
+
+@inlined
+def _normal_pair(key: int, pair: int) -> tuple[float, float]:
+    """Box and Muller's transform. The series need a small angle, so spare bits turn it round the circle."""
+    radius = math.sqrt(-2.0 * log_of_normal_float(_open_unit(_bits(key, 2 * pair))))
+    bits = _bits(key, 2 * pair + 1)
+    angle = (_open_unit(bits) - 0.5) * (math.pi / 2)
+    radius = -radius if bits & np.uint64(1) else radius
+    sine = radius * angle * polynomial(angle * angle, _SINE_SERIES)
+    cosine = radius * polynomial(angle * angle, _COSINE_SERIES)
+    swap = bits & np.uint64(2)
+    return (sine if swap else cosine), (cosine if swap else sine)
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def fill_normal(key: int, out: NDArray[np.float64]) -> None:
+    """Fill the contiguous vector ``out`` with standard normal draws."""
+    pairs = out.size // 2
+    first, second = out[:pairs], out[pairs:]
+    for pair in range(pairs):
+        first[pair], second[pair] = _normal_pair(key, pair)
+    if out.size % 2:
+        second[pairs] = _normal_pair(key, pairs)[0]

@@ -1,0 +1,81 @@
+"""``exp`` and ``log`` that the compiler can vectorise.
+
+A call into the C library forces a compiled loop to take one element at a time. These versions are straight-line
+arithmetic, good to a few units in the last place, so a loop that calls them runs on whole SIMD registers.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import njit, types
+from numba.extending import intrinsic
+
+inlined = njit(cache=True, nogil=True, forceinline=True, error_model="numpy", fastmath={"contract"})
+"""Compiles a scalar function to be merged into its callers' loops."""
+
+# log 2 in two parts, the first with enough trailing zeros that its product with an exponent is exact.
+_LOG2_HIGH, _LOG2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
+_ROUNDER = 1.5 * 2.0**52  # adding this leaves the nearest integer in a float's low bits
+_EXP_SERIES = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+_ATANH_SERIES = tuple(2 / power for power in range(19, 0, -2))
+_SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
+
+
+@intrinsic
+def _bits_of(_: Any, value: Any) -> Any:
+    return types.int64(types.float64), _reinterpret
+
+
+@intrinsic
+def _float_of(_: Any, bits: Any) -> Any:
+    return types.float64(types.int64), _reinterpret
+
+
+def _reinterpret(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
+
+
+@inlined
+def polynomial(x: float, coefficients: tuple[float, ...]) -> float:
+    """Evaluate by Horner's rule, highest power first."""
+    total = coefficients[0]
+    for index in range(1, len(coefficients)):
+        total = total * x + coefficients[index]
+    return total
+
+
+@inlined
+def vector_exp(x: float) -> float:
+    """Return ``exp(x)`` for one float."""
+    x = -750.0 if x < -750.0 else x
+    x = 710.0 if x > 710.0 else x
+    # exp(x) = 2**k exp(r), with |r| <= log(2) / 2
+    shifted = x * (1 / math.log(2)) + _ROUNDER
+    k = shifted - _ROUNDER
+    series = polynomial(x - k * _LOG2_HIGH - k * _LOG2_LOW, _EXP_SERIES)
+    # 2**k is applied in two halves, so that results near overflow and underflow come out right.
+    exponent = _bits_of(shifted) - _bits_of(_ROUNDER)
+    half = exponent >> 1
+    return series * _float_of((half + 1023) << 52) * _float_of((exponent - half + 1023) << 52)
+
+
+@inlined
+def log_of_normal_float(x: float) -> float:
+    """Return ``log(x)`` where ``x`` is known to be positive, finite and not subnormal."""
+    # log(x) = k log 2 + 2 atanh((m - 1) / (m + 1)), with m between sqrt(1/2) and sqrt(2)
+    exponent = (_bits_of(x) - _SQRT_HALF_BITS) >> 52
+    mantissa = _float_of(_bits_of(x) - (exponent << 52))
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    k = _float_of(exponent + _bits_of(_ROUNDER)) - _ROUNDER
+    return k * _LOG2_HIGH + (ratio * polynomial(ratio * ratio, _ATANH_SERIES) + k * _LOG2_LOW)
+
+
+@inlined
+def vector_log(x: float) -> float:
+    """Return ``log(x)`` for one float: ``-inf`` at zero and NaN below it."""
+    tiny = x < 2.0**-1000
+    result = log_of_normal_float(x * 2.0**100 if tiny else x) - (100 * math.log(2) if tiny else 0.0)
+    result = x if x == math.inf else result
+    result = -math.inf if x == 0.0 else result
+    return result if x >= 0.0 else math.nan
