@@ -8,4 +8,11 @@ from .gaussians import drifting_gaussians as drifting_gaussians
 from .gp import softmax_gp as softmax_gp
 from .labels import encode_labels as encode_labels
 from .log_variance import log_variance_walk as log_variance_walk
+from .mixtures import COVARIANCES as COVARIANCES
+from .mixtures import START_SPEED as START_SPEED
+from .mixtures import Covariance as Covariance
+from .mixtures import Mixture as Mixture
+from .mixtures import describe_groups as describe_groups
+from .mixtures import slice_classes as slice_classes
+from .walks import drift_scale as drift_scale
 from .walks import random_walk as random_walk

@@ -36,16 +36,28 @@ class Rows:
     x: NDArray[np.float64]  # (row, feature)
     label: NDArray[np.int64]  # (row,) position in classes, or UNLABELLED
     step: NDArray[np.int64]  # (row,)
-    dt: NDArray[np.float64]  # (time,)
+    dt: NDArray[np.float64]  # (time,) time since the step before; 0 at the first
     classes: list[Hashable]
     features: list[Hashable]
 
+    def first_labelled(self) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        """Return each class's rows, and their labels, from the first step at which it is labelled."""
+        keep = np.zeros(len(self.x), dtype=bool)
+        for code, name in enumerate(self.classes):
+            own = self.label == code
+            if not own.any():
+                raise ValueError(f"No row of these batches is labelled {name!r}.")
+            keep |= own & (self.step == self.step[own].min())
+        return self.x[keep], self.label[keep]
 
-def stack_batches(batches: Iterable[Any], classes: Sequence[Hashable] = ()) -> Rows:
+
+def stack_batches(batches: Iterable[Any] | Rows, classes: Sequence[Hashable] = ()) -> Rows:
     """Stack batches, each a :class:`Batch`, a tuple of its fields, or just ``X``.
 
     DataFrame columns are matched by name. ``classes`` fixes the order of the classes that it lists.
     """
+    if isinstance(batches, Rows):
+        return batches
     stream = [Batch(*batch) if isinstance(batch, tuple) else Batch(batch) for batch in batches]
     if not stream:
         raise ValueError("There are no batches.")
@@ -71,7 +83,7 @@ def stack_batches(batches: Iterable[Any], classes: Sequence[Hashable] = ()) -> R
         x=np.concatenate(tables),
         label=np.concatenate(labels),
         step=np.repeat(np.arange(len(stream)), [len(table) for table in tables]),
-        dt=np.array([1.0] + [batch.dt for batch in stream[1:]], dtype=float),
+        dt=np.array([0.0] + [batch.dt for batch in stream[1:]], dtype=float),
         classes=known,
         features=features,
     )

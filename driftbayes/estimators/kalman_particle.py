@@ -1,0 +1,147 @@
+"""The classifier of Khan, Bouaynaya and Polikar, as they published it."""
+
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from sklearn.utils._param_validation import Interval
+
+from driftbayes import models
+from driftbayes.inference import kalman_particle
+from driftbayes.limits import check_limit
+
+from .history import Record, summarise_probabilities
+from .inputs import Scaling
+from .stream import Codes, Matrix, StreamClassifier
+
+if TYPE_CHECKING:
+    import pymc as pm
+
+_COLLAPSED = 1.5  # an effective sample size below this is one particle
+
+
+class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
+    """One axis-aligned Gaussian per class, with a Kalman filter for each mean and particles for each variance.
+
+    This is Algorithm 3 of Khan, Bouaynaya and Polikar, which learns from its own hard labels.
+    :class:`DriftClassifier` is more accurate and assumes less.
+
+    Parameters
+    ----------
+    mean_walk : float
+        ``Q`` of eq. 3: the variance of a mean's step in one unit of time.
+    variance_walk : float
+        The variance of ``u`` in eq. 9: of a log-variance's step between pairs of rows. The paper's is 1.
+    relative : bool
+        Measure ``Q``, the first ``P = 1`` and the first particles against each class's first sample variance,
+        so that results do not depend on units. With False they are in the data's units, as in the paper.
+    particles : int
+        For each class and feature.
+    initial_variance : float
+        The variance of the first particles, which are log-variances.
+    resample_threshold : float
+        Resample when the effective sample size falls below this share of the particles.
+    label_window : int
+        How many steps late ``add_labels`` may be. That many batches are kept in memory.
+    history : int
+        How many steps ``to_datatree`` and ``health_`` reach back.
+    random_state : int, Generator or None
+
+    Examples
+    --------
+    >>> stream = db.simulate.rotating(random_seed=0)
+    >>> clf = db.KalmanParticleClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+    >>> clf.update(stream.X[1]).shape
+    (200, 2)
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = StreamClassifier._parameter_constraints | {
+        "mean_walk": [Interval(Real, 0, np.inf, closed="neither")],
+        "variance_walk": [Interval(Real, 0, np.inf, closed="neither")],
+        "relative": ["boolean"],
+        "particles": [Interval(Integral, 2, None, closed="left")],
+        "initial_variance": [Interval(Real, 0, np.inf, closed="neither")],
+        "resample_threshold": [Interval(Real, 0, 1, closed="both")],
+    }
+    _state_type = kalman_particle.State
+    _record_dims: ClassVar[Mapping[str, tuple[str, ...]]] = {"share": ("class",)} | dict.fromkeys(
+        ["mean", "mean_sd", "log_variance", "log_variance_sd"], ("class", "feature")
+    )
+    _warnings: ClassVar[Mapping[str, str]] = {
+        "collapsed": "A variance filter collapsed onto one particle, so a wild value or a sudden change may have "
+        "thrown a track. Remove wild rows, raise variance_walk, or use DriftClassifier."
+    }
+
+    def __init__(
+        self,
+        *,
+        mean_walk: float = 0.1,
+        variance_walk: float = 3e-4,
+        relative: bool = True,
+        particles: int = 1000,
+        initial_variance: float = 10.0,
+        resample_threshold: float = 0.8,
+        label_window: int = 10,
+        history: int = 1000,
+        random_state: Any = None,
+    ) -> None:
+        self.mean_walk = mean_walk
+        self.variance_walk = variance_walk
+        self.relative = relative
+        self.particles = particles
+        self.initial_variance = initial_variance
+        self.resample_threshold = resample_threshold
+        self.label_window = label_window
+        self.history = history
+        self.random_state = random_state
+
+    def _start(self, X: Matrix, labels: Codes, seed: int) -> tuple[kalman_particle.State, Record]:
+        self._check_particles(labels, X)
+        settings = kalman_particle.Settings(
+            float(self.mean_walk),
+            float(self.variance_walk),
+            bool(self.relative),
+            int(self.particles),
+            float(self.initial_variance),
+            float(self.resample_threshold),
+        )
+        scaling = Scaling.of(X)
+        state, ess = kalman_particle.start(settings, scaling.centre, scaling.scale, X, labels, seed)
+        return state, _record(state, X, ess)
+
+    def _advance(
+        self, state: kalman_particle.State, X: Matrix, labels: Codes, dt: float
+    ) -> tuple[kalman_particle.State, Record]:
+        self._check_particles(labels, X)
+        state, ess = kalman_particle.advance(state, X, labels, dt)
+        return state, _record(state, X, ess)
+
+    def _probabilities(self, state: kalman_particle.State, X: Matrix, steps_ahead: float) -> Matrix:
+        # A random walk's forecast is its latest estimate, which the paper plugs in at any horizon.
+        return kalman_particle.probabilities(state, X)
+
+    def _model(self, state: kalman_particle.State, rows: models.Rows) -> "pm.Model":
+        pairs_per_step = len(rows.x) / (2 * len(rows.dt) * len(rows.classes))
+        return models.drifting_gaussians(
+            rows,
+            mean_drift=float(np.sqrt(state.walk_variance.sum() / state.variance.sum()))
+            if not state.settings.relative
+            else state.settings.mean_walk**0.5,
+            variance_drift=(state.settings.variance_walk * pairs_per_step) ** 0.5,
+        )
+
+    def _check_particles(self, labels: Codes, X: Matrix) -> None:
+        check_limit("particles", self.particles * int(labels.max(initial=0) + 1) * X.shape[1])
+
+
+def _record(state: kalman_particle.State, X: Matrix, ess: float) -> Record:
+    return summarise_probabilities(kalman_particle.probabilities(state, X)) | {
+        "feature": np.arange(X.shape[1]),
+        "mean": state.centre + state.scale * state.mean,
+        "mean_sd": state.scale * np.sqrt(state.mean_variance),
+        "log_variance": np.log(state.variance) + 2 * np.log(state.scale),
+        "log_variance_sd": kalman_particle.log_variance_sd(state),
+        "lowest_ess": ess,
+        "collapsed": ess < _COLLAPSED,
+    }

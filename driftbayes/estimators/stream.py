@@ -1,0 +1,398 @@
+"""The interface that the streaming classifiers share.
+
+A subclass supplies pure functions of an immutable state: start, advance and probabilities. This module
+supplies the rest: input checks, labels that are partial, late or new, history and checkpoints. Late labels
+are exact for any subclass, because the steps since they belong are simply run again.
+"""
+
+import warnings
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import NDArray
+from scipy.special import entr
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import Tags
+from sklearn.utils._param_validation import Interval
+from sklearn.utils.validation import check_is_fitted
+
+from driftbayes.checkpoint import Checkpointable, Tree, converter
+from driftbayes.limits import check_limit
+from driftbayes.models import UNLABELLED, Rows, stack_batches
+
+from .history import Record, draw_posterior, pack_records, stack_records, unpack_records
+from .inputs import (
+    all_or_nothing,
+    check_features,
+    check_labels,
+    check_training_labels,
+    class_array,
+    resolve_seed,
+)
+
+if TYPE_CHECKING:
+    import pymc as pm
+
+Matrix = NDArray[np.float64]
+Codes = NDArray[np.int64]
+
+
+class DriftWarning(UserWarning):
+    """The classifier has reason to doubt its own answers. ``health_`` has the record."""
+
+
+@dataclass(frozen=True)
+class Step[State]:
+    """A batch, and the filter after absorbing it."""
+
+    index: int
+    time: float
+    dt: float
+    X: Matrix
+    labels: Codes  # positions in classes_
+    state: State
+    slots: (
+        Codes  # the state's classes, in the order in which they were first labelled, as positions in classes_
+    )
+
+
+class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
+    """Base of the classifiers that follow a stream, one batch per time step.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (classes,)
+        The first batch's classes in sorted order, then later ones in the order of their arrival.
+    step_ : int
+        The number of the latest batch. The one given to ``fit`` is step 0.
+    health_ : DataFrame
+        One row of diagnostics for each recent step, with any ``warning`` in plain words.
+    """
+
+    label_window: int
+    history: int
+    random_state: Any
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        "label_window": [Interval(Integral, 0, None, closed="left")],
+        "history": [Interval(Integral, 1, None, closed="left")],
+        "random_state": ["random_state", np.random.Generator],
+    }
+    _state_type: ClassVar[type]  # a frozen dataclass of arrays and numbers
+    _record_dims: ClassVar[Mapping[str, tuple[str, ...]]]  # the records' arrays; "share" at least
+    _warnings: ClassVar[Mapping[str, str]] = {}  # the records' boolean flags, and what each tells the user
+
+    def _start(self, X: Matrix, labels: Codes, seed: int) -> tuple[State, Record]:
+        """Return the first state. Codes run from 0 with no gap; a row may be ``UNLABELLED``."""
+        raise NotImplementedError
+
+    def _advance(self, state: State, X: Matrix, labels: Codes, dt: float) -> tuple[State, Record]:
+        """Absorb a batch, perhaps empty. Codes past the state's classes are new classes, again with no gap.
+
+        Every record has the same entries: ``share`` (class,), ``confidence``, and the subclass's own.
+        """
+        raise NotImplementedError
+
+    def _probabilities(self, state: State, X: Matrix, steps_ahead: float) -> Matrix:
+        """Return probabilities of shape (rows, the state's classes)."""
+        raise NotImplementedError
+
+    def _model(self, state: State, rows: Rows) -> "pm.Model":
+        """Return the model that is being filtered. ``rows.classes`` are in the state's order."""
+        raise NotImplementedError
+
+    def _label_value(self, state: State, X: Matrix) -> NDArray[np.float64]:
+        """Return how much each row's label would teach."""
+        return entr(self._probabilities(state, X, 0.0)).sum(axis=1)
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Start a stream from its first batch.
+
+        Parameters
+        ----------
+        X : array-like of shape (rows, features)
+            NaN marks a missing value.
+        y : array-like of shape (rows,)
+            Labels of at least two classes. ``None``, NaN, ``pd.NA`` and blank text mark unlabelled rows.
+        """
+        self._validate_params()
+        with all_or_nothing(self):
+            X = check_features(self, X, first=True)
+            check_limit("batch rows", len(X))
+            labels, classes = check_training_labels(y, len(X))
+            self._seed = resolve_seed(self.random_state)
+            self._commit([self._absorb(None, X.copy(), labels, 0.0)], classes, (), ())
+        return self
+
+    def partial_fit(self, X: Any, y: Any = None, dt: float = 1, *, classes: Any = None) -> Self:
+        """Absorb the batch of the next time step. On an unfitted classifier this is ``fit``.
+
+        Parameters
+        ----------
+        X : array-like of shape (rows, features)
+            With no rows, time passes and uncertainty grows.
+        y : array-like of shape (rows,), optional
+            Absent, partial or complete. A label not seen before starts a new class.
+        dt : float
+            Time since the last batch, in units of the usual gap.
+        classes : array-like, optional
+            Classes to list in ``classes_`` ahead of time. They have probability 0 until a row has their label.
+        """
+        self._partial_fit(X, y, dt, classes)
+        return self
+
+    def update(self, X: Any, y: Any = None, dt: float = 1) -> Matrix:
+        """Absorb a batch as ``partial_fit`` does, and return its class probabilities *after* the update."""
+        return self._class_probabilities(self._partial_fit(X, y, dt, None), 0.0)
+
+    def predict_proba(self, X: Any, steps_ahead: float = 1) -> Matrix:
+        """Return class probabilities of shape (rows, classes). Nothing changes.
+
+        ``steps_ahead=1`` is for rows of the next time step, and 0 for rows of the latest one.
+        """
+        return self._class_probabilities(self._checked(X), self._checked_horizon(steps_ahead))
+
+    def predict(self, X: Any, steps_ahead: float = 1) -> NDArray[Any]:
+        """Return the most probable class of each row; see ``predict_proba``."""
+        best = self.predict_proba(X, steps_ahead).argmax(axis=1)
+        return self.classes_[best]
+
+    def add_labels(self, y: Any, *, step: int | None = None, rows: Any = None) -> Self:
+        """Use labels that arrive late. The classifier ends as if they had come with their batch.
+
+        Parameters
+        ----------
+        y : array-like
+            One label, or a missing value, for each row of the batch or for each of ``rows``.
+        step : int, optional
+            The batch's number, at most ``label_window`` steps before ``step_``. By default, the latest.
+        rows : array-like of int, optional
+            Positions in the batch, such as those that ``query`` returned.
+
+        Examples
+        --------
+        >>> rows = clf.query(X, 5)
+        >>> clf.add_labels(ask_an_expert(X[rows]), rows=rows)
+        """
+        check_is_fitted(self)
+        step = self.step_ if step is None else step
+        earliest = max(self.step_ - self.label_window, self._steps[0].index + (self._steps[0].index > 0))
+        if not isinstance(step, Integral) or not earliest <= step <= self.step_:
+            raise ValueError(
+                f"Labels can be added to steps {earliest} to {self.step_}, not to step {step!r}. "
+                f"For labels more than {self.label_window} steps late, start with a larger label_window."
+            )
+        position = int(step) - self._steps[0].index
+        kept, (target, *later) = self._steps[:position], self._steps[position:]
+        where = _checked_rows(rows, len(target.X))
+        codes, classes = check_labels(y, len(where), self._classes)
+        labels = target.labels.copy()
+        labels[where[codes != UNLABELLED]] = codes[codes != UNLABELLED]
+
+        with all_or_nothing(self):
+            previous, redone = kept[-1] if kept else None, []
+            for batch in (replace(target, labels=labels), *later):
+                redone.append(self._absorb(previous, batch.X, batch.labels, batch.dt))
+                previous = redone[-1][0]
+            self._commit(redone, classes, kept, self._records[: -len(redone)])
+        return self
+
+    def query(self, X: Any, n: int = 10) -> NDArray[np.int64]:
+        """Return the positions of the ``n`` rows of the latest batch, ``X``, most worth labelling, best first.
+
+        The predicted classes take turns, so that a few labels check every track.
+        """
+        X = self._checked(X)
+        if not isinstance(n, Integral) or n < 0:
+            raise ValueError(f"n must be a whole number of rows, not {n!r}.")
+        state = self._steps[-1].state
+        order = np.argsort(-self._label_value(state, X), kind="stable")
+        predicted = pd.Series(self._probabilities(state, X, 0.0).argmax(axis=1)[order])
+        turn = predicted.groupby(predicted).cumcount().to_numpy()
+        return order[np.argsort(turn, kind="stable")[:n]]
+
+    def to_datatree(self, draws: int = 200) -> xr.DataTree:
+        """Return the last ``history`` steps for ArviZ, each as it was known at its own time.
+
+        Groups: ``filtered`` has estimates and their ``_sd`` by ``time``; ``posterior`` has ``draws``
+        independent draws from those marginals; ``health`` is ``health_``.
+        """
+        health = self.health_.reset_index().set_index("time").to_xarray()
+        filtered = stack_records(self._records, self._record_dims, self._coords())
+        posterior = draw_posterior(filtered, draws, np.random.default_rng(self._seed))
+        return xr.DataTree.from_dict({"posterior": posterior, "filtered": filtered, "health": health})
+
+    def to_pymc(self, batches: Iterable[Any]) -> "pm.Model":
+        """Return the PyMC model that is being filtered, over ``batches``, for NUTS or a ``ParticleFilter``.
+
+        Each batch is ``X``, ``(X, y)`` or ``(X, y, dt)``. The first is the one that was given to ``fit``.
+        """
+        check_is_fitted(self)
+        latest = self._steps[-1]
+        classes = [self._classes[slot] for slot in latest.slots]
+        stream = [batch if isinstance(batch, tuple) else (batch,) for batch in batches]
+        rows = stack_batches([(self._checked(X), *rest) for X, *rest in stream], classes)
+        if unknown := rows.classes[len(classes) :]:
+            raise ValueError(f"The batches have classes that this classifier has not seen: {unknown}.")
+        return self._model(latest.state, replace(rows, features=list(self._coords()["feature"])))
+
+    @property
+    def step_(self) -> int:
+        check_is_fitted(self)
+        return self._steps[-1].index
+
+    @property
+    def health_(self) -> pd.DataFrame:
+        check_is_fitted(self)
+        numbers = [name for name, value in self._records[-1].items() if np.ndim(value) == 0]
+        table = pd.DataFrame(list(self._records), columns=numbers).set_index("step")
+        table["warning"] = [
+            " ".join(text for flag, text in self._warnings.items() if record[flag])
+            for record in self._records
+        ]
+        return table
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_steps")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _coords(self) -> dict[str, Any]:
+        """Return the labels of the records' dimensions."""
+        features = getattr(self, "feature_names_in_", np.arange(self.n_features_in_))
+        return {"class": self.classes_, "feature": features}
+
+    def _checked(self, X: Any) -> Matrix:
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
+        return check_features(self, X)
+
+    @staticmethod
+    def _checked_horizon(steps_ahead: float) -> float:
+        if not isinstance(steps_ahead, Real) or not 0 <= steps_ahead < np.inf:
+            raise ValueError(f"steps_ahead must be zero or a positive number, not {steps_ahead!r}.")
+        return float(steps_ahead)
+
+    def _partial_fit(self, X: Any, y: Any, dt: float, declared: Any) -> Matrix:
+        if not isinstance(dt, Real) or not 0 < dt < np.inf:
+            raise ValueError(f"dt, the time since the last batch, must be a positive number, not {dt!r}.")
+        with all_or_nothing(self):
+            if self.__sklearn_is_fitted__():
+                X = self._checked(X).copy()
+                check_limit("batch rows", len(X))
+                labels, classes = check_labels(y, len(X), self._classes)
+                step = self._absorb(self._steps[-1], X, labels, float(dt))
+                self._commit([step], classes, self._steps, self._records)
+            else:
+                self.fit(X, y)
+            if declared is not None:
+                self._classes: list[Hashable] = check_labels(declared, len(declared), self._classes)[1]
+                self.classes_ = class_array(self._classes)
+        return self._steps[-1].X
+
+    def _absorb(
+        self, previous: Step[State] | None, X: Matrix, labels: Codes, dt: float
+    ) -> tuple[Step[State], Record]:
+        slots = np.empty(0, dtype=np.int64) if previous is None else previous.slots
+        labelled = int(np.count_nonzero(labels != UNLABELLED))
+        codes = labels
+        if labelled:
+            slots = np.concatenate([slots, np.setdiff1d(labels, [UNLABELLED, *slots])])
+            slot_of = np.full(slots.max() + 2, UNLABELLED)  # the last entry serves UNLABELLED itself
+            slot_of[slots] = np.arange(len(slots))
+            codes = slot_of[labels]
+        if previous is None:
+            index, time = 0, 0.0
+            state, record = self._start(X, codes, self._seed)
+        else:
+            index, time = previous.index + 1, previous.time + dt
+            state, record = self._advance(previous.state, X, codes, dt)
+        record = {"step": index, "time": time, "rows": len(X), "labelled": labelled, "class": slots} | record
+        return Step(index, time, dt, X, labels, state, slots), record
+
+    def _commit(
+        self,
+        new: list[tuple[Step[State], Record]],
+        classes: list[Hashable],
+        steps: tuple[Step[State], ...],
+        records: tuple[Record, ...],
+    ) -> None:
+        """Append ``new`` to ``steps`` and ``records``, make them current, and warn of what has just begun."""
+        before = getattr(self, "_records", ())[-1:] if new[-1][0].index else ()
+        new_steps, new_records = zip(*new, strict=True)
+        # One step more than the window is kept: running a step again starts from the state before it.
+        self._steps: tuple[Step[State], ...] = (steps + new_steps)[-self.label_window - 2 :]
+        self._records: tuple[Record, ...] = (records + new_records)[-self.history :]
+        self._classes, self.classes_ = classes, class_array(classes)
+        latest = self._records[-1]
+        for flag, text in self._warnings.items():
+            if latest[flag] and not any(record[flag] for record in before):
+                warnings.warn(f"Step {latest['step']}: {text}", DriftWarning, stacklevel=4)
+
+    def _class_probabilities(self, X: Matrix, steps_ahead: float) -> Matrix:
+        latest = self._steps[-1]
+        probabilities = self._probabilities(latest.state, X, steps_ahead)
+        if latest.slots.tolist() == list(range(len(self._classes))):
+            return probabilities
+        ordered = np.zeros((len(X), len(self._classes)))
+        ordered[:, latest.slots] = probabilities
+        return ordered
+
+    def _parameters_to_tree(self) -> Tree:
+        """Return the constructor's arguments as plain data. The seed in use stands in for a generator."""
+        parameters = self.get_params(deep=False)
+        if not isinstance(self.random_state, Integral | None):
+            parameters["random_state"] = self._seed
+        return parameters
+
+    @classmethod
+    def _parameters_from_tree(cls, tree: Tree, **code: Any) -> Tree:
+        if code:
+            raise ValueError(f"Loading a {cls.__name__} takes no {', '.join(code)}.")
+        return tree
+
+    def _to_tree(self) -> Tree:
+        check_is_fitted(self)
+        names = getattr(self, "feature_names_in_", None)
+        return {
+            "parameters": self._parameters_to_tree(),
+            "seed": self._seed,
+            "classes": self._classes,
+            "features": self.n_features_in_,
+            "feature_names": None if names is None else names.tolist(),
+            "steps": [converter.unstructure(step, self._step_type()) for step in self._steps],
+            "history": pack_records(self._records),
+        }
+
+    @classmethod
+    def _from_tree(cls, tree: Tree, **code: Any) -> Self:
+        self = cls(**cls._parameters_from_tree(tree["parameters"], **code))
+        self._seed = tree["seed"]
+        self._classes, self.classes_ = tree["classes"], class_array(tree["classes"])
+        self.n_features_in_ = tree["features"]
+        if tree["feature_names"] is not None:
+            self.feature_names_in_ = np.array(tree["feature_names"], dtype=object)
+        self._steps = tuple(converter.structure(step, cls._step_type()) for step in tree["steps"])
+        self._records = unpack_records(tree["history"])
+        return self
+
+    @classmethod
+    def _step_type(cls) -> Any:
+        return Step[cls._state_type]  # type: ignore[name-defined]
+
+
+def _checked_rows(rows: Any, n_rows: int) -> NDArray[np.int64]:
+    where = np.arange(n_rows) if rows is None else np.asarray(rows)
+    if where.ndim != 1 or (
+        where.size and (where.dtype.kind not in "iu" or where.min() < 0 or where.max() >= n_rows)
+    ):
+        raise ValueError(f"rows must list positions in the batch, from 0 to {n_rows - 1}.")
+    return where.astype(np.int64)

@@ -1,0 +1,56 @@
+"""Streams drawn from the PyMC drift model itself."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+from scipy.special import softmax
+
+from .stream import SimulatedStream
+
+if TYPE_CHECKING:
+    import pymc as pm
+
+
+def from_model(model: "pm.Model", *, draws: int = 1, random_seed: Any = None) -> list[SimulatedStream]:
+    """Draw whole streams from the prior of a :func:`driftbayes.models.drifting_gaussians` model.
+
+    Each has the model's times and batch sizes, with new parameters, labels and rows. The rows and the oracle both
+    come from the model's own graph, whatever its options.
+
+    Examples
+    --------
+    >>> model = drifting_gaussians(rotating(steps=10, random_seed=0).batches(), mean_drift=0.1)
+    >>> (stream,) = from_model(model, random_seed=1)
+    """
+    import pymc as pm
+    from pytensor.graph import graph_replace
+
+    if not {"x", "mean", "log_variance", "step", "label"} <= set(model.named_vars):
+        raise ValueError("from_model takes a model made by drifting_gaussians.")
+    classes = np.asarray(model.coords["class"])
+    # With every label hidden, a row comes from the whole mixture. Its label is then drawn from the oracle's
+    # probabilities, which are the row's densities under each label in turn.
+    x, label = model["x"], model["label"]
+    value = x.type()
+    density = pm.logp(x, value, warn_rvs=False)
+    hidden = graph_replace(x, {label: 0 * label - 1})
+    outputs = [hidden, model["mean"], model["log_variance"]]
+    outputs += [
+        graph_replace(density, {label: 0 * label + code, value: hidden}) for code in range(len(classes))
+    ]
+
+    rng = np.random.default_rng(random_seed)
+    draw = pm.compile([], outputs, random_seed=int(rng.integers(2**32)))
+    ends = np.searchsorted(model["step"].get_value(), np.arange(1, len(model.coords["time"])))
+    dims = model.named_vars_to_dims["mean"]
+    coords = {dim: list(model.coords[dim]) for dim in (*dims, "class")}
+    streams = []
+    for _ in range(draws):
+        X, mean, log_variance, *log_joint = draw()
+        oracle = softmax(np.column_stack(log_joint), axis=1)
+        y = classes[rng.multinomial(1, oracle).argmax(axis=1)]
+        truth = xr.Dataset({"mean": (dims, mean), "log_variance": (dims, log_variance)}, coords=coords)
+        parts = (np.split(values, ends) for values in (X, y, oracle))
+        streams.append(SimulatedStream(*parts, truth.transpose("time", ...)))  # type: ignore[call-arg]
+    return streams
