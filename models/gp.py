@@ -1,0 +1,96 @@
+"""Multiclass Gaussian-process classification with automatic relevance determination.
+
+::
+
+    amplitude          ~ LogNormal
+    typical_relevance  ~ LogNormal
+    relevance[j]       ~ HalfCauchy(typical_relevance)                    for each feature j
+    latent[:, c]       ~ GP(0, amplitude^2 k(relevance x, relevance x'))  for each class c
+    label[i]           ~ Categorical(softmax(latent[i, :]))
+
+A feature's relevance is the standard deviation of the latent slope along it, up to a common factor. So the
+half-Cauchy puts a horseshoe prior on slopes: most are shrunk to nearly nothing, and a few are left alone.
+"""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from numpy.typing import ArrayLike, NDArray
+
+from .kernels import JITTER, Hyperprior, KernelForm
+from .labels import UNLABELLED, encode_labels
+
+
+def softmax_gp(
+    X: ArrayLike,
+    y: ArrayLike,
+    kernel: pm.gp.cov.BaseCovariance | str | None = None,
+    *,
+    ard: bool = True,
+    learn_kernel: bool = True,
+    columns: Sequence[int] | NDArray[np.int64] | None = None,
+    feature_names: Sequence[Hashable] | None = None,
+) -> pm.Model:
+    """Declare one latent Gaussian process for each class, under a softmax likelihood.
+
+    Parameters
+    ----------
+    X : array-like of shape (n_rows, n_features)
+        Finite. The relevance prior treats columns alike, so standardise them first.
+    y : array-like of shape (n_rows,)
+        Rows with no label are left out.
+    kernel : pm.gp.cov object or str, optional
+        See :mod:`driftbayes.models.kernels`. By default, squared exponential plus linear.
+    ard : bool
+        Whether each feature has a relevance of its own, or all share one.
+    learn_kernel : bool
+        If false there are no hyperparameters, and the kernel is used as given.
+    columns : sequence of int, optional
+        The features that may be relevant. The others have a relevance of zero.
+    feature_names : sequence of length n_features, optional
+        By default a DataFrame's columns, or positions.
+
+    Returns
+    -------
+    pm.Model
+        With the dimensions ``row``, ``class``, ``feature`` and ``parameter``.
+
+    Examples
+    --------
+    >>> model = softmax_gp([[-1.0], [0.0], [1.0]], ["a", "a", "b"], "matern52")
+    >>> [variable.name for variable in model.free_RVs]
+    ['amplitude', 'typical_relevance', 'relevance', 'whitened']
+    """
+    names = getattr(X, "columns", None) if feature_names is None else feature_names
+    X = np.asarray(X, dtype=np.float64)
+    if X.ndim != 2 or not np.isfinite(X).all():
+        raise ValueError("X must be a matrix of finite numbers, with one row for each label.")
+    codes, classes = encode_labels(y, len(X))
+    if len(classes) < 2:
+        raise ValueError(f"At least two classes are needed, but the labels show {len(classes)}.")
+    rows = np.flatnonzero(codes != UNLABELLED)
+    used = np.arange(X.shape[1]) if columns is None else np.asarray(columns)
+    form = KernelForm.of(kernel, X.shape[1])
+    coords = {
+        "row": rows,
+        "class": classes,
+        "feature": used if names is None else [names[column] for column in used],
+        "parameter": list(form.parameters),
+    }
+
+    with pm.Model(coords=coords) as model:
+        if learn_kernel:
+            prior = Hyperprior.scaled_to(form, X[rows])
+            amplitude, relevance, parameters = prior.declare(len(used), ard, ("feature", "parameter"))
+        else:
+            amplitude, relevance, parameters = 1.0, pt.as_tensor(np.ones(len(used))), None
+        covariance = form.covariance(amplitude, relevance, parameters, used)(X[np.ix_(rows, used)])
+        covariance += JITTER * pt.diagonal(covariance).mean() * np.eye(len(rows))
+
+        # Labels say little about each latent value, so NUTS needs the non-centred form.
+        whitened = pm.Normal("whitened", dims=("row", "class"))
+        latent = pm.Deterministic("latent", pt.linalg.cholesky(covariance) @ whitened, dims=("row", "class"))
+        pm.Categorical("label", logit_p=latent, observed=codes[rows], dims="row")
+    return model
