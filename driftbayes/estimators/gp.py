@@ -1,0 +1,411 @@
+"""The Gaussian-process classifier for static tables."""
+
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, Literal, Self
+
+import arviz_base
+import arviz_stats
+import numpy as np
+import pymc as pm
+import xarray as xr
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import log_expit, log_softmax
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.covariance import ledoit_wolf
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+import driftbayes
+from driftbayes.checkpoint import Checkpointable, CheckpointError, Tree, converter
+from driftbayes.inference import gp
+from driftbayes.limits import LimitError
+from driftbayes.models import UNLABELLED, kernels, softmax_gp
+
+from .inputs import Scaling, all_or_nothing, check_features, check_training_labels, class_array, resolve_seed
+
+MAX_ROWS = 250_000
+MAX_CLASSES = 100
+MAX_NUTS_ROWS = 1_000
+MAX_INDUCING = 5_000
+_FARTHEST = 12.0
+"""Standardised values are cut off here, so that one wild row cannot swamp a kernel's linear part."""
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """Everything that ``fit`` learns, as plain data."""
+
+    scaling: Scaling | None
+    fill: NDArray[np.float64]
+    X: NDArray[np.float64]
+    rows: NDArray[np.int64]
+    labels: gp.Labels
+    ard: bool
+    learn_kernel: bool
+    hyperparameters: gp.Hyperparameters
+    posterior: gp.Posterior
+    log_evidence: float
+    sample_stats: dict[str, NDArray[Any]]
+
+
+class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
+    """Multiclass Gaussian-process classifier that finds the relevant features by itself.
+
+    The model is :func:`driftbayes.models.softmax_gp`. Rows with no label are left out, and a missing value is
+    filled in from the row's other relevant features.
+
+    Parameters
+    ----------
+    kernel : pm.gp.cov object or str, optional
+        Any of :mod:`driftbayes.models.kernels`, of PyMC's or of your own, or a name such as ``"matern52"`` or
+        ``"K1"``. By default, squared exponential plus linear.
+    inference : {"auto", "laplace", "nuts"}
+        ``"auto"`` sets the hyperparameters by Laplace's evidence, then samples the latent values.
+        ``"laplace"`` skips the sampling: it is the fastest, and under-confident where classes separate well.
+        ``"nuts"`` is the reference: it samples the latent values and the kept features' hyperparameters.
+    ard : bool
+        Whether to choose features and learn a relevance for each. If false, all share one.
+    learn_kernel : bool
+        If false, the kernel is used exactly as given, on all features.
+    standardize : bool
+        Whether to centre and scale the features first. A kernel's length scales are then in standard deviations.
+    multi_class : {"softmax", "one_vs_rest"}
+        ``"one_vs_rest"`` fits a logistic GP for each class and normalises, as Oloyede and scikit-learn do.
+    n_inducing : int, optional
+        The number of inducing points. By default none up to 2,500 rows, and up to 512 beyond.
+    nuts_options : dict, optional
+        Passed to :func:`driftbayes.sample_reference`, such as ``{"draws": 2000}``.
+    random_state : int, RandomState or Generator, optional
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+    relevance_ : ndarray of shape (n_features,)
+        Inverse length scales, exactly zero for dropped features. Under NUTS, posterior medians.
+    log_marginal_likelihood_ : float
+        Laplace's approximation, at the hyperparameters' mode. Higher is better. Under ``"one_vs_rest"`` it is
+        the mean over classes.
+    kernel_ : pm.gp.cov object
+        The kernel at that mode, for standardised features if ``standardize``.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(200, 30))
+    >>> classifier = GPClassifier(random_state=0).fit(X, X[:, 3] * X[:, 7] > 0)
+    >>> np.flatnonzero(classifier.relevance_).tolist()
+    [3, 7]
+    """
+
+    def __init__(
+        self,
+        kernel: pm.gp.cov.BaseCovariance | str | None = None,
+        *,
+        inference: Literal["auto", "laplace", "nuts"] = "auto",
+        ard: bool = True,
+        learn_kernel: bool = True,
+        standardize: bool = True,
+        multi_class: Literal["softmax", "one_vs_rest"] = "softmax",
+        n_inducing: int | None = None,
+        nuts_options: dict[str, Any] | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.kernel = kernel
+        self.inference = inference
+        self.ard = ard
+        self.learn_kernel = learn_kernel
+        self.standardize = standardize
+        self.multi_class = multi_class
+        self.n_inducing = n_inducing
+        self.nuts_options = nuts_options
+        self.random_state = random_state
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Learn from ``X`` of shape (n_rows, n_features) and labels ``y`` of shape (n_rows,)."""
+        self._check_options()
+        with all_or_nothing(self):
+            matrix = check_features(self, X, first=True)
+            codes, classes = check_training_labels(y, len(matrix))
+            rows = np.flatnonzero(codes != UNLABELLED)
+            self._check_size(len(rows), len(classes))
+            self.classes_ = class_array(classes)
+            self._form = kernels.KernelForm.of(self.kernel, matrix.shape[1])
+            self._fit = self._infer(
+                matrix, rows, gp.Labels(codes[rows], len(classes), self.multi_class != "softmax")
+            )
+            if self.inference == "nuts":
+                self._fit = self._refit_by_nuts()
+            self._summarise()
+        return self
+
+    def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
+        """Return posterior class probabilities of shape (n_rows, n_classes), in the order of ``classes_``."""
+        inputs = self._inputs(X)
+        return self._fit.posterior.probabilities(gp.Covariance.of(self._form), inputs)
+
+    def predict(self, X: ArrayLike) -> NDArray[Any]:
+        """Return each row's most probable class."""
+        best = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[best]
+
+    def predict_latent(self, X: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Return the latent functions' posterior mean and standard deviation, each (n_rows, n_classes).
+
+        Labels inform only the differences between classes, so under the softmax every standard deviation
+        includes the prior's for their common level.
+        """
+        inputs = self._inputs(X)
+        return self._fit.posterior.moments(gp.Covariance.of(self._form), inputs)
+
+    @property
+    def kernel_(self) -> pm.gp.cov.BaseCovariance:
+        check_is_fitted(self)
+        at = self._fit.hyperparameters
+        relevance = np.zeros(self.n_features_in_)
+        relevance[at.columns] = at.relevance
+        return at.amplitude**2 * kernels.ARD(self._form.kernel(at.parameters), relevance)
+
+    def to_pymc(self) -> pm.Model:
+        """Return the model over the training rows and the kept features: what ``inference="nuts"`` samples."""
+        check_is_fitted(self)
+        fit = self._fit
+        if fit.labels.one_vs_rest:
+            raise ValueError("One-vs-rest is several models, not one. Fit with multi_class='softmax'.")
+        _check_nuts_rows(len(fit.X))
+        return softmax_gp(
+            fit.X,
+            self.classes_[fit.labels.codes],
+            self._form.kernel(),
+            ard=fit.ard,
+            learn_kernel=fit.learn_kernel,
+            columns=fit.hyperparameters.columns,
+            feature_names=getattr(self, "feature_names_in_", None),
+        )
+
+    def to_datatree(self) -> xr.DataTree:
+        """Return the posterior for ArviZ, with each training row's log likelihood.
+
+        It holds ``latent`` (row, class). Under NUTS it also holds the hyperparameters and the sampler's statistics.
+        """
+        check_is_fitted(self)
+        fit, posterior = self._fit, self._fit.posterior
+        latent = posterior.at_training_rows(
+            gp.Covariance.of(self._form), fit.X[:, fit.hyperparameters.columns]
+        )
+        logits = log_expit(latent) if fit.labels.one_vs_rest else latent
+        log_likelihood = log_softmax(logits, axis=-1)[..., np.arange(len(fit.X)), fit.labels.codes]
+        variables: dict[str, NDArray[Any]] = {"latent": latent}
+        if len(posterior.hyperparameters) > 1:
+            for name in ("amplitude", "typical_relevance", "relevance", "parameters"):
+                draws = np.array([getattr(at, name) for at in posterior.hyperparameters])
+                if draws.size:
+                    variables[name] = draws.reshape(latent.shape[:2] + draws.shape[1:])
+        groups = {
+            "posterior": variables,
+            "log_likelihood": {"label": log_likelihood.astype(np.float64)},
+            "observed_data": {"label": fit.labels.codes},
+            "sample_stats": fit.sample_stats,
+        }
+        names = getattr(self, "feature_names_in_", np.arange(self.n_features_in_))
+        return arviz_base.from_dict(
+            {name: group for name, group in groups.items() if group},
+            coords={
+                "row": fit.rows,
+                "class": self.classes_,
+                "feature": names[fit.hyperparameters.columns],
+                "parameter": list(self._form.parameters),
+            },
+            dims={
+                "latent": ["row", "class"],
+                "label": ["row"],
+                "relevance": ["feature"],
+                "parameters": ["parameter"],
+            },
+        )
+
+    def loo(self) -> Any:
+        """Return ArviZ's estimate of the leave-one-out log score, by Pareto-smoothed importance sampling.
+
+        The features were chosen with every row in sight, so on wide data it is optimistic: cross-validate there.
+        """
+        return arviz_stats.loo(self.to_datatree(), pointwise=True)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _check_options(self) -> None:
+        choices = {
+            "inference": ("auto", "laplace", "nuts"),
+            "multi_class": ("softmax", "one_vs_rest"),
+            **dict.fromkeys(("ard", "learn_kernel", "standardize"), (True, False)),
+        }
+        for name, valid in choices.items():
+            if getattr(self, name) not in valid:
+                raise ValueError(f"{name} must be one of {valid}, not {getattr(self, name)!r}.")
+        count = self.n_inducing
+        if count is not None and not (isinstance(count, Integral) and 1 <= count <= MAX_INDUCING):
+            raise ValueError(f"n_inducing must be a whole number from 1 to {MAX_INDUCING:,}, not {count!r}.")
+        if self.inference == "nuts" and (self.multi_class != "softmax" or count is not None):
+            raise ValueError("NUTS samples the exact softmax model: leave multi_class and n_inducing alone.")
+        if self.inference != "nuts" and self.nuts_options:
+            raise ValueError(f"nuts_options have no effect with inference={self.inference!r}.")
+
+    def _check_size(self, n_rows: int, n_classes: int) -> None:
+        if n_rows > MAX_ROWS:
+            raise LimitError(
+                f"{n_rows:,} labelled rows is past the GP's limit of {MAX_ROWS:,}. Fit a sample."
+            )
+        if n_classes > MAX_CLASSES:
+            raise LimitError(
+                f"{n_classes} classes is past the GP's limit of {MAX_CLASSES}. Merge rare classes."
+            )
+        if self.inference == "nuts":
+            _check_nuts_rows(n_rows)
+        count, latents = min(self.n_inducing or 0, n_rows), n_classes if self.multi_class == "softmax" else 2
+        if count * n_rows * (latents if count == n_rows else 1) > 2e8 or (
+            count < n_rows and count * latents > 15e3
+        ):
+            raise LimitError(f"n_inducing={count:,} needs several GB here. Lower it, or leave it unset.")
+
+    def _infer(self, X: NDArray[np.float64], rows: NDArray[np.int64], labels: gp.Labels) -> _Fit:
+        rng = np.random.default_rng(resolve_seed(self.random_state))
+        usual = Scaling.of(X)
+        scaling, fill = (usual, np.zeros(X.shape[1])) if self.standardize else (None, usual.centre)
+        X = _rescale(X[rows], scaling)
+        missing = np.isnan(X)
+        np.copyto(X, fill, where=missing)
+        if self.learn_kernel:
+            at = gp.learn_hyperparameters(self._form, X, labels, self.ard, rng)
+        else:
+            at = gp.Hyperparameters.as_given(self._form)
+        X[:, at.columns] = _impute(X[:, at.columns], missing[:, at.columns], X[:, at.columns])
+        posterior, log_evidence = gp.fit_latent(
+            gp.Covariance.of(self._form),
+            at,
+            X,
+            labels,
+            sample=self.inference == "auto",
+            n_inducing=self.n_inducing,
+            rng=rng,
+        )
+        return _Fit(
+            scaling,
+            fill,
+            X,
+            rows,
+            labels,
+            bool(self.ard),
+            bool(self.learn_kernel),
+            at,
+            posterior,
+            log_evidence,
+            {},
+        )
+
+    def _refit_by_nuts(self) -> _Fit:
+        fit, model, seed = self._fit, self.to_pymc(), resolve_seed(self.random_state)
+        free = {variable.name for variable in model.free_RVs}
+        start = {
+            name: value for name, value in gp.starting_point(fit.hyperparameters).items() if name in free
+        }
+        options = {"random_seed": seed, "initvals": start} | (self.nuts_options or {})
+        trace = driftbayes.sample_reference(model, **options)
+        return replace(
+            fit,
+            posterior=gp.from_nuts(trace, fit.hyperparameters, fit.X, np.random.default_rng(seed)),
+            sample_stats={
+                str(name): values.values
+                for name, values in trace["sample_stats"].data_vars.items()
+                if values.ndim == 2 and values.dtype.kind in "biuf"
+            },
+        )
+
+    def _summarise(self) -> None:
+        draws = self._fit.posterior.hyperparameters
+        relevance = np.zeros(self.n_features_in_)
+        relevance[draws[0].columns] = np.median([at.relevance for at in draws], axis=0)
+        self.relevance_ = relevance * self._form.sensitivity
+        self.log_marginal_likelihood_ = self._fit.log_evidence
+
+    def _inputs(self, X: ArrayLike) -> NDArray[np.float64]:
+        """Return new rows as the kernel sees them: scaled, complete, and only the kept columns."""
+        check_is_fitted(self)
+        fit, columns = self._fit, self._fit.hyperparameters.columns
+        matrix = _rescale(check_features(self, X), fit.scaling)[:, columns]
+        missing = np.isnan(matrix)
+        if not missing.any():
+            return matrix
+        return _impute(np.where(missing, fit.fill[columns], matrix), missing, fit.X[:, columns])
+
+    def _to_tree(self) -> Tree:
+        check_is_fitted(self)
+        params = self.get_params(deep=False)
+        is_object = not isinstance(self.kernel, str | None)
+        seed = int(self.random_state) if isinstance(self.random_state, Integral) else None
+        return {
+            "params": params | {"kernel": None if is_object else self.kernel, "random_state": seed},
+            "kernel_is_object": is_object,
+            "kernel": self._form.tree if self._form.key else None,
+            "classes": self.classes_.tolist(),
+            "feature_names": self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None,
+            "fit": converter.unstructure(self._fit),
+        }
+
+    @classmethod
+    def _from_tree(cls, tree: Tree, **code: Any) -> Self:
+        if set(code) != (expected := set() if tree["kernel"] else {"kernel"}):
+            raise CheckpointError(
+                "This classifier's kernel is your own code. Pass it again: load(path, kernel=...)."
+                if expected
+                else f"This checkpoint is complete, so load takes no {', '.join(code)}."
+            )
+        self = cls(**tree["params"])
+        self._fit = converter.structure(tree["fit"], _Fit)
+        self.n_features_in_ = width = self._fit.X.shape[1]
+        self._form = (
+            kernels.KernelForm(tree["kernel"], width)
+            if tree["kernel"]
+            else kernels.KernelForm.of(code["kernel"], width)
+        )
+        if len(self._form.parameters) != len(self._fit.hyperparameters.parameters):
+            raise CheckpointError("The kernel that was passed is not the one that was fitted.")
+        if tree["kernel_is_object"]:
+            self.kernel = code.get("kernel") or self._form.kernel()
+        self.classes_ = class_array(tree["classes"])
+        if tree["feature_names"] is not None:
+            self.feature_names_in_ = np.array(tree["feature_names"], dtype=object)
+        self._summarise()
+        return self
+
+
+def _check_nuts_rows(n_rows: int) -> None:
+    if n_rows > MAX_NUTS_ROWS:
+        raise LimitError(
+            f"{n_rows:,} rows is past the exact PyMC model's limit of {MAX_NUTS_ROWS:,}. Fit a sample."
+        )
+
+
+def _rescale(X: NDArray[np.float64], scaling: Scaling | None) -> NDArray[np.float64]:
+    return X if scaling is None else np.clip(scaling(X), -_FARTHEST, _FARTHEST)
+
+
+def _impute(
+    X: NDArray[np.float64], missing: NDArray[np.bool_], training: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """Replace the ``missing`` entries by their means given the rest of the row, under a shrunk Gaussian."""
+    if not missing.any() or X.shape[1] > 1000:
+        return X
+    centre, spread = training.mean(axis=0), training.std(axis=0) + 1e-300
+    correlation, _ = ledoit_wolf((training - centre) / spread)
+    precision = np.linalg.inv(correlation + 1e-3 * np.eye(len(centre)))
+    pull = np.where(missing, 0.0, (X - centre) / np.where(spread > 1e-300, spread, np.inf)) @ precision
+    X = X.copy()
+    for row in np.flatnonzero(missing.any(axis=1)):
+        gaps = np.flatnonzero(missing[row])
+        X[row, gaps] = centre[gaps] - spread[gaps] * np.linalg.solve(
+            precision[np.ix_(gaps, gaps)], pull[row, gaps]
+        )
+    return X

@@ -1,0 +1,13 @@
+from .covariance import Covariance as Covariance
+from .covariance import Hyperparameters as Hyperparameters
+from .covariance import IndefiniteKernelError as IndefiniteKernelError
+from .evidence import Evidence as Evidence
+from .evidence import Labels as Labels
+from .fit import fit_latent as fit_latent
+from .inducing import InducingLaplace as InducingLaplace
+from .laplace import ExactLaplace as ExactLaplace
+from .nuts import from_nuts as from_nuts
+from .nuts import starting_point as starting_point
+from .posterior import Posterior as Posterior
+from .relevance import learn_hyperparameters as learn_hyperparameters
+from .sampling import sample_weights as sample_weights

@@ -1,0 +1,123 @@
+"""Laplace's approximation on a finite basis, such as that of inducing points: O(n_rows) in time and memory.
+
+The latent values are ``basis @ weights`` with standard normal weights. Adding one function to every class leaves
+the softmax as it was, so only ``n_classes - 1`` orthonormal contrasts between classes take part.
+"""
+
+from collections.abc import Iterator
+from itertools import combinations_with_replacement
+
+import numpy as np
+from scipy.linalg import helmert
+
+from .laplace import invert
+from .softmax import (
+    Array,
+    conjugate_gradients,
+    curvature_noise,
+    find_mode,
+    log_determinant_slope,
+    softmax,
+    times_curvature,
+)
+
+
+def row_blocks(n_rows: int, row_size: int) -> Iterator[slice]:
+    """Cut rows into blocks of about a million numbers, which keeps temporary arrays small."""
+    step = max(1, 2**20 // max(row_size, 1))
+    return (slice(start, start + step) for start in range(0, n_rows, step))
+
+
+def weighted_gram(basis: Array, weights: Array) -> Array:
+    """Return ``basis' diag(weights) basis``."""
+    blocks = row_blocks(*basis.shape)
+    return sum((basis[rows].T @ (basis[rows] * weights[rows, None]) for rows in blocks), np.zeros((1, 1)))
+
+
+class InducingLaplace:
+    """The Gaussian at the mode of the weights on a basis.
+
+    Parameters
+    ----------
+    basis : ndarray of shape (n_rows, rank)
+    targets : ndarray of shape (n_rows, n_classes)
+        One-hot.
+    start : ndarray of shape (rank, n_classes), optional
+        The ``coefficients`` of a similar problem.
+
+    Attributes
+    ----------
+    coefficients : ndarray of shape (rank, n_classes)
+        The weights at the mode.
+    probabilities : ndarray of shape (n_rows, n_classes)
+    log_evidence : float
+    """
+
+    def __init__(self, basis: Array, targets: Array, start: Array | None = None) -> None:
+        self._basis, self._targets = basis, targets
+        rank, n_classes = basis.shape[1], targets.shape[1]
+
+        def newton_step(weights: Array, probabilities: Array) -> Array:
+            typical = (1 - np.square(probabilities).sum(axis=1)) / (n_classes - 1)
+            preconditioner, _ = invert(np.eye(rank) + weighted_gram(basis, typical))
+            return preconditioner @ conjugate_gradients(
+                lambda _, image: image + basis.T @ times_curvature(probabilities, basis @ image),
+                preconditioner.__matmul__,
+                basis.T @ (targets - probabilities) - weights,
+            )
+
+        self.coefficients, latent, height = find_mode(
+            targets,
+            np.zeros((rank, n_classes)) if start is None else start,
+            basis.__matmul__,
+            lambda weights, _: -0.5 * float(np.vdot(weights, weights)),
+            newton_step,
+        )
+        self.probabilities = softmax(latent)
+
+        self._contrasts = helmert(n_classes)
+        self._pairs = list(combinations_with_replacement(range(n_classes - 1), 2))
+        hessian = np.eye((n_classes - 1) * rank)
+        blocks = hessian.reshape(n_classes - 1, rank, n_classes - 1, rank)
+        for a, b in self._pairs:
+            blocks[a, :, b] += weighted_gram(basis, self._curvature(a, b))
+            blocks[b, :, a] = blocks[a, :, b]
+        covariance, log_determinant = invert(hessian)
+        self._covariance = covariance.reshape(blocks.shape)
+        self.log_evidence = float(height - 0.5 * log_determinant)
+
+    def gradient(self) -> Array:
+        """Return the derivative of the log evidence in each entry of the basis, as the mode moves too."""
+        basis, n_contrasts = self._basis, len(self._contrasts)
+        gradient = np.zeros_like(basis)
+        covariances = np.empty((len(basis), n_contrasts, n_contrasts))
+        for a, b in self._pairs:
+            block = self._covariance[a, :, b]
+            product = basis @ (block + block.T)
+            covariances[:, a, b] = covariances[:, b, a] = 0.5 * np.einsum("ij,ij->i", product, basis)
+            gradient -= product * ((0.5 if a == b else 1.0) * self._curvature(a, b))[:, None]
+
+        slope = log_determinant_slope(self.probabilities, self._contrasts.T @ covariances @ self._contrasts)
+        shift = self._times_covariance((basis.T @ slope)[..., None])[..., 0]
+        through_mode = slope - times_curvature(self.probabilities, basis @ shift)
+        residuals = self._targets - self.probabilities
+        return gradient + (residuals + through_mode) @ self.coefficients.T + residuals @ shift.T
+
+    def draw_weights(self, basis: Array, n_pairs: int, rng: np.random.Generator) -> Array:
+        """Draw antithetic pairs of weights on the fitted ``basis``, of shape (rank, n_classes, 2 n_pairs)."""
+        noise = rng.standard_normal((*self.coefficients.shape, n_pairs))
+        common = noise.mean(axis=1, keepdims=True)
+        for rows in row_blocks(len(basis), noise[0].size):
+            noise += np.tensordot(basis[rows].T, curvature_noise(self.probabilities[rows], n_pairs, rng), 1)
+        noise = self._times_covariance(noise) + common
+        return self.coefficients[..., None] + np.concatenate([noise, -noise], axis=2)
+
+    def _curvature(self, a: int, b: int) -> Array:
+        """Return each row's entry of W for the contrasts ``a`` and ``b``."""
+        first, second, probabilities = self._contrasts[a], self._contrasts[b], self.probabilities
+        return probabilities @ (first * second) - (probabilities @ first) * (probabilities @ second)
+
+    def _times_covariance(self, values: Array) -> Array:
+        """Multiply values of shape (rank, n_classes, n_vectors) by the posterior covariance of the contrasts."""
+        product = np.tensordot(self._covariance, (self._contrasts @ values).transpose(1, 0, 2), 2)
+        return self._contrasts.T @ product.transpose(1, 0, 2)

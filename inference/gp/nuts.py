@@ -1,0 +1,50 @@
+"""Between the PyMC model and the fast fit: where NUTS starts, and how its draws predict."""
+
+import numpy as np
+import xarray as xr
+
+from driftbayes.models import kernels
+
+from .covariance import Hyperparameters
+from .posterior import Posterior
+from .softmax import Array
+
+
+def starting_point(at: Hyperparameters) -> dict[str, Array | float]:
+    """Return the hyperparameters under their names in :func:`driftbayes.models.softmax_gp`."""
+    return {
+        "amplitude": at.amplitude,
+        "typical_relevance": at.typical_relevance,
+        "relevance": np.maximum(at.relevance, 1e-6 * at.typical_relevance),
+        "parameters": at.parameters,
+    }
+
+
+def from_nuts(trace: xr.DataTree, given: Hyperparameters, X: Array, rng: np.random.Generator) -> Posterior:
+    """Turn draws of the PyMC model into a posterior that predicts. What was not sampled stays as ``given``."""
+    posterior = trace["posterior"].to_dataset()
+    draws = {str(name): values.values.reshape(-1, *values.shape[2:]) for name, values in posterior.items()}
+    weights = draws["whitened"].astype(np.float32)
+    hyperparameters = [given]
+    if "amplitude" in draws:
+        hyperparameters = [
+            Hyperparameters(
+                given.columns,
+                draws["relevance"][index],
+                float(draws["typical_relevance"][index]),
+                float(draws["amplitude"][index]),
+                draws["parameters"][index] if "parameters" in draws else given.parameters,
+            )
+            for index in range(len(weights))
+        ]
+    noise = rng.standard_normal((len(weights), weights.shape[2]), dtype=np.float32)
+    return Posterior(
+        points=X[:, given.columns],
+        point_rows=np.arange(len(X)),
+        hyperparameters=hyperparameters,
+        weights=weights,
+        noise=noise,
+        n_chains=posterior.sizes["chain"],
+        jitter=kernels.JITTER,
+        one_vs_rest=False,
+    )

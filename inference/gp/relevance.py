@@ -1,0 +1,173 @@
+"""Which features matter, and how much: a search that alternates proposing, optimising and pruning.
+
+Optimising a thousand length scales at once overfits, so features must earn their place:
+
+1. Those whose class means differ beyond doubt are kept. The hyperprior shares the weight among redundant ones.
+2. Score tests on the residuals propose others, alone or in pairs.
+3. The hyperparameters move to their posterior mode.
+4. A proposal stays only if it raises the log evidence by more than the log prior odds against any one feature.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from driftbayes.models import kernels
+
+from . import screening
+from .covariance import Covariance, Hyperparameters
+from .evidence import Evidence, Labels, maximise
+from .softmax import Array
+
+type Columns = NDArray[np.int64]
+
+_FEW_FEATURES = 20
+"""Up to this many all start in the model, where the optimiser can find interactions of any order."""
+_MOST_FEATURES = 1000
+_PROPOSALS = 10
+_ROUNDS = 8
+_SCREENED_ROWS = 2000
+_INDUCING_POINTS = 150
+_ROUGH, _FINE = 0.3, 0.03
+"""Tolerances in log density: while searching, and at the end."""
+
+
+def learn_hyperparameters(
+    form: kernels.KernelForm, X: Array, labels: Labels, ard: bool, rng: np.random.Generator
+) -> Hyperparameters:
+    """Choose features, and return the posterior mode of the hyperparameters given that choice.
+
+    Parameters
+    ----------
+    form : KernelForm
+    X : ndarray of shape (n_rows, n_features)
+    labels : Labels
+    ard : bool
+        If false, every feature that varies is kept, and all share one relevance.
+    rng : numpy.random.Generator
+    """
+    prior = kernels.Hyperprior.scaled_to(form, X)
+    order = labels.shuffled_rows(rng)
+    usable = np.flatnonzero((np.ptp(X, axis=0) > 0) & (form.sensitivity > 0))
+    if len(usable) == 0:
+        return replace(_at_prior(prior, np.arange(1)), relevance=np.zeros(1))
+
+    def evidence_on(n_rows: int, n_inducing: int | None = None) -> Evidence:
+        return Evidence(Covariance.of(form), X[order[:n_rows]], labels.take(order[:n_rows]), n_inducing)
+
+    exact_rows, inducing_rows = _row_budgets(len(X), labels.n_classes)
+    exact = evidence_on(exact_rows)
+    evidence = exact if inducing_rows <= 1.2 * exact_rows else evidence_on(inducing_rows, _INDUCING_POINTS)
+    if not ard:
+        # A few inducing points cannot span many features of equal relevance.
+        chosen = evidence if len(usable) <= 2 * _FEW_FEATURES else exact
+        return maximise(chosen, prior, _start(chosen, prior, usable), False, _FINE)
+
+    tested = order[: max(_SCREENED_ROWS, 10**7 // X.shape[1])]
+    scores = screening.normal_scores(X[tested])
+    p_values = screening.class_mean_test(scores, labels.take(tested).one_hot)
+    ranked = usable[np.argsort(p_values[usable], kind="stable")]
+    certain = ranked[p_values[ranked] < 0.01 / len(usable)][:_MOST_FEATURES]
+    scores = scores[: min(len(evidence.X), _SCREENED_ROWS)]
+
+    at = _search(evidence, prior, scores, usable, certain)
+    dropped = np.setdiff1d(usable, at.columns)
+    if (
+        len(dropped) > _FEW_FEATURES
+        and screening.joint_signal(scores[:, dropped], evidence.residuals[: len(scores)]) > 3
+    ):
+        dense = maximise(exact, prior, _at_prior(prior, usable), False, _FINE)
+        price = _price(len(usable), len(at.columns)) * len(np.setdiff1d(at.columns, certain))
+        if exact(dense) > exact(at) - price:
+            return dense
+    return at
+
+
+def _row_budgets(n_rows: int, n_classes: int) -> tuple[int, int]:
+    """Return how many rows an evaluation of the evidence can afford: exactly, and with inducing points."""
+    exact = max(int((2.2e8 / n_classes) ** (1 / 3)), 300)
+    inducing = int(np.clip(n_rows / 4, 2000, 6000) * 3 / max(n_classes * (n_classes - 1) / 2, 3))
+    return min(exact, n_rows), min(inducing, n_rows)
+
+
+def _search(
+    evidence: Evidence,
+    prior: kernels.Hyperprior,
+    scores: NDArray[np.float32],
+    usable: Columns,
+    certain: Columns,
+) -> Hyperparameters:
+    tries = np.full(scores.shape[1], np.inf)
+    tries[usable] = 0
+
+    def propose(kept: Columns, relevance: Array) -> Columns:
+        tries[kept] = np.maximum(tries[kept], 1)
+        waiting = np.setdiff1d(np.flatnonzero(tries < 2), kept)
+        if len(waiting) == 0:
+            return waiting
+        positions = evidence.X[: len(scores), kept] * relevance
+        alarms = screening.false_alarms(scores, evidence.residuals[: len(scores)], positions)
+        best = waiting[np.argsort(alarms[waiting], kind="stable")[:_PROPOSALS]]
+        best = best[alarms[best] < 1] if len(kept) or alarms[best[0]] < 1 else best[:1]
+        tries[best] += 1
+        return best
+
+    if len(usable) <= _FEW_FEATURES:
+        columns = usable
+    else:
+        columns = np.sort(certain) if len(certain) else propose(certain, np.empty(0))
+    at = _start(evidence, prior, columns)
+    settled = np.empty(0, dtype=np.int64)
+    for _ in range(_ROUNDS):
+        at = _prune(evidence, maximise(evidence, prior, at, True, _ROUGH), certain, len(usable))
+        if np.isin(at.columns, settled).all():
+            break
+        settled = at.columns
+        evidence(at)
+        proposals = propose(at.columns, at.relevance)
+        if len(proposals) == 0:
+            break
+        relevance = np.append(at.relevance, np.full(len(proposals), at.typical_relevance))
+        at = replace(at, columns=np.append(at.columns, proposals), relevance=relevance)
+    else:
+        at = _prune(evidence, maximise(evidence, prior, at, True, _ROUGH), certain, len(usable))
+    return maximise(evidence, prior, _keeping(at, np.argsort(at.columns)), True, _FINE)
+
+
+def _prune(evidence: Evidence, at: Hyperparameters, certain: Columns, n_features: int) -> Hyperparameters:
+    """Drop doubtful features that do not pay their way, one at a time so that one of two twins survives."""
+    current = evidence(at)
+    for column in at.columns[np.argsort(at.relevance)]:
+        if column in certain or len(at.columns) == 1:
+            continue
+        without = _keeping(at, at.columns != column)
+        if (value := evidence(without)) > current - _price(n_features, len(at.columns)):
+            at, current = without, value
+    return at
+
+
+def _price(n_features: int, n_kept: int) -> float:
+    """Return the log prior odds against the last of ``n_kept`` features, if a priori few are relevant."""
+    return float(np.log(n_features / n_kept)) + 0.5
+
+
+def _keeping(at: Hyperparameters, index: NDArray[np.int64] | NDArray[np.bool_]) -> Hyperparameters:
+    return replace(at, columns=at.columns[index], relevance=at.relevance[index])
+
+
+def _at_prior(prior: kernels.Hyperprior, columns: Columns) -> Hyperparameters:
+    typical = prior.relevance / np.sqrt(len(columns))
+    return Hyperparameters(
+        columns, np.full(len(columns), typical), typical, prior.amplitude, prior.parameters
+    )
+
+
+def _start(evidence: Evidence, prior: kernels.Hyperprior, columns: Columns) -> Hyperparameters:
+    """Start at the prior's median, unless a finer scale or the kernel's own is clearly better."""
+    median = _at_prior(prior, columns)
+    scales = [median.typical_relevance, 3 * median.typical_relevance, 1.0]
+    options = [
+        replace(median, relevance=np.full(len(columns), scale), typical_relevance=scale) for scale in scales
+    ]
+    return max(options, key=lambda at: evidence(at) - 5 * abs(np.log(at.typical_relevance / scales[0])))
