@@ -1,0 +1,39 @@
+"""The ``driftbayes`` command. Each subcommand is one function in the module of its name."""
+
+from typing import Annotated
+
+import typer
+
+import driftbayes
+
+from .console import plain_errors
+
+app = typer.Typer(
+    name="driftbayes",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in ():
+    app.command()(plain_errors(_command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"driftbayes {driftbayes.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Bayesian classification of drifting streams and wide tables."""
+
+
+def main() -> None:
+    """Run the command line."""
+    app(prog_name="driftbayes")

@@ -1,0 +1,47 @@
+"""Writing files so that a crash or a full disk leaves the old file or the new one, and never a part."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of ``path``, durably, if the block ends without an error."""
+    given = Path(path)
+    if given.exists() and not given.is_file():  # /dev/null or a named pipe must stay what it is
+        with given.open("wb") as device:
+            yield device
+        return
+    target = given.resolve()
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+    if os.name == "posix":  # the new name is durable only once its folder is
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def remove_partial_files(path: Path) -> None:
+    """Remove what killed processes left while replacing ``path``. Call it only when no other is writing."""
+    target = path.resolve()
+    for sibling in target.parent.iterdir():
+        if sibling.suffix == ".partial" and sibling.stem.rpartition(".")[0] == f".{target.name}":
+            sibling.unlink(missing_ok=True)

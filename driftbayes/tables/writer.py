@@ -1,0 +1,146 @@
+"""Results as CSV, TSV, Parquet or Excel, with users' text kept inert."""
+
+import csv
+import gzip
+import io
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from itertools import chain
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from driftbayes.files import replacing
+
+from .values import TableError
+
+_SHEET_ROWS = 1_048_575
+_PLAIN_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+
+
+def prediction_frame(
+    probabilities: NDArray[np.float64], classes: Sequence[Any], **leading: Any
+) -> pd.DataFrame:
+    """Return the ``leading`` columns that are not None, then ``predicted`` and one ``p_<class>`` per class."""
+    names = np.array([str(label) for label in classes], dtype=object)
+    columns = {name: values for name, values in leading.items() if values is not None}
+    columns["predicted"] = names[probabilities.argmax(axis=1)]
+    # Seven digits are more than any posterior here is good for, and make files half the size.
+    columns |= zip((f"p_{name}" for name in names), probabilities.astype(np.float32).T, strict=True)
+    return pd.DataFrame(columns)
+
+
+def check_output(path: Path | None, *inputs: str | os.PathLike[str] | None) -> None:
+    """Refuse, before any work, a path that cannot be written or that is one of ``inputs``."""
+    if path is None:
+        return
+    if path.is_dir():
+        raise TableError(f"Cannot write {path}: it is a folder. Give the name of a file.")
+    if not path.parent.is_dir():
+        raise TableError(f"Cannot write {path}: the folder {path.parent} does not exist.")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise TableError(f"Cannot write {path}: permission denied.")
+    if path.resolve() in (Path(other).resolve() for other in inputs if other is not None):
+        raise TableError(f"{path} is given for two purposes, and would be overwritten. Choose another name.")
+
+
+def write_table(rows: pd.DataFrame | Iterable[pa.Table], path: Path | None) -> None:
+    """Write a frame, or tables with equal columns, in the format of the name's ending; by default, CSV.
+
+    A file appears whole or not at all. With no ``path``, each table goes to standard output as it comes.
+    """
+    tables = iter(
+        [pa.Table.from_pandas(rows, preserve_index=False)] if isinstance(rows, pd.DataFrame) else rows
+    )
+    if path is None:
+        _write_text(tables, sys.stdout.buffer, ",")
+        return
+    with replacing(path) as file:
+        match path.suffix.lower():
+            case ".parquet" | ".pq":
+                _write_parquet(tables, file)
+            case ".xlsx":
+                _write_workbook(tables, file)
+            case suffix:
+                # No name or time in the gzip header, so that equal results are equal files.
+                with (
+                    gzip.GzipFile("", "wb", 6, file, mtime=0)
+                    if suffix == ".gz"
+                    else nullcontext(file) as sink
+                ):
+                    _write_text(tables, sink, _delimiter(path))
+
+
+def read_back(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
+    """Read a file that :func:`write_table` wrote. Columns have the types in ``schema``, or else float32."""
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    def typed(table: pa.Table) -> pa.Table:
+        types = dict(zip(schema.names, schema.types, strict=True))
+        return table.cast(pa.schema([(name, types.get(name, pa.float32())) for name in table.column_names]))
+
+    if path.suffix.lower() == ".xlsx":
+        yield typed(pa.Table.from_pandas(pd.read_excel(path, engine="calamine", dtype=str, na_filter=False)))
+        return
+    if path.suffix.lower() in (".parquet", ".pq"):
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches()
+    else:
+        batches = pyarrow.csv.open_csv(
+            path,
+            parse_options=pyarrow.csv.ParseOptions(_delimiter(path), newlines_in_values=True),
+            convert_options=pyarrow.csv.ConvertOptions(column_types=schema),
+        )
+    for batch in batches:
+        yield typed(pa.Table.from_batches([batch]))
+
+
+def _delimiter(path: Path) -> str:
+    return "\t" if path.name.lower().endswith((".tsv", ".tsv.gz")) else ","
+
+
+def _write_text(tables: Iterator[pa.Table], sink: Any, delimiter: str) -> None:
+    for index, table in enumerate(tables):
+        text = io.StringIO()
+        writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+        if index == 0:
+            writer.writerow(_inert(pa.array(table.column_names)))
+        writer.writerows(zip(*map(_inert, table.columns), strict=True))
+        sink.write(text.getvalue().encode())
+        sink.flush()
+
+
+def _inert(column: Any) -> list[str | None]:
+    """Return cells as text, with an apostrophe before any that a spreadsheet would run as a formula."""
+    cells = column.cast(pa.string())
+    if not pa.types.is_floating(column.type) and not pa.types.is_integer(column.type):
+        formula = pc.match_substring_regex(cells, r"(?s)^[=+\-@\t\r].")
+        risky = pc.and_not(formula, pc.match_substring_regex(cells, _PLAIN_NUMBER))
+        cells = pc.if_else(risky, pc.binary_join_element_wise("'", cells, ""), cells)
+    return cells.to_numpy(zero_copy_only=False).tolist()
+
+
+def _write_parquet(tables: Iterator[pa.Table], file: BinaryIO) -> None:
+    import pyarrow.parquet
+
+    first = next(tables)
+    with pyarrow.parquet.ParquetWriter(file, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
+
+
+def _write_workbook(tables: Iterator[pa.Table], file: BinaryIO) -> None:
+    table = pa.concat_tables(tables)
+    if len(table) > _SHEET_ROWS:
+        raise TableError(f"{len(table):,} rows do not fit in an Excel sheet. Write .csv or .parquet instead.")
+    options = {"strings_to_formulas": False, "strings_to_urls": False}
+    book = io.BytesIO()
+    table.to_pandas().to_excel(book, index=False, engine="xlsxwriter", engine_kwargs={"options": options})
+    file.write(book.getvalue())
