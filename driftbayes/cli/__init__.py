@@ -6,7 +6,9 @@ import typer
 
 import driftbayes
 
+from .classify import classify
 from .console import plain_errors
+from .evaluate import evaluate
 
 app = typer.Typer(
     name="driftbayes",
@@ -15,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in ():
+for _command in (classify, evaluate):
     app.command()(plain_errors(_command))
 
 

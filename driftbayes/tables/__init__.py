@@ -7,7 +7,7 @@
 from .cells import Source
 from .reader import Chunk, Columns, TableReader, open_table, read_table
 from .values import Notation, TableError
-from .writer import check_output, prediction_frame, write_table
+from .writer import check_output, prediction_frame, read_back, write_table
 
 __all__ = [
     "Chunk",
@@ -19,6 +19,7 @@ __all__ = [
     "check_output",
     "open_table",
     "prediction_frame",
+    "read_back",
     "read_table",
     "write_table",
 ]

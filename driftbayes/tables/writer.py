@@ -26,9 +26,9 @@ _PLAIN_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 
 def prediction_frame(
-    probabilities: NDArray[np.float64], classes: Sequence[Any], **leading: Any
+    probabilities: NDArray[np.float64], classes: Sequence[Any], /, **leading: Any
 ) -> pd.DataFrame:
-    """Return the ``leading`` columns that are not None, then ``predicted`` and one ``p_<class>`` per class."""
+    """Return the ``leading`` columns that are not None, ``predicted``, and a ``p_<class>`` per class."""
     names = np.array([str(label) for label in classes], dtype=object)
     columns = {name: values for name, values in leading.items() if values is not None}
     columns["predicted"] = names[probabilities.argmax(axis=1)]

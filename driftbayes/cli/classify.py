@@ -1,0 +1,112 @@
+"""``driftbayes classify``."""
+
+import time as clock
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from . import options
+from .console import SOME_STREAMS_FAILED, complain, count, progress, say
+
+if TYPE_CHECKING:
+    from driftbayes.operations.run import Run
+
+State = Annotated[
+    Path | None,
+    typer.Option(
+        "--state",
+        metavar="FILE",
+        help="Resume from this checkpoint, and keep it. Rows seen before are skipped, and --out is added to.",
+    ),
+]
+StreamId = Annotated[
+    str | None,
+    typer.Option(
+        "--stream-id",
+        metavar="COL",
+        help="Each value is an independent stream, with its own classifier.",
+        rich_help_panel="Columns",
+    ),
+]
+
+
+def classify(
+    stream: options.Stream,
+    method: options.MethodChoice = options.Method.DRIFT,
+    out: options.Out = None,
+    state: State = None,
+    report: options.Report = None,
+    seed: options.Seed = 0,
+    label: options.Label = "label",
+    features: options.Features = None,
+    ignore: options.Ignore = None,
+    id: options.Id = None,
+    stream_id: StreamId = None,
+    time: options.Time = None,
+    every: options.Every = None,
+    batch_size: options.BatchSize = None,
+    workers: options.Workers = None,
+    scheduler: options.Scheduler = None,
+    encoding: options.Encoding = None,
+    decimal: options.Decimal = None,
+    time_format: options.TimeFormat = None,
+) -> None:
+    """Classify a drifting stream whose first rows are labelled.
+
+    Writes one line per row, in order: its time step, its class, and the probabilities after that step's update.
+    """
+    from driftbayes.operations.run import Run
+    from driftbayes.operations.state import open_state
+    from driftbayes.operations.steps import Schedule
+    from driftbayes.tables import check_output, open_table
+
+    began = clock.perf_counter()
+    out = None if out == Path("-") else out
+    if stream_id is None and (workers is not None or scheduler is not None):
+        raise ValueError(
+            "--workers and --scheduler share out many streams. Name their column with --stream-id."
+        )
+    schedule = Schedule.from_options(time, every, batch_size)
+    check_output(out, stream, state)
+    check_output(state, stream)
+    check_output(report, stream, state, out)
+    lasting = {"--method": method.value, "--seed": seed, "--stream-id": stream_id, "--id": id}
+    lasting |= {"--time": time, "--every": every, "--batch-size": schedule.batch_size}
+
+    with open_state(state, method.build(random_state=seed), lasting) as kept:
+        roles = {"id": id, "time": time, "stream": stream_id, "trained_on": kept.features}
+        columns = options.columns(label, features, ignore, **roles)
+        notation = options.notation(encoding, decimal, time_format)
+        with open_table(stream, columns, notation) as reader, progress("Classifying") as show:
+            run = Run(reader, columns, schedule, kept, show)
+            run.classify(out, workers, scheduler)
+    if report is not None:
+        from driftbayes.report import write_stream_report
+
+        write_stream_report(report, reader.name, kept.trackers, run.failures)
+    _summarise(run, clock.perf_counter() - began)
+    if written := [str(path) for path in (out, state, report) if path is not None]:
+        say(f"Up to date: {', '.join(written)}")
+    for name, reason in run.failures.items():
+        complain(f"Stream {name!r} failed: {reason}")
+    if run.failures:
+        raise typer.Exit(SOME_STREAMS_FAILED)
+
+
+def _summarise(run: "Run", seconds: float) -> None:
+    trackers = run.state.trackers.values()
+    if repeated := sum(tracker.repeated_rows for tracker in trackers):
+        say(f"Skipped {count(repeated, 'row')} that the state had already absorbed.")
+    if relabelled := sum(tracker.relabelled_steps for tracker in trackers):
+        say(f"Used new labels for {count(relabelled, 'earlier step')}.")
+    if not run.rows:
+        say("There were no new rows.")
+        return
+    size = f" of up to {count(run.schedule.batch_size, 'row')}" if run.schedule.batch_size else ""
+    streams = f" over {count(len(trackers), 'stream')}" if run.columns.stream else ""
+    say(
+        f"Classified {count(run.rows, 'row')} in {count(run.steps, 'step')}{size}{streams}, in {seconds:.1f} s."
+    )
+    shares = [f"{label} {rows / run.rows:.1%}" for label, rows in run.predicted.most_common(8)]
+    say(f"Predicted: {', '.join(shares)}{' and others' if len(run.predicted) > 8 else ''}")

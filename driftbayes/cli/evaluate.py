@@ -1,0 +1,111 @@
+"""``driftbayes evaluate``."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from . import options
+from .console import count, progress, say
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SUPPLY = "Labels after the first step (none, unless one of these is given)"
+
+LabelFraction = Annotated[
+    float | None,
+    typer.Option(
+        "--label-fraction",
+        metavar="SHARE",
+        min=0,
+        max=1,
+        help="The share of rows, drawn at random, whose labels arrive; 1 if not given.",
+        rich_help_panel=_SUPPLY,
+    ),
+]
+LabelDelay = Annotated[
+    int | None,
+    typer.Option(
+        "--label-delay",
+        metavar="STEPS",
+        min=0,
+        help="How late they arrive; 0, if not given, is just after their own step is scored.",
+        rich_help_panel=_SUPPLY,
+    ),
+]
+Scores = Annotated[Path | None, typer.Option("--out", metavar="FILE", help="Also write each step's scores.")]
+
+
+def evaluate(
+    stream: options.Stream,
+    method: options.MethodChoice = options.Method.DRIFT,
+    out: Scores = None,
+    seed: options.Seed = 0,
+    label_fraction: LabelFraction = None,
+    label_delay: LabelDelay = None,
+    label: options.Label = "label",
+    features: options.Features = None,
+    ignore: options.Ignore = None,
+    time: options.Time = None,
+    every: options.Every = None,
+    batch_size: options.BatchSize = None,
+    encoding: options.Encoding = None,
+    decimal: options.Decimal = None,
+    time_format: options.TimeFormat = None,
+) -> None:
+    """Hide the labels of a labelled stream, and score a method beside baselines.
+
+    One baseline never adapts. The other is retrained on all the labels of each previous batch.
+    """
+    import pandas as pd
+
+    from driftbayes.operations.evaluation import overall, score_steps
+    from driftbayes.operations.steps import Clock, Schedule
+    from driftbayes.tables import check_output, open_table, write_table
+
+    schedule = Schedule.from_options(time, every, batch_size)
+    check_output(out, stream)
+    fraction = float(label_delay is not None) if label_fraction is None else label_fraction
+    delay = label_delay or 0
+    classifier = method.build(random_state=seed, label_window=delay)
+    columns = options.columns(label, features, ignore, time=time)
+    notation = options.notation(encoding, decimal, time_format)
+
+    records = []
+    with open_table(stream, columns, notation) as reader, progress("Evaluating") as show:
+        steps = schedule.cut(schedule.read(reader), reader.name, time)
+        clock = Clock(binned=every is not None)
+        for record in score_steps(
+            classifier, steps, clock, reader.name, delay=delay, fraction=fraction, seed=seed
+        ):
+            records.append(record)
+            show(reader.progress and reader.progress(), f"step {record['step']:,}")
+    scores = pd.DataFrame(records)
+    summary = overall(scores, reader.name)
+    if out is not None:
+        write_table(scores, out)
+
+    late = f"{count(delay, 'step')} late" if delay else "once that step is scored"
+    supply = f", then {100 * fraction:g}% of each step's, {late}" if fraction else " only"
+    say(
+        f"Scored {count(summary['rows'][0], 'row')} in {count(scores['step'].nunique(), 'step')} after the first."
+    )
+    say(f"{type(classifier).__name__} had the first step's labels{supply}.")
+    print_scores(summary)
+    say(
+        "Before update: a forecast of the batch. After update: having seen its features, but never its labels."
+    )
+
+
+def print_scores(summary: "pd.DataFrame") -> None:
+    """Print each classifier's accuracy and log-loss to standard output."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    numbers = (Column(title, justify="right") for title in ("Accuracy", "Log-loss"))
+    table = Table("Classifier", "Scored", *numbers, box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in summary.itertuples():
+        table.add_row(row.classifier, row.scored, f"{row.accuracy:.2%}", f"{row.log_loss:.3f}")
+    Console().print(table)

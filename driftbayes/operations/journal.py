@@ -1,0 +1,98 @@
+"""Output lines that have been computed but not yet delivered.
+
+They wait on disk until the input has ended well. So bad input leaves no partial output, the header can name a
+class that came late, and memory does not grow with the file.
+"""
+
+import os
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from driftbayes.tables import TableError, read_back, write_table
+
+
+class Journal:
+    """Arrow streams end to end in ``file``. ``columns`` names all that any of them has had, in order."""
+
+    def __init__(self, file: BinaryIO, columns: list[str]) -> None:
+        self._file, self.columns = file, columns
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns of the output: positions, then text up to ``predicted``, then probabilities."""
+        probabilities = self.columns[self.columns.index("predicted") + 1 :]
+        types = {"row": pa.int64(), "step": pa.int64()} | dict.fromkeys(probabilities, pa.float32())
+        return pa.schema([(name, types.get(name, pa.string())) for name in self.columns])
+
+    def admit(self, lines: pd.DataFrame) -> pa.Table:
+        """Return ``lines`` as the output has them, and add any new class to ``columns``."""
+        self.columns += [name for name in lines if name not in self.columns]
+        return _conform(pa.Table.from_pandas(lines, preserve_index=False), self.schema)
+
+    def append(self, lines: pd.DataFrame) -> None:
+        """Add lines."""
+        table = self.admit(lines)
+        with pa.ipc.new_stream(self._file, table.schema) as stream:
+            stream.write_table(table, max_chunksize=1 << 16)
+
+    def sync(self) -> int:
+        """Make the lines durable, and return their length in bytes."""
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        return self._file.tell()
+
+    def cut(self, length: int) -> None:
+        """Forget everything after ``length`` bytes."""
+        self._file.truncate(length)
+        self._file.seek(length)
+
+    def deliver(self, out: Path | None) -> None:
+        """Write the lines to ``out``, after any earlier rows that it holds. Doing so twice changes nothing."""
+        schema, tables = self.schema, self._tables()
+        first = next(tables, None)
+        exists = out is not None and out.is_file() and out.stat().st_size > 0
+        if first is None:
+            if not exists:
+                write_table([schema.empty_table()], out)
+            return
+        start = first["row"][0].as_py()
+        earlier = _lines_before(start, out, schema) if out is not None and exists and start else ()
+        write_table((_conform(table, schema) for table in chain(earlier, [first], tables)), out)
+
+    def _tables(self) -> Iterator[pa.Table]:
+        end = self._file.tell()
+        self._file.seek(0)
+        while self._file.tell() < end:
+            for batch in pa.ipc.open_stream(self._file):
+                yield pa.Table.from_batches([batch])
+
+
+def _conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Give a class that was not known yet the probability that it had: zero."""
+    zeros = np.zeros(len(table), dtype=np.float32)
+    present = set(table.column_names)
+    return pa.table([table[name] if name in present else zeros for name in schema.names], schema=schema)
+
+
+def _lines_before(row: int, out: Path, schema: pa.Schema) -> Iterator[pa.Table]:
+    foreign = TableError(
+        f"{out} exists, and is not an output of this state that new lines could be added to. "
+        "Remove it or choose another --out, and run again: no answer has been lost."
+    )
+    try:
+        for table in read_back(out, schema):
+            if (
+                "predicted" not in table.column_names
+                or table.column_names != schema.names[: table.num_columns]
+            ):
+                raise foreign
+            yield table.filter(pc.field("row") < row)
+    except pa.ArrowException as error:
+        raise foreign from error

@@ -1,0 +1,194 @@
+"""One run of ``driftbayes classify``: from a table's rows to a state and an output."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from driftbayes.files import remove_partial_files
+from driftbayes.limits import LimitError
+from driftbayes.parallel import map_in_order
+from driftbayes.tables import Chunk, Columns, TableError, TableReader, prediction_frame, write_table
+
+from .state import ONLY_STREAM, State
+from .steps import Schedule
+from .tracker import Answer, Tracker
+
+_ROWS_PER_APPEND = 50_000
+
+
+@dataclass
+class Run:
+    """Classifies the rows of ``reader`` that are new to ``state``, and counts what it did.
+
+    ``show`` is told the share of the work that is done, if that is known, and a note.
+    """
+
+    reader: TableReader
+    columns: Columns
+    schedule: Schedule
+    state: State
+    show: Callable[[float | None, str], None]
+    rows: int = 0
+    steps: int = 0
+    predicted: Counter[str] = field(default_factory=Counter)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    def classify(self, out: Path | None, workers: int | None = None, scheduler: str | None = None) -> None:
+        """Do the run. If the input is bad, the state and ``out`` stay as they were."""
+        state, many = self.state, self.columns.stream is not None
+        if not state.journal.columns:
+            state.journal.columns += [*self._leading(None, None, None, None), "predicted"]
+        if out is None and self.reader.progress is None and not many:
+            self._answer_a_pipe()
+            return
+        try:
+            if many:
+                self._many_streams(workers, scheduler)
+            else:
+                self._one_stream()
+        except (TableError, LimitError):
+            state.roll_back()
+            raise
+        state.save()
+        if state.path is not None and out is not None:
+            remove_partial_files(out)
+        state.journal.deliver(out)
+        state.save(delivered=True)
+
+    def _answers(self) -> Iterator[Answer]:
+        tracker = self.state.tracker(ONLY_STREAM)
+        steps = self.schedule.cut(self.schedule.read(self.reader), self.reader.name, self.columns.time)
+        for answer in tracker.feed(steps, self.reader.name):
+            self.state.trackers[ONLY_STREAM] = tracker
+            self.show(self.reader.progress and self.reader.progress(), f"step {answer.step:,}")
+            yield answer
+
+    def _one_stream(self) -> None:
+        waiting: list[Answer] = []
+        rows = 0
+        for answer in self._answers():
+            waiting.append(answer)
+            rows += len(answer.rows)
+            due = self.state.due
+            if due or rows >= _ROWS_PER_APPEND:
+                self.state.journal.append(self._lines(waiting))
+                waiting, rows = [], 0
+            if due:
+                self.state.save()
+        if waiting:
+            self.state.journal.append(self._lines(waiting))
+
+    def _answer_a_pipe(self) -> None:
+        """Print each step's lines at once. They cannot be taken back, so nothing is rolled back either."""
+        state = self.state
+        if state.journal.sync():
+            raise TableError(
+                f"{state.path} has answers that a killed run did not deliver. Run again with --out."
+            )
+
+        def tables() -> Iterator[pa.Table]:
+            header = None
+            for answer in self._answers():
+                known = len(state.journal.columns)
+                table = state.journal.admit(self._lines([answer]))
+                if header is not None and table.num_columns > known:
+                    text = (
+                        "The header is already written, so the new class gets no column. With --out it would."
+                    )
+                    warnings.warn(text, stacklevel=1)
+                header = header or table.column_names
+                yield table.select(header)
+                if state.due:
+                    state.save()
+            if header is None:
+                yield state.journal.schema.empty_table()
+
+        try:
+            write_table(tables(), None)
+        except (TableError, LimitError):
+            state.save()
+            raise
+        state.save()
+
+    def _many_streams(self, workers: int | None, scheduler: str | None) -> None:
+        chunks = list(self.schedule.read(self.reader))
+        if not chunks:
+            return
+        table = Chunk.join(chunks)
+        del chunks
+        positions = pd.Series(table.streams).groupby(table.streams, sort=False).indices
+        self.failures = dict(self.reader.faults)
+        names = [name for name in pd.unique(table.streams) if name not in self.failures]
+        results = map_in_order(
+            partial(_follow, self.schedule, self.reader.name, self.columns.time),
+            [(name, self.state.tracker(name), table[positions[name]]) for name in names],
+            workers=workers,
+            scheduler=scheduler,
+            on_error=lambda _, error: str(error) or repr(error),
+        )
+        answers: list[Answer] = []
+        for done, (name, result) in enumerate(zip(names, results, strict=True), 1):
+            self.show(done / len(names), f"stream {done:,} of {len(names):,}")
+            if isinstance(result, str):
+                self.failures[name] = result
+            else:
+                self.state.trackers[name] = result[0]
+                answers += result[1]
+        if len(self.failures) == len(positions):
+            name, reason = next(iter(self.failures.items()))
+            raise TableError(f"No stream could be classified. Stream {name!r}: {reason}")
+        # With a state, a failed stream's rows get their lines later, from the run that succeeds with them.
+        unanswered = [] if self.state.path else [table[positions[name]] for name in self.failures]
+        if answers:
+            self.state.journal.append(self._lines(answers, unanswered))
+
+    def _lines(self, answers: Sequence[Answer], unanswered: Sequence[Chunk] = ()) -> pd.DataFrame:
+        """Return the output lines of these rows, in the order of the input, and count them."""
+        classes = list(dict.fromkeys(label for answer in answers for label in answer.classes))
+        column = {label: position for position, label in enumerate(classes)}
+        rows = Chunk.join([*(answer.rows for answer in answers), *unanswered])
+        probabilities, step = np.full((len(rows), len(classes)), np.nan), np.full(len(rows), np.nan)
+        end = 0
+        for answer in answers:
+            start, end = end, end + len(answer.rows)
+            probabilities[start:end], step[start:end] = 0.0, answer.step
+            probabilities[start:end, [column[label] for label in answer.classes]] = answer.probabilities
+        order = np.argsort(rows.lines, kind="stable")
+        rows, step = rows[order], step[order]
+        leading = self._leading(self.state.rows + np.arange(len(rows)), step, rows.streams, rows.ids)
+        lines = prediction_frame(probabilities[order], classes, **leading)
+        lines["predicted"] = lines["predicted"].where(~np.isnan(step))
+        self.state.rows += len(rows)
+        self.rows, self.steps = self.rows + end, self.steps + len(answers)
+        self.predicted.update(lines["predicted"].value_counts().to_dict())
+        return lines
+
+    def _leading(self, row: Any, step: Any, streams: Any, ids: Any) -> dict[str, Any]:
+        leading = {"row": row, "step": step}
+        for name, values in ((self.columns.stream, streams), (self.columns.id, ids)):
+            if name is not None:
+                taken = name in (*leading, "predicted") or name.startswith("p_")
+                leading[f"input_{name}" if taken else name] = values
+        return leading
+
+
+def _follow(
+    schedule: Schedule, file: str, time: str | None, job: tuple[str, Tracker, Chunk]
+) -> tuple[Tracker, list[Answer]]:
+    """Run one of many streams, on a copy of its tracker, so that a failure leaves the original alone."""
+    name, tracker, rows = job
+    tracker = deepcopy(tracker)
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        answers = list(tracker.feed(schedule.cut([rows], file, time), file))
+    for warning in caught:
+        warnings.warn(f"Stream {name!r}: {warning.message}", warning.category, stacklevel=1)
+    return tracker, answers

@@ -1,0 +1,178 @@
+"""Everything that ``classify`` carries from one run to the next, and the files that hold it.
+
+The checkpoint is the only truth. It records how many bytes of the journal are valid, so whatever a killed run
+wrote after its last checkpoint is dropped, and computed again from the same classifier with the same seed.
+"""
+
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import filelock
+
+from driftbayes.checkpoint import (
+    CheckpointError,
+    Tree,
+    converter,
+    pack,
+    read_manifest,
+    unpack,
+    write_manifest,
+)
+from driftbayes.files import remove_partial_files, replacing
+
+from .journal import Journal
+from .ledger import Ledger
+from .steps import Clock
+from .tracker import Tracker
+
+ONLY_STREAM = ""
+"""The name of the stream in a table without ``--stream-id``. No named stream can have it."""
+
+_WORK_PER_SAVE = 20  # work lasts this many times as long as saving it, so checkpoints cost 5%
+
+
+class State:
+    """The trackers of all streams, the count of rows answered, and the journal of undelivered answers.
+
+    Parameters
+    ----------
+    path : Path or None
+        The checkpoint. With None, nothing is kept.
+    journal : binary file
+    classifier
+        Unfitted. Each new stream starts from a copy.
+    options : dict
+        The command-line options that must not change between runs, by their flags.
+    """
+
+    def __init__(self, path: Path | None, journal: BinaryIO, classifier: Any, options: Tree) -> None:
+        self.path, self._classifier, self._options = path, classifier, options
+        self.trackers: dict[str, Tracker] = {}
+        self.features: tuple[str, ...] | None = None
+        self.rows = 0
+        self.journal = Journal(journal, [])
+        self._as_found: bytes | None = None
+        self._journal_as_found = 0
+        self._saved, self._next_save = False, 0.0
+        if path is not None and path.exists():
+            self._resume(path, journal.seek(0, os.SEEK_END))
+        self.journal.cut(self._journal_as_found)
+
+    def tracker(self, stream: str) -> Tracker:
+        """Return the stream's tracker, or a new one that is not yet among ``trackers``."""
+        return self.trackers.get(stream) or self._new_tracker(deepcopy(self._classifier))
+
+    @property
+    def due(self) -> bool:
+        """Whether it is time for another checkpoint."""
+        return self.path is not None and time.monotonic() >= self._next_save
+
+    def save(self, *, delivered: bool = False) -> None:
+        """Write the checkpoint. With ``delivered``, the journal has reached the output and is emptied."""
+        if self.path is None or not self.trackers:
+            return
+        began = time.monotonic()
+        classifiers = {name: tracker.classifier for name, tracker in self.trackers.items()}
+        run = {
+            "options": self._options,
+            "rows": self.rows,
+            "columns": self.journal.columns,
+            "journal_bytes": 0 if delivered else self.journal.sync(),
+            "streams": [
+                {
+                    "clock": converter.unstructure(tracker.clock),
+                    "ledger": (tracker.ledger or Ledger()).to_array(),
+                }
+                for tracker in self.trackers.values()
+            ],
+        }
+        write_manifest(self.path, pack(classifiers.get(ONLY_STREAM, classifiers)) | {"run": run})
+        if delivered:
+            self.journal.cut(0)
+        self._saved, self._next_save = True, began + _WORK_PER_SAVE * (time.monotonic() - began)
+
+    def roll_back(self) -> None:
+        """Put the files back as this run found them."""
+        if self.path is not None and self._saved:
+            if self._as_found is None:
+                self.path.unlink()
+            else:
+                with replacing(self.path) as file:
+                    file.write(self._as_found)
+        self.journal.cut(self._journal_as_found)
+
+    def _new_tracker(self, classifier: Any) -> Tracker:
+        return Tracker(
+            classifier, Clock(self._options["--every"] is not None), Ledger() if self.path else None
+        )
+
+    def _resume(self, path: Path, journal_bytes: int) -> None:
+        manifest = read_manifest(path)
+        run = manifest.get("run")  # a classifier saved from Python has none
+        for flag, before in run["options"].items() if run else ():
+            if before != self._options[flag]:
+                was, now = (
+                    f"no {flag}" if v is None else f"{flag} {v}" for v in (before, self._options[flag])
+                )
+                raise CheckpointError(
+                    f"{path} was started with {was}, but this run has {now}. "
+                    "Give the same options, or start a new state."
+                )
+        saved = unpack(manifest, path)
+        classifiers = saved if isinstance(saved, dict) else {ONLY_STREAM: saved}
+        first = next(iter(classifiers.values()))
+        if type(first) is not type(self._classifier):
+            raise CheckpointError(f"{path} holds a {type(first).__name__}, which is not this run's --method.")
+        if not run and (self._options["--stream-id"] or not hasattr(first, "feature_names_in_")):
+            raise CheckpointError(
+                f"{path} was saved from Python. It can be resumed only as a single stream, "
+                "and only if it was fitted on a DataFrame, whose column names it then knows."
+            )
+        self.features = tuple(first.feature_names_in_)
+        self.trackers = {name: self._new_tracker(classifier) for name, classifier in classifiers.items()}
+        self._as_found = path.read_bytes()
+        if not run:
+            return
+        for tracker, stream in zip(self.trackers.values(), run["streams"], strict=True):
+            tracker.clock, tracker.ledger = (
+                converter.structure(stream["clock"], Clock),
+                Ledger(stream["ledger"]),
+            )
+        self.rows, self.journal.columns = run["rows"], run["columns"]
+        self._journal_as_found = run["journal_bytes"]
+        if journal_bytes < self._journal_as_found:
+            raise CheckpointError(
+                f"{path} is from a run that did not finish, and its answers in {path}.journal are missing or "
+                "cut short. Restore that file, or start a new state."
+            )
+
+
+@contextmanager
+def open_state(path: Path | None, classifier: Any, options: Tree) -> Iterator[State]:
+    """Lock and open the state at ``path``, or a new one if there is no such file; see :class:`State`."""
+    if path is None:
+        with tempfile.TemporaryFile() as scratch:
+            yield State(None, scratch, classifier, options)
+        return
+    journal = Path(f"{path.resolve()}.journal")
+    try:
+        lock = filelock.FileLock(f"{path.resolve()}.lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise CheckpointError(
+            f"Another run is using {path}. Wait for it to end, or use another state."
+        ) from None
+    with lock:
+        remove_partial_files(path)
+        journal.touch()
+        try:
+            with journal.open("r+b") as file:
+                yield State(path, file, classifier, options)
+        finally:
+            if not journal.stat().st_size:
+                journal.unlink()

@@ -1,0 +1,137 @@
+"""Cutting a table's rows into time steps, and measuring the gaps between them."""
+
+import statistics
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from driftbayes.limits import check_limit
+from driftbayes.tables import Chunk, TableError, TableReader
+
+DEFAULT_BATCH_SIZE = 200
+_MONDAY = 4 * 86_400.0  # dates are binned from 5 January 1970, so that weeks start on Mondays
+_GAPS_TO_SETTLE = 25
+_AN_INSTANT = 1e-6  # in usual gaps: the wait before more rows of a time that has already been absorbed
+
+
+class Step(NamedTuple):
+    """The rows of one time step, and its time or the number of its bin; None without a time column."""
+
+    rows: Chunk
+    moment: float | None
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How rows fall into steps: ``batch_size`` at a time, or else by equal times or by bins of ``every``.
+
+    ``every`` is in seconds if ``dated``, and otherwise in the time column's own units.
+    """
+
+    batch_size: int | None = None
+    every: float | None = None
+    dated: bool = False
+
+    @classmethod
+    def from_options(cls, time: str | None, every: str | None, batch_size: int | None) -> Self:
+        """Check and interpret ``--time``, ``--every`` and ``--batch-size``."""
+        if time is None:
+            if every is not None:
+                raise ValueError("--every bins a time column. Name that column with --time.")
+            check_limit("batch rows", batch_size or 0)
+            return cls(batch_size or DEFAULT_BATCH_SIZE)
+        if batch_size is not None:
+            raise ValueError("Give either --time or --batch-size, not both.")
+        return cls() if every is None else cls(None, *_span(every))
+
+    def read(self, reader: TableReader) -> Iterator[Chunk]:
+        """Yield the reader's chunks, having checked that its times are of the kind that ``every`` is."""
+        for chunk in reader:
+            if self.every is not None and self.dated != reader.has_dates:
+                kind, example = ("dates", "1D or 6h") if reader.has_dates else ("plain numbers", "10 or 3600")
+                raise TableError(
+                    f"The times in {reader.name} are {kind}, so --every needs to be like {example}."
+                )
+            yield chunk
+
+    def cut(self, chunks: Iterable[Chunk], name: str, column: str | None) -> Iterator[Step]:
+        """Yield each step as soon as it is complete: at its last row, or with times at the next step's first."""
+        waiting: list[Chunk] = []
+        held, moment = 0, None
+        for chunk in chunks:
+            if self.batch_size is not None:
+                moments, ends = None, np.arange(self.batch_size - held, len(chunk) + 1, self.batch_size)
+            else:
+                moments = self._moments(chunk)
+                gaps = np.diff(moments, prepend=moments[0] if moment is None else moment)
+                if (gaps < 0).any():
+                    raise TableError(
+                        f"{name}, line {chunk.lines[np.argmax(gaps < 0)]}, column {column!r}: time runs "
+                        "backwards. Sort the rows by time; if they are several streams, give --stream-id."
+                    )
+                ends = np.flatnonzero(gaps)
+            start = 0
+            for end in ends.tolist():
+                moment = moment if moments is None or end == 0 else float(moments[end - 1])
+                yield Step(Chunk.join([*waiting, chunk[start:end]]), moment)
+                waiting, held, start = [], 0, end
+            if start < len(chunk):
+                waiting.append(chunk[start:])
+                held += len(chunk) - start
+                moment = None if moments is None else float(moments[-1])
+                check_limit("batch rows", held)
+        if waiting:
+            yield Step(Chunk.join(waiting), moment)
+
+    def _moments(self, chunk: Chunk) -> NDArray[np.float64]:
+        times = np.asarray(chunk.times)
+        if self.every is None:
+            return times
+        return np.floor(np.round((times - _MONDAY * self.dated) / self.every, 9))  # 0.3 / 0.1 is below 3
+
+
+def _span(text: str) -> tuple[float, bool]:
+    try:
+        length, dated = float(text), False
+    except ValueError:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # pandas still reads 1d, but prefers 1D
+                whole = text if text[:1].isdigit() else f"1{text}"
+                length, dated = pd.Timedelta(whole).total_seconds(), True
+        except ValueError:
+            length, dated = np.nan, True
+    if not 0 < length < np.inf:
+        raise ValueError(
+            f"--every takes a fixed span, such as 15min, 6h, 1D, 1W, 30D or a number, not {text!r}."
+        )
+    return length, dated
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Turns the steps' moments into ``dt``, the time since the last step in units of the usual gap.
+
+    With bins, the usual gap is one bin. Otherwise it is the median of the stream's first gaps, so that a long
+    wait after calibration, or a weekend, does not become the unit.
+    """
+
+    binned: bool
+    moment: float | None = None
+    gaps: tuple[float, ...] = ()
+
+    def advance(self, moment: float | None) -> tuple[Self, float]:
+        """Return the clock at ``moment``, and the ``dt`` that has passed."""
+        if moment is None or self.moment is None:
+            return replace(self, moment=moment), 1.0
+        gap = moment - self.moment
+        if gap == 0:
+            return self, _AN_INSTANT
+        gaps = (*self.gaps, gap)[:_GAPS_TO_SETTLE]
+        return replace(self, moment=moment, gaps=gaps), gap / (
+            1 if self.binned else statistics.median_low(gaps)
+        )
