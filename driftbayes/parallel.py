@@ -1,4 +1,4 @@
-"""Independent jobs on local processes or a Dask cluster: many streams, replicate filters, calibration runs."""
+"""Independent jobs on local processes or a Dask cluster: streams, replicate filters, calibration runs."""
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping

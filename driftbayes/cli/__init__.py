@@ -8,6 +8,7 @@ import driftbayes
 
 from .classify import classify
 from .console import plain_errors
+from .demo import demo
 from .evaluate import evaluate
 
 app = typer.Typer(
@@ -17,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (classify, evaluate):
+for _command in (demo, classify, evaluate):
     app.command()(plain_errors(_command))
 
 

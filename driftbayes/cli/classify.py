@@ -54,7 +54,7 @@ def classify(
 ) -> None:
     """Classify a drifting stream whose first rows are labelled.
 
-    Writes one line per row, in order: its time step, its class, and the probabilities after that step's update.
+    Writes one line per row, in order, with its class probabilities after the update on its time step.
     """
     from driftbayes.operations.run import Run
     from driftbayes.operations.state import open_state

@@ -93,9 +93,7 @@ def evaluate(
     )
     say(f"{type(classifier).__name__} had the first step's labels{supply}.")
     print_scores(summary)
-    say(
-        "Before update: a forecast of the batch. After update: having seen its features, but never its labels."
-    )
+    say("Before update: a forecast of the batch. After update: having seen its features, not its labels.")
 
 
 def print_scores(summary: "pd.DataFrame") -> None:

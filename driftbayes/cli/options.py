@@ -105,7 +105,7 @@ Scheduler = Annotated[str | None, _option("--scheduler", "ADDRESS", "Run on this
 
 
 def columns(label: str, features: list[str] | None, ignore: list[str] | None, **roles: Any) -> "Columns":
-    """Gather the column options. ``--features`` and ``--ignore`` may be repeated, or list names with commas."""
+    """Gather the column options. ``--features`` and ``--ignore`` may be repeated, or have commas."""
     from driftbayes.tables import Columns
 
     def names(values: list[str] | None) -> tuple[str, ...]:

@@ -34,7 +34,7 @@ def score_steps(
     """Yield the accuracy and the log-loss of each classifier, at each step after the first.
 
     The classifier starts with all of the first step's labels. A random ``fraction`` of each later step's
-    labels reaches it ``delay`` steps after that step has been scored, so no row is ever scored by a classifier
+    labels reaches it ``delay`` steps after that step has been scored, so no row is scored by a classifier
     that has seen its label. Rows without a label in the file are absorbed, but not scored.
     """
     rng = np.random.default_rng(seed)

@@ -5,6 +5,7 @@ class that came late, and memory does not grow with the file.
 """
 
 import os
+import tempfile
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -19,7 +20,7 @@ from driftbayes.tables import TableError, read_back, write_table
 
 
 class Journal:
-    """Arrow streams end to end in ``file``. ``columns`` names all that any of them has had, in order."""
+    """Arrow streams end to end in an unbuffered ``file``. ``columns`` names all that any has had."""
 
     def __init__(self, file: BinaryIO, columns: list[str]) -> None:
         self._file, self.columns = file, columns
@@ -39,12 +40,19 @@ class Journal:
     def append(self, lines: pd.DataFrame) -> None:
         """Add lines."""
         table = self.admit(lines)
-        with pa.ipc.new_stream(self._file, table.schema) as stream:
+        encoded = pa.BufferOutputStream()
+        with pa.ipc.new_stream(encoded, table.schema) as stream:
             stream.write_table(table, max_chunksize=1 << 16)
+        unwritten = memoryview(encoded.getvalue())
+        try:
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
+        except OSError as error:
+            place = self._file.name if isinstance(self._file.name, str) else tempfile.gettempdir()
+            raise OSError(error.errno, error.strerror, place) from error
 
     def sync(self) -> int:
         """Make the lines durable, and return their length in bytes."""
-        self._file.flush()
         os.fsync(self._file.fileno())
         return self._file.tell()
 
@@ -54,7 +62,7 @@ class Journal:
         self._file.seek(length)
 
     def deliver(self, out: Path | None) -> None:
-        """Write the lines to ``out``, after any earlier rows that it holds. Doing so twice changes nothing."""
+        """Write the lines to ``out``, after any earlier rows that it holds. Twice is the same as once."""
         schema, tables = self.schema, self._tables()
         first = next(tables, None)
         exists = out is not None and out.is_file() and out.stat().st_size > 0

@@ -157,7 +157,7 @@ class State:
 def open_state(path: Path | None, classifier: Any, options: Tree) -> Iterator[State]:
     """Lock and open the state at ``path``, or a new one if there is no such file; see :class:`State`."""
     if path is None:
-        with tempfile.TemporaryFile() as scratch:
+        with tempfile.TemporaryFile(buffering=0) as scratch:
             yield State(None, scratch, classifier, options)
         return
     journal = Path(f"{path.resolve()}.journal")
@@ -171,7 +171,7 @@ def open_state(path: Path | None, classifier: Any, options: Tree) -> Iterator[St
         remove_partial_files(path)
         journal.touch()
         try:
-            with journal.open("r+b") as file:
+            with journal.open("r+b", buffering=0) as file:
                 yield State(path, file, classifier, options)
         finally:
             if not journal.stat().st_size:

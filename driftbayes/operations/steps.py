@@ -60,7 +60,7 @@ class Schedule:
             yield chunk
 
     def cut(self, chunks: Iterable[Chunk], name: str, column: str | None) -> Iterator[Step]:
-        """Yield each step as soon as it is complete: at its last row, or with times at the next step's first."""
+        """Yield each step once it is complete: at its last row, or with times at the next step's first."""
         waiting: list[Chunk] = []
         held, moment = 0, None
         for chunk in chunks:

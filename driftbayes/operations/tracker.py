@@ -94,7 +94,7 @@ class Tracker:
     def _refuse_changed_past(self, rows: Chunk, moment: float | None, place: int, name: str) -> None:
         if moment is not None and self.clock.moment is not None and moment < self.clock.moment:
             raise TableError(
-                f"{_where(rows, name)}: time runs backwards. These rows are earlier than the state's latest "
+                f"{_where(rows, name)}: time runs backwards. These rows are before the state's latest "
                 "step, and are not rows that it has seen. Remove them, or start a new state."
             )
         if moment is None and place != START and self.ledger is not None and place in self.ledger:

@@ -249,7 +249,7 @@ def _parquet(name: str, file: Any, required: Sequence[str]) -> Cells:
 def _find_header[Place](
     name: str, candidates: Iterable[tuple[Place, list[str]]], required: Sequence[str]
 ) -> tuple[Place, list[str]]:
-    """Return the first row with every required name. This passes over titles, and never waits on a pipe."""
+    """Return the first row with every required name. This passes over titles, and never looks ahead."""
     closest: tuple[tuple[int, int], list[str], list[str]] | None = None
     keys = [name_key(column) for column in required]
     for place, row in candidates:

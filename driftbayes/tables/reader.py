@@ -217,7 +217,8 @@ class TableReader:
                 f"{quote(cell)} is not a number. Correct it or leave the cell empty; "
                 f"if the column is not a feature, pass it to --ignore, --id or --time"
             )
-        return f"{self.name}, line {block.lines[row]}, column {quote(name) if name else position + 1}: {problem}."
+        column = quote(name) if name else position + 1
+        return f"{self.name}, line {block.lines[row]}, column {column}: {problem}."
 
     def _refuse_bookkeeping(self, chunk: Chunk) -> None:
         """Refuse row numbers and times among the features: they would be read as drift."""
@@ -233,7 +234,7 @@ class TableReader:
 
 @contextmanager
 def open_table(source: Source, columns: Columns, notation: Notation | None = None) -> Iterator[TableReader]:
-    """Open CSV or TSV (plain, ``.gz``, ``.bz2``, ``.xz``), Parquet, a workbook, or ``-`` for standard input."""
+    """Open CSV or TSV (plain or compressed), Parquet, a workbook, or ``-`` for standard input."""
     notation = notation or Notation()
     # Once a model is fitted, a table may lack the label and the columns that would be ignored anyway.
     named = (*(columns.trained_on or (columns.label, *columns.ignore)), *columns.features)

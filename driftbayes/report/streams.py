@@ -1,0 +1,148 @@
+"""The report of ``driftbayes classify``."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from driftbayes import plots
+from driftbayes.operations.state import ONLY_STREAM
+from driftbayes.operations.tracker import Tracker
+
+from .page import Picture, Section, write_page
+
+_STREAMS_IN_FULL = 5
+_ROWS_TO_LABEL = 10
+_FEATURES_SHOWN = 6
+
+
+def write_stream_report(
+    path: Path, name: str, trackers: Mapping[str, Tracker], failures: Mapping[str, str]
+) -> None:
+    """Write a page on one stream, or on many with the most doubtful in full. ``name`` is the input's."""
+    facts = {"Method": type(next(iter(trackers.values())).classifier).__name__}
+    if ONLY_STREAM in trackers:
+        classifier = trackers[ONLY_STREAM].classifier
+        health = classifier.health_
+        span = "" if health.index[0] == 0 else f" since step {health.index[0]:,}"
+        facts |= {
+            "Steps": f"{classifier.step_ + 1:,}",
+            f"Rows{span}": f"{health['rows'].sum():,}",
+            f"Labelled{span}": f"{health['labelled'].sum():,}",
+            "Classes": f"{len(classifier.classes_)}",
+            "Latest confidence": f"{health['confidence'].iloc[-1]:.1%}",
+        }
+        sections = _describe(trackers[ONLY_STREAM])
+    else:
+        overview = _overview(trackers)
+        facts |= {
+            "Streams": f"{len({*trackers, *failures}):,}",
+            "With warnings": f"{np.count_nonzero(overview['Steps with warnings']):,}",
+            "Failed": f"{len(failures):,}",
+        }
+        text = f"The most doubtful come first, and up to {_STREAMS_IN_FULL} of them are shown in full below."
+        sections = [*_failures(failures), Section("All streams", text, table=overview)]
+        for stream in overview["Stream"][:_STREAMS_IN_FULL]:
+            sections.append(Section(f"Stream {stream}", parts=_describe(trackers[stream])))
+    write_page(path, f"Classification of {Path(name).name}", facts, sections)
+
+
+def _failures(failures: Mapping[str, str]) -> list[Section]:
+    table = pd.DataFrame(failures.items(), columns=["Stream", "Cause"])
+    text = "None of these streams' rows in this file were absorbed. Correct the cause, and run again."
+    return [Section("Failed streams", text, table=table, alarming=True)] if failures else []
+
+
+def _overview(trackers: Mapping[str, Tracker]) -> pd.DataFrame:
+    healths = {name: tracker.classifier.health_ for name, tracker in trackers.items()}
+    table = pd.DataFrame(
+        {
+            "Stream": name,
+            "Steps": health.index[-1] + 1,
+            "Steps with warnings": np.count_nonzero(health["warning"] != ""),
+            "Latest confidence": health["confidence"].iloc[-1],
+            "Latest step's warning": health["warning"].iloc[-1],
+        }
+        for name, health in healths.items()
+    )
+    table = table.sort_values(["Steps with warnings", "Latest confidence"], ascending=[False, True])
+    return table.assign(**{"Latest confidence": table["Latest confidence"].map("{:.1%}".format)})
+
+
+def _describe(tracker: Tracker) -> list[Section]:
+    classifier = tracker.classifier
+    filtered = classifier.to_datatree(draws=1)["filtered"]
+    share = filtered["share"].to_pandas()
+    shares = {
+        "Class": share.columns,
+        "Share at the latest step": [f"{value:.1%}" for value in share.iloc[-1]],
+        "Average share": [f"{value:.1%}" for value in share.mean()],
+    }
+    sections = [
+        _health(classifier.health_),
+        Section(
+            "Class shares and confidence",
+            "Confidence is the mean probability of the predicted classes. It is the classifier's own opinion: "
+            "only labels can show that it is right.",
+            Picture.of(lambda: plots.plot_health(classifier), "Class shares and confidence at each step"),
+            pd.DataFrame(shares),
+        ),
+    ]
+    if "mean" in filtered:
+        sections.append(
+            Section(
+                "Tracks",
+                "Where each class has been, as it was known at each step. The bands are posterior intervals.",
+                Picture.of(lambda: plots.plot_tracks(classifier), "Each class's mean and variance over time"),
+            )
+        )
+    return [*sections, _worth_labelling(tracker)]
+
+
+def _health(health: pd.DataFrame) -> Section:
+    warned = health.loc[health["warning"] != "", "warning"]
+    if warned.empty:
+        return Section(
+            "Health: no warnings",
+            "Nothing in the data gave cause for doubt. Classes that swap places can look healthy without "
+            "labels, so check a few rows from time to time.",
+        )
+    rows = [(_ranges(steps.index), text) for text, steps in warned.groupby(warned, sort=False)]
+    return Section(
+        f"Health: warnings at {len(warned):,} of {len(health):,} steps",
+        table=pd.DataFrame(rows, columns=["Steps", "Warning"]),
+        alarming=True,
+    )
+
+
+def _ranges(steps: Any) -> str:
+    """Return ``1, 4 to 6`` for 1, 4, 5, 6; only the latest few ranges are spelled out."""
+    runs = np.split(np.asarray(steps), np.flatnonzero(np.diff(steps) > 1) + 1)
+    latest = [f"{run[0]}" if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs[-6:]]
+    return ", ".join(latest) + (" and earlier" if len(runs) > len(latest) else "")
+
+
+def _worth_labelling(tracker: Tracker) -> Section:
+    title, classifier, rows = "Rows most worth labelling", tracker.classifier, tracker.latest
+    if rows is None:
+        return Section(title, "These are chosen from the latest step, and this file has none of its rows.")
+    rows = rows[pd.isna(rows.labels)]
+    if not len(rows):
+        return Section(title, "Every row of the latest step has a label.")
+    rows = rows[classifier.query(rows.frame, _ROWS_TO_LABEL)]
+    probabilities = classifier.predict_proba(rows.frame, steps_ahead=0)
+    verdicts = {
+        "Line in the file": rows.lines,
+        **({} if rows.ids is None else {"Identifier": rows.ids}),
+        "Predicted": classifier.classes_[probabilities.argmax(axis=1)],
+        "Probability": [f"{value:.1%}" for value in probabilities.max(axis=1)],
+    }
+    values = rows.frame.iloc[:, :_FEATURES_SHOWN].map("{:.5g}".format)
+    return Section(
+        title,
+        "From the latest step, best first. Type their labels into the file and run it again with the same "
+        "options: the labels are used, and a --state does not count the rows twice.",
+        table=pd.concat([pd.DataFrame(verdicts), values], axis=1),
+    )
