@@ -15,6 +15,9 @@ type Record = dict[str, Any]
 An entry named after a dimension (``class``, ``feature``) holds the positions that this step covers.
 """
 
+TRACK_DIMS = dict.fromkeys(("mean", "mean_sd", "log_variance", "log_variance_sd"), ("class", "feature"))
+"""The arrays of a classifier that tracks each class's moments."""
+
 
 def summarise_probabilities(probabilities: NDArray[np.float64]) -> Record:
     """Return a batch's expected ``share`` of each class, and the mean probability of its predicted classes."""

@@ -11,9 +11,9 @@ from driftbayes import models
 from driftbayes.inference import kalman_particle
 from driftbayes.limits import check_limit
 
-from .history import Record, summarise_probabilities
+from .history import TRACK_DIMS
 from .inputs import Scaling
-from .stream import Codes, Matrix, StreamClassifier
+from .stream import Absorbed, Codes, Matrix, StreamClassifier
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -65,9 +65,7 @@ class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
         "resample_threshold": [Interval(Real, 0, 1, closed="both")],
     }
     _state_type = kalman_particle.State
-    _record_dims: ClassVar[Mapping[str, tuple[str, ...]]] = {"share": ("class",)} | dict.fromkeys(
-        ["mean", "mean_sd", "log_variance", "log_variance_sd"], ("class", "feature")
-    )
+    _record_dims = TRACK_DIMS
     _warnings: ClassVar[Mapping[str, str]] = {
         "collapsed": "A variance filter collapsed onto one particle, so a wild value or a sudden change may have "
         "thrown a track. Remove wild rows, raise variance_walk, or use DriftClassifier."
@@ -96,7 +94,7 @@ class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
         self.history = history
         self.random_state = random_state
 
-    def _start(self, X: Matrix, labels: Codes, seed: int) -> tuple[kalman_particle.State, Record]:
+    def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[kalman_particle.State]:
         self._check_particles(labels, X)
         settings = kalman_particle.Settings(
             float(self.mean_walk),
@@ -108,14 +106,14 @@ class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
         )
         scaling = Scaling.of(X)
         state, ess = kalman_particle.start(settings, scaling.centre, scaling.scale, X, labels, seed)
-        return state, _record(state, X, ess)
+        return _absorbed(state, X, ess)
 
     def _advance(
         self, state: kalman_particle.State, X: Matrix, labels: Codes, dt: float
-    ) -> tuple[kalman_particle.State, Record]:
+    ) -> Absorbed[kalman_particle.State]:
         self._check_particles(labels, X)
         state, ess = kalman_particle.advance(state, X, labels, dt)
-        return state, _record(state, X, ess)
+        return _absorbed(state, X, ess)
 
     def _probabilities(self, state: kalman_particle.State, X: Matrix, steps_ahead: float) -> Matrix:
         # A random walk's forecast is its latest estimate, which the paper plugs in at any horizon.
@@ -135,8 +133,8 @@ class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
         check_limit("particles", self.particles * int(labels.max(initial=0) + 1) * X.shape[1])
 
 
-def _record(state: kalman_particle.State, X: Matrix, ess: float) -> Record:
-    return summarise_probabilities(kalman_particle.probabilities(state, X)) | {
+def _absorbed(state: kalman_particle.State, X: Matrix, ess: float) -> Absorbed[kalman_particle.State]:
+    record = {
         "feature": np.arange(X.shape[1]),
         "mean": state.centre + state.scale * state.mean,
         "mean_sd": state.scale * np.sqrt(state.mean_variance),
@@ -145,3 +143,4 @@ def _record(state: kalman_particle.State, X: Matrix, ess: float) -> Record:
         "lowest_ess": ess,
         "collapsed": ess < _COLLAPSED,
     }
+    return Absorbed(state, kalman_particle.probabilities(state, X), record)

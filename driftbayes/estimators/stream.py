@@ -5,11 +5,12 @@ supplies the rest: input checks, labels that are partial, late or new, history a
 are exact for any subclass, because the steps since they belong are simply run again.
 """
 
+import os
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -25,7 +26,14 @@ from driftbayes.checkpoint import Checkpointable, Tree, converter
 from driftbayes.limits import check_limit
 from driftbayes.models import UNLABELLED, Rows, stack_batches
 
-from .history import Record, draw_posterior, pack_records, stack_records, unpack_records
+from .history import (
+    Record,
+    draw_posterior,
+    pack_records,
+    stack_records,
+    summarise_probabilities,
+    unpack_records,
+)
 from .inputs import (
     all_or_nothing,
     check_features,
@@ -61,6 +69,14 @@ class Step[State]:
     )
 
 
+class Absorbed[State](NamedTuple):
+    """What a subclass makes of a batch."""
+
+    state: State
+    probabilities: Matrix  # (rows, the state's classes), as ``_probabilities(state, X, 0)`` would give them
+    record: Record  # with the same entries at every step
+
+
 class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
     """Base of the classifiers that follow a stream, one batch per time step.
 
@@ -84,18 +100,15 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
         "random_state": ["random_state", np.random.Generator],
     }
     _state_type: ClassVar[type]  # a frozen dataclass of arrays and numbers
-    _record_dims: ClassVar[Mapping[str, tuple[str, ...]]]  # the records' arrays; "share" at least
+    _record_dims: ClassVar[Mapping[str, tuple[str, ...]]]  # the dimensions of the records' arrays
     _warnings: ClassVar[Mapping[str, str]] = {}  # the records' boolean flags, and what each tells the user
 
-    def _start(self, X: Matrix, labels: Codes, seed: int) -> tuple[State, Record]:
+    def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[State]:
         """Return the first state. Codes run from 0 with no gap; a row may be ``UNLABELLED``."""
         raise NotImplementedError
 
-    def _advance(self, state: State, X: Matrix, labels: Codes, dt: float) -> tuple[State, Record]:
-        """Absorb a batch, perhaps empty. Codes past the state's classes are new classes, again with no gap.
-
-        Every record has the same entries: ``share`` (class,), ``confidence``, and the subclass's own.
-        """
+    def _advance(self, state: State, X: Matrix, labels: Codes, dt: float) -> Absorbed[State]:
+        """Absorb a batch, perhaps empty. Codes past the state's classes are new ones, again with no gap."""
         raise NotImplementedError
 
     def _probabilities(self, state: State, X: Matrix, steps_ahead: float) -> Matrix:
@@ -120,13 +133,8 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
         y : array-like of shape (rows,)
             Labels of at least two classes. ``None``, NaN, ``pd.NA`` and blank text mark unlabelled rows.
         """
-        self._validate_params()
         with all_or_nothing(self):
-            X = check_features(self, X, first=True)
-            check_limit("batch rows", len(X))
-            labels, classes = check_training_labels(y, len(X))
-            self._seed = resolve_seed(self.random_state)
-            self._commit([self._absorb(None, X.copy(), labels, 0.0)], classes, (), ())
+            self._fit(X, y)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, dt: float = 1, *, classes: Any = None) -> Self:
@@ -148,14 +156,15 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
 
     def update(self, X: Any, y: Any = None, dt: float = 1) -> Matrix:
         """Absorb a batch as ``partial_fit`` does, and return its class probabilities *after* the update."""
-        return self._class_probabilities(self._partial_fit(X, y, dt, None), 0.0)
+        return self._by_class(self._partial_fit(X, y, dt, None))
 
     def predict_proba(self, X: Any, steps_ahead: float = 1) -> Matrix:
         """Return class probabilities of shape (rows, classes). Nothing changes.
 
         ``steps_ahead=1`` is for rows of the next time step, and 0 for rows of the latest one.
         """
-        return self._class_probabilities(self._checked(X), self._checked_horizon(steps_ahead))
+        X, steps_ahead = self._checked(X), self._checked_horizon(steps_ahead)
+        return self._by_class(self._probabilities(self._steps[-1].state, X, steps_ahead))
 
     def predict(self, X: Any, steps_ahead: float = 1) -> NDArray[Any]:
         """Return the most probable class of each row; see ``predict_proba``."""
@@ -197,7 +206,7 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
         with all_or_nothing(self):
             previous, redone = kept[-1] if kept else None, []
             for batch in (replace(target, labels=labels), *later):
-                redone.append(self._absorb(previous, batch.X, batch.labels, batch.dt))
+                redone.append(self._absorb(previous, batch.X, batch.labels, batch.dt)[:2])
                 previous = redone[-1][0]
             self._commit(redone, classes, kept, self._records[: -len(redone)])
         return self
@@ -223,7 +232,7 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
         independent draws from those marginals; ``health`` is ``health_``.
         """
         health = self.health_.reset_index().set_index("time").to_xarray()
-        filtered = stack_records(self._records, self._record_dims, self._coords())
+        filtered = stack_records(self._records, {"share": ("class",), **self._record_dims}, self._coords())
         posterior = draw_posterior(filtered, draws, np.random.default_rng(self._seed))
         return xr.DataTree.from_dict({"posterior": posterior, "filtered": filtered, "health": health})
 
@@ -239,7 +248,7 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
         rows = stack_batches([(self._checked(X), *rest) for X, *rest in stream], classes)
         if unknown := rows.classes[len(classes) :]:
             raise ValueError(f"The batches have classes that this classifier has not seen: {unknown}.")
-        return self._model(latest.state, replace(rows, features=list(self._coords()["feature"])))
+        return self._model(latest.state, replace(rows, features=self._feature_names().tolist()))
 
     @property
     def step_(self) -> int:
@@ -267,8 +276,10 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
 
     def _coords(self) -> dict[str, Any]:
         """Return the labels of the records' dimensions."""
-        features = getattr(self, "feature_names_in_", np.arange(self.n_features_in_))
-        return {"class": self.classes_, "feature": features}
+        return {"class": self.classes_, "feature": self._feature_names()}
+
+    def _feature_names(self) -> NDArray[Any]:
+        return getattr(self, "feature_names_in_", np.arange(self.n_features_in_))
 
     def _checked(self, X: Any) -> Matrix:
         if not self.__sklearn_is_fitted__():
@@ -281,6 +292,16 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
             raise ValueError(f"steps_ahead must be zero or a positive number, not {steps_ahead!r}.")
         return float(steps_ahead)
 
+    def _fit(self, X: Any, y: Any) -> Matrix:
+        self._validate_params()
+        X = check_features(self, X, first=True)
+        check_limit("batch rows", len(X))
+        labels, classes = check_training_labels(y, len(X))
+        self._seed = resolve_seed(self.random_state)
+        step, record, probabilities = self._absorb(None, X.copy(), labels, 0.0)
+        self._commit([(step, record)], classes, (), ())
+        return probabilities
+
     def _partial_fit(self, X: Any, y: Any, dt: float, declared: Any) -> Matrix:
         if not isinstance(dt, Real) or not 0 < dt < np.inf:
             raise ValueError(f"dt, the time since the last batch, must be a positive number, not {dt!r}.")
@@ -289,18 +310,18 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
                 X = self._checked(X).copy()
                 check_limit("batch rows", len(X))
                 labels, classes = check_labels(y, len(X), self._classes)
-                step = self._absorb(self._steps[-1], X, labels, float(dt))
-                self._commit([step], classes, self._steps, self._records)
+                step, record, probabilities = self._absorb(self._steps[-1], X, labels, float(dt))
+                self._commit([(step, record)], classes, self._steps, self._records)
             else:
-                self.fit(X, y)
+                probabilities = self._fit(X, y)
             if declared is not None:
                 self._classes: list[Hashable] = check_labels(declared, len(declared), self._classes)[1]
                 self.classes_ = class_array(self._classes)
-        return self._steps[-1].X
+        return probabilities
 
     def _absorb(
         self, previous: Step[State] | None, X: Matrix, labels: Codes, dt: float
-    ) -> tuple[Step[State], Record]:
+    ) -> tuple[Step[State], Record, Matrix]:
         slots = np.empty(0, dtype=np.int64) if previous is None else previous.slots
         labelled = int(np.count_nonzero(labels != UNLABELLED))
         codes = labels
@@ -311,12 +332,13 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
             codes = slot_of[labels]
         if previous is None:
             index, time = 0, 0.0
-            state, record = self._start(X, codes, self._seed)
+            state, probabilities, record = self._start(X, codes, self._seed)
         else:
             index, time = previous.index + 1, previous.time + dt
-            state, record = self._advance(previous.state, X, codes, dt)
-        record = {"step": index, "time": time, "rows": len(X), "labelled": labelled, "class": slots} | record
-        return Step(index, time, dt, X, labels, state, slots), record
+            state, probabilities, record = self._advance(previous.state, X, codes, dt)
+        common = {"step": index, "time": time, "rows": len(X), "labelled": labelled, "class": slots}
+        record = common | summarise_probabilities(probabilities) | record
+        return Step(index, time, dt, X, labels, state, slots), record, probabilities
 
     def _commit(
         self,
@@ -335,14 +357,18 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
         latest = self._records[-1]
         for flag, text in self._warnings.items():
             if latest[flag] and not any(record[flag] for record in before):
-                warnings.warn(f"Step {latest['step']}: {text}", DriftWarning, stacklevel=4)
+                warnings.warn(
+                    f"Step {latest['step']}: {text}",
+                    DriftWarning,
+                    skip_file_prefixes=(os.path.dirname(__file__),),
+                )
 
-    def _class_probabilities(self, X: Matrix, steps_ahead: float) -> Matrix:
+    def _by_class(self, probabilities: Matrix) -> Matrix:
+        """Put the state's columns in the order of ``classes_``."""
         latest = self._steps[-1]
-        probabilities = self._probabilities(latest.state, X, steps_ahead)
         if latest.slots.tolist() == list(range(len(self._classes))):
             return probabilities
-        ordered = np.zeros((len(X), len(self._classes)))
+        ordered = np.zeros((len(probabilities), len(self._classes)))
         ordered[:, latest.slots] = probabilities
         return ordered
 

@@ -1,0 +1,295 @@
+"""The default classifier for drifting streams."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+import pandas as pd
+from cattrs.cols import is_namedtuple, namedtuple_dict_structure_factory, namedtuple_dict_unstructure_factory
+from numpy.typing import NDArray
+from scipy.special import entr
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import check_is_fitted
+
+import driftbayes
+from driftbayes import models
+from driftbayes.checkpoint import Tree, converter
+from driftbayes.inference import tracking
+from driftbayes.limits import LimitError
+
+from .history import TRACK_DIMS
+from .inputs import Scaling
+from .stream import Absorbed, Codes, Matrix, StreamClassifier
+
+if TYPE_CHECKING:
+    import pymc as pm
+
+MAX_TRACKED_FEATURES = 512
+_SWAPPABLE = 0.6  # the overlap of two equal classes about 1.5 standard deviations apart
+
+
+class DriftState(NamedTuple):
+    """The tracker, and the watch on any columns that it leaves out."""
+
+    tracker: tracking.Tracker
+    watch: tracking.features.Watch | None
+
+
+def _is_state(hint: Any) -> bool:
+    return is_namedtuple(hint) and hint.__module__.startswith((__name__, tracking.__name__))
+
+
+# Numba takes named tuples and not dataclasses. Checkpoints store their fields by name all the same.
+converter.register_unstructure_hook_factory(_is_state, namedtuple_dict_unstructure_factory)
+converter.register_structure_hook_factory(_is_state, namedtuple_dict_structure_factory)
+
+
+class DriftClassifier(StreamClassifier[DriftState]):
+    """Follow drifting classes from one labelled batch, with nothing to tune.
+
+    The model is :func:`driftbayes.models.drifting_gaussians` with its structure and drift scales unknown. Each
+    particle is a hypothesis about those, carries Gaussian moments, learns from soft labels, and is weighted by its
+    evidence. Where unlabelled rows would mislead, the classifier turns cautious and says so in ``health_``.
+
+    Parameters
+    ----------
+    covariance : {"spherical", "diagonal", "pooled", "full"}, optional
+    components : int or sequence of int, optional
+    tail_df : float, optional
+    mean_drift, velocity_drift, variance_drift, share_drift, common_drift : float, optional
+        Pin a choice, with the meaning that it has in the model. What is not pinned is learned, and may change
+        as the stream goes on. With all eight pinned there is one hypothesis, which is several times faster.
+    cautious : bool, optional
+        True: unlabelled rows only move all classes together. False: they are always trusted. By default the first
+        batch decides, and any batch that fits no class is distrusted.
+    features : "auto", "all", or sequence of names or positions
+        What to track. ``"auto"`` leaves out constant columns and, if features are many for the labelled rows,
+        keeps those that a :class:`GPClassifier` finds relevant. It revisits the choice as the stream goes on.
+    label_window : int
+        How many steps late ``add_labels`` may be. That many batches are kept in memory.
+    history : int
+        How many steps ``to_datatree`` and ``health_`` reach back.
+    random_state : int, Generator or None
+
+    Attributes
+    ----------
+    hypotheses_ : DataFrame
+        The live hypotheses and their weights, the leading one first.
+    tracked_features_ : ndarray
+        The names, or else the positions, of the columns in use.
+
+    Examples
+    --------
+    >>> stream = db.simulate.rotating(random_seed=0)
+    >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+    >>> probabilities = [clf.update(X) for X in stream.X[1:]]
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = StreamClassifier._parameter_constraints | {
+        "covariance": [StrOptions(set(models.COVARIANCES)), None],
+        "components": [Interval(Integral, 1, tracking.MOST_COMPONENTS, closed="both"), "array-like", None],
+        "tail_df": [Interval(Real, 0, np.inf, closed="right"), None],
+        "mean_drift": [Interval(Real, 0, 1e3, closed="both"), None],
+        "velocity_drift": [Interval(Real, 0, 1e3, closed="both"), None],
+        "variance_drift": [Interval(Real, 0, 1, closed="both"), None],
+        "share_drift": [Interval(Real, 0, 10, closed="both"), None],
+        "common_drift": [Interval(Real, 0, 1, closed="both"), None],
+        "cautious": ["boolean", None],
+        "features": [StrOptions({"auto", "all"}), "array-like"],
+    }
+    _state_type = DriftState
+    _record_dims = TRACK_DIMS
+    _warnings: ClassVar[Mapping[str, str]] = {
+        "may_swap": "Classes overlap enough for their tracks to swap. A few labels, once they part, will settle it.",
+        "fits_no_class": "Many rows fit no class. This may be a new class, a fault or a sudden change: label a few.",
+        "rigid": "The labelled classes are not separate clusters, so unlabelled rows only move all classes "
+        "together. Any other drift needs labels.",
+    }
+
+    def __init__(
+        self,
+        *,
+        covariance: str | None = None,
+        components: Any = None,
+        tail_df: float | None = None,
+        mean_drift: float | None = None,
+        velocity_drift: float | None = None,
+        variance_drift: float | None = None,
+        share_drift: float | None = None,
+        common_drift: float | None = None,
+        cautious: bool | None = None,
+        features: Any = "auto",
+        label_window: int = 10,
+        history: int = 1000,
+        random_state: Any = None,
+    ) -> None:
+        self.covariance = covariance
+        self.components = components
+        self.tail_df = tail_df
+        self.mean_drift = mean_drift
+        self.velocity_drift = velocity_drift
+        self.variance_drift = variance_drift
+        self.share_drift = share_drift
+        self.common_drift = common_drift
+        self.cautious = cautious
+        self.features = features
+        self.label_window = label_window
+        self.history = history
+        self.random_state = random_state
+
+    def novelty(self, X: Any, steps_ahead: float = 0) -> NDArray[np.float64]:
+        """Score how badly each row fits every class: at 2, one row in 100 of its nearest class lies as far out.
+
+        The score is ``-log10`` of that share. ``steps_ahead=0`` is for rows of the latest batch.
+        """
+        X, steps_ahead = self._checked(X), self._checked_horizon(steps_ahead)
+        return tracking.novelty(self._steps[-1].state.tracker, X, steps_ahead)
+
+    @property
+    def hypotheses_(self) -> pd.DataFrame:
+        check_is_fitted(self)
+        tracker = self._steps[-1].state.tracker
+        members = tracker.holding or tracker.hypotheses
+        table = pd.DataFrame([_assumptions(member) for member in members])
+        weights = np.exp([member.log_weight for member in members])
+        table.insert(0, "weight", weights / weights.sum())
+        return table
+
+    @property
+    def tracked_features_(self) -> NDArray[Any]:
+        check_is_fitted(self)
+        return self._feature_names()[self._steps[-1].state.tracker.view.columns]
+
+    def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[DriftState]:
+        pins = self._pins(int(labels.max()) + 1)
+        if isinstance(self.features, str) and self.features == "auto":
+            columns, watch = tracking.features.first_choice(X, labels, partial(_relevance, seed=seed))
+        else:
+            columns, watch = self._chosen_columns(), None
+        tracker, found = tracking.start(X, labels, _view(X, columns, pins), pins, seed)
+        return _absorbed(DriftState(tracker, watch), found)
+
+    def _advance(self, state: DriftState, X: Matrix, labels: Codes, dt: float) -> Absorbed[DriftState]:
+        (tracker, found), watch = tracking.advance(state.tracker, X, labels, dt), state.watch
+        if watch is not None:
+            relevance = partial(_relevance, seed=tracker.seed)
+            watch, columns, membership = tracking.features.revisit(
+                tracker, watch, X, labels, found.probabilities, relevance
+            )
+            if columns is not None:
+                tracker = tracking.features.retrack(tracker, _view(X, columns, tracker.pins), X, membership)
+                found = found._replace(probabilities=tracking.probabilities(tracker, X, 0.0))
+        return _absorbed(DriftState(tracker, watch), found)
+
+    def _probabilities(self, state: DriftState, X: Matrix, steps_ahead: float) -> Matrix:
+        return tracking.probabilities(state.tracker, X, steps_ahead).T
+
+    def _label_value(self, state: DriftState, X: Matrix) -> NDArray[np.float64]:
+        """Favour rows on which hypotheses disagree, rows that fit no class, and then rows near a boundary."""
+        votes, weights = tracking.votes(state.tracker, X)
+        doubt = entr(np.tensordot(weights, votes, 1)).sum(axis=0)
+        disagreement = doubt - weights @ entr(votes).sum(axis=1)
+        strangeness = np.clip(tracking.novelty(state.tracker, X, 0.0) / 3 - 1, 0, 1)
+        # A label on a coin toss cannot show a swap, so the best doubt is that of about nine to one.
+        return 10 * disagreement + strangeness + np.minimum(doubt, 0.65 - doubt)
+
+    def _model(self, state: DriftState, rows: models.Rows) -> "pm.Model":
+        leader, view = state.tracker.voters[0], state.tracker.view
+        x, labels = rows.first_labelled()
+        fitted = tracking.first_mixture(view.standardise(x), labels, leader, state.tracker.seed)
+        start = replace(
+            fitted,
+            mean=view.centre + view.scale * fitted.mean,
+            covariance=np.outer(view.scale, view.scale) * fitted.covariance,
+        )
+        tracked = replace(rows, x=rows.x[:, view.columns], features=[rows.features[j] for j in view.columns])
+        return models.drifting_gaussians(tracked, start=start, **_assumptions(leader))
+
+    def _pins(self, classes: int) -> tracking.Pins:
+        components = None if self.components is None else tuple(np.atleast_1d(self.components).tolist())
+        if components is not None and not (
+            len(components) in (1, classes)
+            and all(isinstance(count, int) and 1 <= count <= tracking.MOST_COMPONENTS for count in components)
+        ):
+            raise ValueError(
+                f"components must be one number from 1 to {tracking.MOST_COMPONENTS}, or one for each of the "
+                f"{classes} classes; got {self.components!r}."
+            )
+        numbers = {name: getattr(self, name) for name in tracking.Pins._fields[2:-1]}
+        return tracking.Pins(
+            self.covariance,
+            components,
+            **{name: None if value is None else float(value) for name, value in numbers.items()},
+            cautious=None if self.cautious is None else bool(self.cautious),
+        )
+
+    def _chosen_columns(self) -> Codes:
+        names = self._feature_names().tolist()
+        wanted = names if isinstance(self.features, str) else np.asarray(self.features, dtype=object).tolist()
+        position = {index: index for index in range(len(names))} | {
+            name: index for index, name in enumerate(names)
+        }
+        if not wanted or any(isinstance(name, bool) or name not in position for name in wanted):
+            raise ValueError(
+                f"features must list names or positions of the {len(names)} columns; got {wanted}."
+            )
+        if len(wanted) > MAX_TRACKED_FEATURES:
+            raise LimitError(
+                f"Tracking {len(wanted):,} features is past the limit of {MAX_TRACKED_FEATURES}. "
+                "Use features='auto' to track the relevant ones."
+            )
+        return np.unique([position[name] for name in wanted])
+
+    def _parameters_to_tree(self) -> Tree:
+        parameters = super()._parameters_to_tree()
+        for name in ("components", "features"):
+            parameters[name] = np.asarray(parameters[name], dtype=object).tolist()
+        return parameters
+
+
+def _relevance(X: Matrix, labels: Codes, seed: int) -> NDArray[np.float64]:
+    return driftbayes.GPClassifier(inference="laplace", random_state=seed).fit(X, labels).relevance_
+
+
+def _view(X: Matrix, columns: Codes, pins: tracking.Pins) -> tracking.View:
+    scaling = Scaling.of(X[:, columns])
+    # A variance that the features share means something only in units that they share.
+    shared = pins.covariance == "spherical"
+    return tracking.View(
+        columns,
+        scaling.centre,
+        np.full_like(scaling.scale, scaling.scale.mean()) if shared else scaling.scale,
+    )
+
+
+def _assumptions(hypothesis: Any) -> dict[str, Any]:
+    """Return a hypothesis as arguments of :class:`DriftClassifier` and of the model."""
+    return {
+        "covariance": models.COVARIANCES[hypothesis.shape.covariance],
+        "components": tuple(np.bincount(hypothesis.moments.owner).tolist()),
+        "tail_df": hypothesis.shape.tail_df,
+        **hypothesis.dynamics._asdict(),
+    }
+
+
+def _absorbed(state: DriftState, found: tracking.Diagnostics) -> Absorbed[DriftState]:
+    tracker = state.tracker
+    leader, (classes, rows) = tracker.voters[0], found.probabilities.shape
+    tracks = tracking.class_tracks(leader.moments, leader.shape.tail_df, classes, *tracker.view[1:])
+    overlap = tracking.overlap(found.probabilities)
+    record = dict(zip(TRACK_DIMS, tracks, strict=True)) | {
+        "feature": tracker.view.columns,
+        "tracked_features": len(tracker.view.columns),
+        "hypotheses": len(tracker.hypotheses),
+        "log_evidence": found.log_evidence,
+        "overlap": overlap,
+        "unexplained": found.unexplained,
+        "holding": bool(tracker.holding),
+        "rigid": tracker.rigid,
+        "may_swap": overlap > _SWAPPABLE and not tracker.rigid,
+        "fits_no_class": tracking.fits_no_class(found.unexplained, rows),
+    }
+    return Absorbed(state, found.probabilities.T, record)

@@ -1,0 +1,111 @@
+"""A particle: one hypothesis about structure and drift, with the moments that it implies."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..threads import map_in_threads
+from .moments import Array, Dynamics, Moments, Shape, blurred_covariance, compiled, forecast, whiten
+from .rows import Blocks, Components, classify_rows
+from .update import PASSES, absorb
+
+
+class Pins(NamedTuple):
+    """The choices that the user has made. None leaves one to the data."""
+
+    covariance: str | None = None
+    components: tuple[int, ...] | None = None  # one number for all classes, or one for each
+    tail_df: float | None = None
+    mean_drift: float | None = None
+    velocity_drift: float | None = None
+    variance_drift: float | None = None
+    share_drift: float | None = None
+    common_drift: float | None = None
+    cautious: bool | None = None
+
+    def apply(self, dynamics: Dynamics) -> Dynamics:
+        pinned = (getattr(self, name) for name in Dynamics._fields)
+        return Dynamics(
+            *(float(own if pin is None else pin) for own, pin in zip(dynamics, pinned, strict=True))
+        )
+
+
+class Hypothesis(NamedTuple):
+    """Assumptions, the posterior under them, and a weight."""
+
+    shape: Shape
+    dynamics: Dynamics
+    moments: Moments
+    log_weight: float
+
+    @property
+    def structure(self) -> Hashable:
+        return self.shape, self.moments.owner.tobytes()
+
+    def child(self, cost: float, **changes: Shape | Dynamics | Moments) -> "Hypothesis":
+        """Return a changed copy, less probable by ``cost`` nats."""
+        return self._replace(log_weight=self.log_weight - cost, **changes)  # type: ignore[arg-type]
+
+
+class Outcome(NamedTuple):
+    """A hypothesis after a batch, weighted by the batch's evidence."""
+
+    hypothesis: Hypothesis
+    prior: Moments
+    evidence: float
+    strained: bool  # the batch was far from what it had forecast
+
+
+def update_all(hypotheses: Sequence[Hypothesis], data: Blocks, dt: float) -> list[Outcome]:
+    """Move each hypothesis on by ``dt`` and update it with ``data``."""
+
+    def update(hypothesis: Hypothesis) -> Outcome:
+        shape, dynamics, prior, log_weight = hypothesis
+        moments, evidence, strained = _forecast_and_absorb(data, prior, shape, dynamics, dt)
+        return Outcome(Hypothesis(shape, dynamics, moments, log_weight + evidence), prior, evidence, strained)
+
+    components = sum(len(hypothesis.moments.owner) for hypothesis in hypotheses)
+    return map_in_threads(
+        update, hypotheses, operations=data.x.size * (data.x.shape[1] + 20) * components * 3
+    )
+
+
+def classify(
+    hypotheses: Sequence[Hypothesis], data: Blocks, rows: int, classes: int, steps_ahead: float
+) -> tuple[Array, Array]:
+    """Average the hypotheses' probabilities, of shape (class, row), by weight.
+
+    Also returns each row's least squared distance to a component of the first hypothesis.
+    """
+    weights = [np.exp(hypothesis.log_weight - hypotheses[0].log_weight) for hypothesis in hypotheses]
+    probabilities, nearest, total = np.zeros((classes, rows)), np.empty(rows), sum(weights)
+    for (shape, dynamics, moments, _), weight in zip(hypotheses[::-1], weights[::-1], strict=True):
+        _forecast_and_classify(
+            data, moments, shape, dynamics, steps_ahead, weight / total, probabilities, nearest
+        )
+    return probabilities, nearest
+
+
+@compiled
+def _forecast_and_absorb(
+    data: Blocks, moments: Moments, shape: Shape, dynamics: Dynamics, dt: float
+) -> tuple[Moments, float, bool]:
+    return absorb(data, forecast(moments, shape, dynamics, dt), shape, dynamics, PASSES)
+
+
+@compiled
+def _forecast_and_classify(
+    data: Blocks,
+    moments: Moments,
+    shape: Shape,
+    dynamics: Dynamics,
+    dt: float,
+    weight: float,
+    probabilities: Array,
+    nearest: Array,
+) -> None:
+    ahead = forecast(moments, shape, dynamics, dt)
+    whitening, log_determinant = whiten(blurred_covariance(ahead))
+    mixture = Components(ahead.owner, ahead.weight, ahead.motion, whitening, log_determinant, shape.tail_df)
+    classify_rows(data, mixture, weight, probabilities, nearest)

@@ -1,0 +1,88 @@
+"""One step of sequential Monte Carlo over hypotheses: propose, weight by evidence, prune."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from driftbayes.models import UNLABELLED
+
+from . import proposals
+from .hypothesis import Hypothesis, Outcome, Pins, classify, update_all
+from .moments import Shape
+from .rows import Blocks, standard_blocks
+
+_SURVIVORS = 5  # hypotheses kept for their weight
+_CHAMPIONS = 2  # and others, kept as the best of a rival structure
+_SWITCHES = 3  # changes of drift scale tried in each step
+_HOPELESS = 30.0  # nats behind the leader
+
+
+def evolve(
+    hypotheses: Sequence[Hypothesis],
+    data: Blocks,
+    dt: float,
+    shapes: Sequence[Shape],
+    pins: Pins,
+    rng: np.random.Generator | None,
+) -> tuple[list[Hypothesis], Outcome]:
+    """Return the hypotheses after a batch, best first, and the leader's outcome.
+
+    ``rng`` is None where ``pins`` leave nothing to propose.
+    """
+    parent, candidates = hypotheses[0], list(hypotheses)
+    if rng is not None and len(data.x):
+        present = {
+            hypothesis.dynamics
+            for hypothesis in hypotheses
+            if hypothesis.log_weight > -3 and hypothesis.structure == parent.structure
+        }
+        moves = proposals.dynamics_moves(parent, pins)
+        switched = (proposals.switch_dynamics(parent, *moves[index]) for index in rng.permutation(len(moves)))
+        new = (child for child in switched if child.dynamics not in present)
+        candidates += [child for _, child in zip(range(_SWITCHES), new, strict=False)]
+        candidates += proposals.restructure(parent, shapes, pins, rng)
+    outcomes = update_all(candidates, data, dt)
+
+    # Costly proposals wait until the batch shows that they may be needed.
+    best = max(outcomes, key=_log_weight)
+    rescues = list(proposals.shocks(parent, pins)) if best.strained else []
+    if data.labelled:
+        rescues += _repairs(parent, best.hypothesis, data)
+    if rescues:
+        outcomes += update_all(rescues, data, dt)
+    outcomes.sort(key=_log_weight, reverse=True)
+    return prune([outcome.hypothesis for outcome in outcomes]), outcomes[0]
+
+
+def prune(ranked: Sequence[Hypothesis]) -> list[Hypothesis]:
+    """Keep the best few, and the best of rival structures, with weights measured from the leader's."""
+    kept: list[Hypothesis] = []
+    seen, structures, best = set(), set(), ranked[0].log_weight
+    for hypothesis in ranked:
+        structure = hypothesis.structure
+        if best - hypothesis.log_weight > _HOPELESS or len(kept) == _SURVIVORS + _CHAMPIONS:
+            break
+        if (structure, hypothesis.dynamics) not in seen and (
+            len(kept) < _SURVIVORS or structure not in structures
+        ):
+            kept.append(Hypothesis(*hypothesis[:3], hypothesis.log_weight - best))
+            seen.add((structure, hypothesis.dynamics))
+            structures.add(structure)
+    return kept
+
+
+def _log_weight(outcome: Outcome) -> float:
+    return outcome.hypothesis.log_weight
+
+
+def _repairs(parent: Hypothesis, updated: Hypothesis, data: Blocks) -> list[Hypothesis]:
+    """Propose repairs of ``parent`` if, even after the update, most of some class's labels are contradicted."""
+    known = data.label != UNLABELLED
+    x, labels = data.x.transpose(0, 2, 1)[known], data.label[known]
+    blocks, classes = standard_blocks(x, labels), parent.moments.owner.max() + 1
+    predicted = classify([updated], blocks, len(x), classes, 0.0)[0].argmax(axis=0)
+    if (np.bincount(labels, weights=predicted != labels) <= np.bincount(labels) / 2).all():
+        return []
+    count = len(parent.moments.owner)
+    by_component = parent.child(0.0, moments=parent.moments._replace(owner=np.arange(count)))
+    return list(proposals.repairs(parent, x, labels, classify([by_component], blocks, len(x), count, 1.0)[0]))

@@ -1,0 +1,185 @@
+"""The transition kernel over hypotheses: how the kind of drift, and the classes' structure, may change.
+
+Each change has a cost in nats, the negative log of its prior probability in one step. The next batches'
+evidence must repay it.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from driftbayes.models import Mixture
+
+from .hypothesis import Hypothesis, Pins
+from .moments import DIAGONAL, POOLED, Array, Codes, Moments, Shape
+
+MOST_COMPONENTS = 8  # in one class
+LADDERS = {
+    "mean_drift": (0.003, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1.0),
+    "velocity_drift": (0.0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3),
+    "variance_drift": (0.003, 0.01, 0.03, 0.06, 0.12, 0.25),
+    "share_drift": (0.003, 0.03, 0.1, 0.3, 1.0),
+    "common_drift": (0.0, 0.6, 0.95, 0.999),
+}
+_SWITCH, _RESHAPE, _SHOCK, _RELABEL = 2.0, 5.0, 6.0, 10.0  # costs
+
+
+def dynamics_moves(parent: Hypothesis, pins: Pins) -> list[tuple[str, float]]:
+    """List the moves of one rung, up or down, on the ladder of any drift scale that is not pinned."""
+    moves = []
+    for (name, ladder), value in zip(LADDERS.items(), parent.dynamics, strict=True):
+        if getattr(pins, name) is None:
+            rung = ladder.index(value)
+            moves += [(name, ladder[other]) for other in (rung - 1, rung + 1) if 0 <= other < len(ladder)]
+    return moves
+
+
+def switch_dynamics(parent: Hypothesis, name: str, value: float) -> Hypothesis:
+    moments = parent.moments
+    if name == "velocity_drift" and parent.dynamics.velocity_drift == 0:
+        moments = moments.with_unknown_velocity(parent.dynamics.common_drift)
+    return parent.child(_SWITCH, dynamics=parent.dynamics._replace(**{name: value}), moments=moments)
+
+
+def restructure(
+    parent: Hypothesis, shapes: Sequence[Shape], pins: Pins, rng: np.random.Generator
+) -> list[Hypothesis]:
+    """Propose one of: another of the trusted ``shapes``, a split of a component, or a merger of two."""
+    moments = parent.moments
+    chosen = int(rng.integers(len(moments.owner)))
+    siblings = np.flatnonzero(moments.owner == moments.owner[chosen])
+    move = rng.random()
+    if move < 0.25:
+        shape = shapes[rng.integers(len(shapes))]
+        return (
+            [parent.child(_RESHAPE, shape=shape, moments=reshape(moments, shape))]
+            if shape != parent.shape
+            else []
+        )
+    if pins.components is not None:
+        return []
+    if move < 0.5 and len(siblings) > 1:
+        return [parent.child(_SWITCH, moments=reshape(_merge(moments, chosen, siblings), parent.shape))]
+    if len(siblings) < MOST_COMPONENTS:
+        return [parent.child(_RESHAPE, moments=reshape(_split(moments, chosen), parent.shape))]
+    return []
+
+
+def shocks(parent: Hypothesis, pins: Pins) -> Iterator[Hypothesis]:
+    """Propose sudden changes, for a batch that no hypothesis had forecast: jumps, turns, new shares and spreads."""
+    moments, count = parent.moments, len(parent.moments.owner)
+    if pins.mean_drift is None:
+        for common, own in ((100.0, 0.0), (1.0, 1.0)):
+            spread = moments.spread.copy()
+            spread[:count, :count] += common + own * np.eye(count)
+            yield parent.child(_SHOCK, moments=moments._replace(spread=spread))
+    if pins.velocity_drift is None and parent.dynamics.velocity_drift > 0:
+        motion = moments.motion.copy()
+        motion[count:] = 0
+        turned = moments._replace(motion=motion).with_unknown_velocity(parent.dynamics.common_drift)
+        yield parent.child(_SHOCK, moments=turned)
+    if pins.share_drift is None:
+        weight = 0.9 * moments.weight + 0.1 / count
+        yield parent.child(_SHOCK, moments=moments._replace(weight=weight, weight_rows=float(count)))
+    if pins.variance_drift is None:
+        rows = np.minimum(moments.covariance_rows, 10.0 * len(moments.unit))
+        yield parent.child(_SHOCK, moments=moments._replace(covariance_rows=rows))
+
+
+def repairs(parent: Hypothesis, x: Array, labels: Codes, membership: Array) -> Iterator[Hypothesis]:
+    """Propose that tracks have been swapped or lost, given labelled rows that contradict them.
+
+    ``membership``, of shape (component, row), is where the rows ``x`` would go without their labels.
+    """
+    moments = parent.moments
+    classes, count = moments.owner.max() + 1, len(moments.owner)
+    labelled = labels[:, None] == np.arange(classes)
+    votes = membership @ labelled  # (component, class)
+    owned = moments.owner[:, None] == np.arange(classes)
+
+    swapped = linear_sum_assignment(owned.T @ votes + 0.1 * np.eye(classes), maximize=True)[1][moments.owner]
+    outvoted = (votes + 0.5 * owned).argmax(axis=1)
+    for owner in np.unique([swapped, outvoted], axis=0):
+        if (owner != moments.owner).any() and len(np.unique(owner)) == classes:
+            yield parent.child(_RELABEL, moments=moments._replace(owner=owner))
+
+    motion, spread, weight = moments.motion.copy(), moments.spread.copy(), moments.weight.copy()
+    for code in np.flatnonzero((votes * owned).sum(axis=0) < labelled.sum(axis=0) / 2):
+        own = np.flatnonzero(owned[:, code])
+        centre = np.average(motion[own], axis=0, weights=weight[own])
+        motion[own] += np.ma.filled(
+            np.ma.median(np.ma.masked_invalid(x[labels == code]), axis=0) - centre, 0.0
+        )
+        motion[count + own] = 0
+        spread[own, own] += 1.0
+        weight[own] = np.maximum(weight[own], 0.5 * labelled[:, code].mean() / len(own))
+    found = moments._replace(
+        motion=motion, spread=spread, weight=weight / weight.sum(), weight_rows=float(count)
+    )
+    yield parent.child(_RELABEL, moments=found)
+
+
+def add_class(parent: Hypothesis, x: Array, share: float) -> Hypothesis:
+    """Add a class at its first labelled rows ``x``, shaped like the average component until it knows better."""
+    moments, count = parent.moments, len(parent.moments.owner)
+    grown = moments.select(np.append(np.arange(count), 0))
+    average = Mixture(moments.owner, moments.weight, moments.mean, moments.covariance).average_covariance
+    middle = np.ma.median(np.ma.masked_invalid(x), axis=0)
+    grown.owner[count] = moments.owner.max() + 1
+    grown.motion[count], grown.motion[-1] = np.ma.filled(middle, moments.weight @ moments.mean), 0.0
+    grown.spread[[count, -1]] = grown.spread[:, [count, -1]] = 0.0
+    grown.spread[count, count] = 1.0
+    if parent.shape.covariance != POOLED:
+        grown.covariance[count], grown.covariance_rows[count] = average, len(average) + 2.0
+    grown = grown._replace(weight=np.append((1 - share) * moments.weight, share), weight_rows=count + 1.0)
+    return parent.child(0.0, moments=grown.with_unknown_velocity(0.0, only=count))
+
+
+def reshape(moments: Moments, shape: Shape) -> Moments:
+    """Return the nearest belief whose covariances have ``shape``."""
+    covariance, rows = moments.covariance, moments.covariance_rows
+    if shape.covariance == POOLED:
+        covariance = np.zeros_like(covariance) + np.einsum("k,kij->ij", moments.weight, covariance)
+        rows = np.full_like(rows, rows.max())
+    elif shape.covariance <= DIAGONAL:
+        covariance = covariance * np.eye(covariance.shape[1])
+        if shape.covariance < DIAGONAL:
+            covariance = (
+                np.einsum("kii->k", covariance)[:, None, None] * np.eye(len(moments.unit)) / len(moments.unit)
+            )
+    return moments._replace(covariance=covariance, covariance_rows=rows)
+
+
+def _split(moments: Moments, k: int) -> Moments:
+    """Part component ``k`` along its longest axis, keeping its mean and covariance."""
+    count = len(moments.owner)
+    lengths, axes = np.linalg.eigh(moments.covariance[k])
+    offset = 0.6 * np.sqrt(lengths[-1]) * axes[:, -1]
+    halves = [k, k + 1]
+    parted = moments.select(np.insert(np.arange(count), k, k))
+    parted.weight[halves] /= 2
+    parted.motion[halves] += [offset, -offset]
+    parted.covariance[halves] -= np.outer(offset, offset)
+    parted.covariance_rows[halves] = min(moments.covariance_rows[k] / 2, 20.0 * len(offset))
+    parted.spread[halves, halves] += 0.1
+    parted.spread[np.add(halves, count + 1), np.add(halves, count + 1)] += 0.003
+    return parted
+
+
+def _merge(moments: Moments, k: int, siblings: Codes) -> Moments:
+    """Join component ``k`` to the nearest of its class, keeping their joint mean and covariance."""
+    count, others = len(moments.owner), siblings[siblings != k]
+    other = others[((moments.mean[others] - moments.mean[k]) ** 2).sum(axis=1).argmin()]
+    pair, apart = np.array([k, other]), moments.mean[k] - moments.mean[other]
+    share = moments.weight[pair] / moments.weight[pair].sum()
+    joined = moments.select(np.arange(count))
+    joined.weight[k] = moments.weight[pair].sum()
+    joined.motion[k], joined.motion[count + k] = (
+        share @ moments.motion[pair],
+        share @ moments.motion[count + pair],
+    )
+    joined.covariance[k] = np.einsum("k,kij->ij", share, moments.covariance[pair]) + share.prod() * np.outer(
+        apart, apart
+    )
+    return joined.select(np.delete(np.arange(count), other))

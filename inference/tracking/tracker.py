@@ -1,0 +1,183 @@
+"""The whole filter: a pure function from a state and a batch to the next state and its diagnostics."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from driftbayes.models import UNLABELLED
+
+from . import caution, proposals
+from .beginning import first_hypotheses, with_first_dynamics
+from .hypothesis import Hypothesis, Pins, classify
+from .moments import Array, Codes, Shape
+from .population import evolve
+from .rows import FAR, Blocks, to_blocks
+
+_VOTES = 3  # hypotheses averaged in a prediction, at most
+_NEGLIGIBLE = 3.0  # nats behind the leader
+_UNUSUAL = 0.01  # a row this far into every component's tail fits no class
+_MOST_UNEXPLAINED = 0.3  # a batch fits no class if more than this share of its rows do
+_CALM_STEPS = 3  # batches in a row that must fit before the tracks are trusted again
+_AGREEMENT = (
+    0.98  # or one that fits, if the tracks and the committee give this share of its rows the same class
+)
+_RETURN_COST = 5.0  # nats, for the hypothesis that the batches that fitted no class were a passing fault
+
+
+class View(NamedTuple):
+    """The columns that are tracked, and their standardisation."""
+
+    columns: Codes
+    centre: Array
+    scale: Array
+
+    def standardise(self, X: Array) -> Array:
+        return np.clip((X[:, self.columns] - self.centre) / self.scale, -FAR, FAR)
+
+
+class Tracker(NamedTuple):
+    """The filter's state."""
+
+    seed: int
+    step: int
+    pins: Pins
+    view: View
+    shapes: tuple[Shape, ...]  # those that the first batch found trustworthy
+    hypotheses: tuple[Hypothesis, ...]  # best first
+    rigid: bool  # the hypotheses are a rigid committee
+    holding: tuple[Hypothesis, ...] = ()  # the committee that answers while batches fit no class
+    calm: int = 0  # batches that have fitted since the last that did not
+
+    @property
+    def classes(self) -> int:
+        return int(self.hypotheses[0].moments.owner.max()) + 1
+
+    @property
+    def voters(self) -> tuple[Hypothesis, ...]:
+        """The hypotheses whose predictions are averaged, the leading one first."""
+        if self.holding or self.rigid:
+            return self.holding or self.hypotheses
+        return tuple(voter for voter in self.hypotheses[:_VOTES] if voter.log_weight > -_NEGLIGIBLE)
+
+
+class Diagnostics(NamedTuple):
+    """What a step found."""
+
+    probabilities: Array  # (class, row) after the update
+    log_evidence: float  # per row, in standardised units
+    unexplained: float  # the share of rows that fit no class
+
+
+def start(X: Array, labels: Codes, view: View, pins: Pins, seed: int) -> tuple[Tracker, Diagnostics]:
+    """Start from a batch with labelled rows of every class."""
+    hypotheses, rigid = first_hypotheses(view.standardise(X), labels, pins, np.random.default_rng([seed, 0]))
+    shapes = tuple(dict.fromkeys(hypothesis.shape for hypothesis in hypotheses))
+    best = hypotheses[0].log_weight
+    hypotheses = [hypothesis.child(best) for hypothesis in hypotheses]
+    hypotheses = caution.rigid_committee(hypotheses, pins) if rigid else with_first_dynamics(hypotheses, pins)
+    tracker = Tracker(seed, 0, pins, view, shapes, tuple(hypotheses), rigid)
+    return tracker, _diagnose(tracker, _blocks(tracker, X), len(X), np.nan)
+
+
+def advance(tracker: Tracker, X: Array, labels: Codes, dt: float) -> tuple[Tracker, Diagnostics]:
+    """Absorb one batch. Labels past the tracker's classes start new ones."""
+    data = _blocks(tracker, X, labels)
+    if data.labelled:
+        tracker = _add_classes(tracker, X, labels)
+    seed, step, pins, view, shapes, before, rigid, holding, calm = tracker
+    rows, classes = len(X), tracker.classes
+    if rigid:
+        tracker = tracker._replace(step=step + 1, hypotheses=tuple(caution.update_rigid(before, data, dt)))
+        return tracker, _diagnose(tracker, data, rows, np.nan)
+
+    rng = np.random.default_rng([seed, step + 1]) if None in pins[:-1] else None
+    returns = [holding[0]._replace(dynamics=before[0].dynamics, log_weight=-_RETURN_COST)] if holding else []
+    hypotheses, best = evolve([*before, *returns], data, dt, shapes, pins, rng)
+    tracker = Tracker(seed, step + 1, pins, view, shapes, tuple(hypotheses), rigid)
+    found = _diagnose(tracker, data, rows, best.evidence)
+    if best.strained:
+        # Judge the fit by the new means but the old covariances, which a bad batch has not stretched.
+        judged = hypotheses[0].child(
+            0.0, moments=hypotheses[0].moments._replace(covariance=best.prior.covariance)
+        )
+        found = found._replace(
+            unexplained=_unexplained(judged, data, classify([judged], data, rows, classes, 0.0)[1])
+        )
+    fits = not fits_no_class(found.unexplained, rows)
+    if pins.cautious is False or (fits and not holding):
+        return tracker, found
+
+    committee = caution.update_holding(holding or caution.holding_committee(before), data, dt)
+    cautious = classify(committee, data, rows, classes, 0.0)[0]
+    calm = calm + (rows > 0) if fits else 0
+    agreed = rows and np.mean(cautious.argmax(axis=0) == found.probabilities.argmax(axis=0)) > _AGREEMENT
+    if calm >= _CALM_STEPS or (fits and agreed):
+        return tracker, found
+    return tracker._replace(holding=tuple(committee), calm=calm), found._replace(probabilities=cautious)
+
+
+def fits_no_class(unexplained: float, rows: int) -> bool:
+    """Is a batch's share of unexplained rows large, and more than a few stray rows?"""
+    return unexplained > _MOST_UNEXPLAINED and unexplained * rows > 5
+
+
+def probabilities(tracker: Tracker, X: Array, steps_ahead: float) -> Array:
+    """Return class probabilities, of shape (class, row)."""
+    return classify(tracker.voters, _blocks(tracker, X), len(X), tracker.classes, steps_ahead)[0]
+
+
+def votes(tracker: Tracker, X: Array) -> tuple[Array, Array]:
+    """Return every hypothesis's probabilities, of shape (hypothesis, class, row), and the hypotheses' weights."""
+    data, members = _blocks(tracker, X), tracker.holding + tracker.hypotheses
+    weights = special.softmax([member.log_weight for member in members])
+    return np.array(
+        [classify([member], data, len(X), tracker.classes, 0.0)[0] for member in members]
+    ), weights
+
+
+def novelty(tracker: Tracker, X: Array, steps_ahead: float) -> Array:
+    """Return ``-log10`` of the chance that a row of the nearest component would lie as far out as each row does."""
+    data, leader = _blocks(tracker, X), tracker.voters[0]
+    nearest = classify([leader], data, len(X), tracker.classes, steps_ahead)[1]
+    width, df = np.maximum(data.width.reshape(-1)[: len(X)], 1), leader.shape.tail_df
+    tail = special.chdtrc(width, nearest) if np.isinf(df) else special.fdtrc(width, df, nearest / width)
+    # Where the tail underflows, its leading term keeps the rows in order.
+    return np.where(tail > 1e-300, -np.log10(np.maximum(tail, 1e-300)), 300 + np.log10(1 + nearest))
+
+
+def _blocks(tracker: Tracker, X: Array, labels: Codes | None = None) -> Blocks:
+    moments = tracker.hypotheses[0].moments
+    labels = np.full(len(X), UNLABELLED) if labels is None else labels
+    return to_blocks(X, labels, *tracker.view, moments.weight @ moments.mean)
+
+
+def _diagnose(tracker: Tracker, data: Blocks, rows: int, evidence: float) -> Diagnostics:
+    voters = tracker.voters
+    probabilities, nearest = classify(voters, data, rows, tracker.classes, 0.0)
+    return Diagnostics(probabilities, evidence / max(rows, 1), _unexplained(voters[0], data, nearest))
+
+
+def _unexplained(hypothesis: Hypothesis, data: Blocks, nearest: Array) -> float:
+    limits = _unusual_distances(data.x.shape[1], hypothesis.shape.tail_df)
+    limit = limits[-1] if data.complete else limits[data.width.reshape(-1)[: len(nearest)].astype(int)]
+    return np.count_nonzero(nearest > limit) / max(len(nearest), 1)
+
+
+@cache
+def _unusual_distances(features: int, df: float) -> Array:
+    """Return the squared distance past which a row is unusual, by its number of values from 0 to ``features``."""
+    width = np.maximum(np.arange(features + 1), 1)
+    return special.chdtri(width, _UNUSUAL) if np.isinf(df) else width * special.fdtri(width, df, 1 - _UNUSUAL)
+
+
+def _add_classes(tracker: Tracker, X: Array, labels: Codes) -> Tracker:
+    for code in range(tracker.classes, labels.max() + 1):
+        x = tracker.view.standardise(X[labels == code])
+        share = min(max(len(x) / np.count_nonzero(labels != UNLABELLED), 0.05), 1 / (code + 1))
+        tracker = tracker._replace(
+            hypotheses=tuple(proposals.add_class(member, x, share) for member in tracker.hypotheses),
+            holding=tuple(proposals.add_class(member, x, share) for member in tracker.holding),
+        )
+    return tracker
