@@ -122,7 +122,7 @@ def _on_dask(task: Callable[[Any], _Outcome], jobs: list[Any], scheduler: Any) -
         client = distributed.Client(scheduler, set_as_default=False) if own else scheduler
     except OSError as error:
         raise WorkerError(f"No Dask scheduler answers at {scheduler}. Check the address.") from error
-    futures = []
+    futures: list[Any] = []
     try:
         # Each job is wrapped, or Dask would look inside its lists and tuples for tasks.
         futures = client.map(_call, [_Job(task, job) for job in jobs], pure=False)

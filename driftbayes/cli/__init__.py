@@ -10,6 +10,7 @@ from .classify import classify
 from .console import plain_errors
 from .demo import demo
 from .evaluate import evaluate
+from .gp import gp
 
 app = typer.Typer(
     name="driftbayes",
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (demo, classify, evaluate):
+for _command in (demo, classify, evaluate, gp):
     app.command()(plain_errors(_command))
 
 

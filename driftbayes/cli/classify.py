@@ -105,8 +105,7 @@ def _summarise(run: "Run", seconds: float) -> None:
         return
     size = f" of up to {count(run.schedule.batch_size, 'row')}" if run.schedule.batch_size else ""
     streams = f" over {count(len(trackers), 'stream')}" if run.columns.stream else ""
-    say(
-        f"Classified {count(run.rows, 'row')} in {count(run.steps, 'step')}{size}{streams}, in {seconds:.1f} s."
-    )
+    steps = f"{count(run.steps, 'step')}{size}{streams}"
+    say(f"Classified {count(run.rows, 'row')} in {steps} ({seconds:.1f} s).")
     shares = [f"{label} {rows / run.rows:.1%}" for label, rows in run.predicted.most_common(8)]
     say(f"Predicted: {', '.join(shares)}{' and others' if len(run.predicted) > 8 else ''}")

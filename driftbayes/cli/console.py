@@ -59,11 +59,11 @@ def progress(description: str) -> Iterator[Callable[[float | None, str], None]]:
         )
 
 
-def plain_errors[**Parameters](command: Callable[Parameters, None]) -> Callable[Parameters, None]:
+def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
     """Make a command show warnings as single lines, and end bad input with one message and no traceback."""
 
     @functools.wraps(command)
-    def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> None:
+    def run(**arguments: Any) -> None:
         from driftbayes.parallel import WorkerError
 
         shown = 0
@@ -79,7 +79,7 @@ def plain_errors[**Parameters](command: Callable[Parameters, None]) -> Callable[
         try:
             with warnings.catch_warnings(action="default", category=UserWarning):
                 warnings.showwarning = show
-                command(*args, **kwargs)
+                command(**arguments)
             return
         except BrokenPipeError:  # the reader, such as head, has all that it wants
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

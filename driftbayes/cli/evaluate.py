@@ -88,9 +88,8 @@ def evaluate(
 
     late = f"{count(delay, 'step')} late" if delay else "once that step is scored"
     supply = f", then {100 * fraction:g}% of each step's, {late}" if fraction else " only"
-    say(
-        f"Scored {count(summary['rows'][0], 'row')} in {count(scores['step'].nunique(), 'step')} after the first."
-    )
+    scored = count(summary["rows"][0], "row"), count(scores["step"].nunique(), "step")
+    say(f"Scored {scored[0]} in {scored[1]} after the first.")
     say(f"{type(classifier).__name__} had the first step's labels{supply}.")
     print_scores(summary)
     say("Before update: a forecast of the batch. After update: having seen its features, not its labels.")

@@ -128,7 +128,7 @@ class Run:
         positions = pd.Series(table.streams).groupby(table.streams, sort=False).indices
         self.failures = dict(self.reader.faults)
         names = [name for name in pd.unique(table.streams) if name not in self.failures]
-        results = map_in_order(
+        results: Iterator[tuple[Tracker, list[Answer]] | str] = map_in_order(
             partial(_follow, self.schedule, self.reader.name, self.columns.time),
             [(name, self.state.tracker(name), table[positions[name]]) for name in names],
             workers=workers,

@@ -99,8 +99,8 @@ class Tracker:
             )
         if moment is None and place != START and self.ledger is not None and place in self.ledger:
             raise TableError(
-                f"{_where(rows, name)}: the file begins like one that the state has absorbed, but these rows "
-                "differ. Feed only rows that are new, or start a new state."
+                f"{_where(rows, name)}: the file begins like one that the state has absorbed, but these "
+                "rows differ. Feed only rows that are new, or start a new state."
             )
 
 
@@ -111,7 +111,7 @@ def given_labels(rows: Chunk) -> NDArray[np.object_] | None:
 
 @contextmanager
 def naming_the_rows(rows: Chunk, name: str, *, first: bool) -> Iterator[None]:
-    """Add the file and the lines to an estimator's refusal of ``rows``, and the cure if they are the first."""
+    """Add the file and the lines to an estimator's refusal of ``rows``, and check a first step's labels."""
     if first and len(found := set(rows.labels.tolist()) - {None}) < 2:
         problem = f"only one class, {found.pop()!r}" if found else "no labelled rows"
         raise TableError(

@@ -31,7 +31,7 @@ def plot_demo(stream: SimulatedStream, filtered: xr.Dataset, errors: pd.DataFram
         The error rate by step of the tracker, the oracle and a static classifier, in that order.
     """
     figure = Figure(figsize=(11, 6.4), layout="constrained")
-    top, bottom = figure.subfigures(2, height_ratios=[1.08, 1])
+    top, bottom = figure.subfigures(2, height_ratios=[1.08, 1], squeeze=False)[:, 0]
     steps = np.linspace(0, len(stream.X) - 1, _SNAPSHOTS).round().astype(int)
     for ax, step in zip(top.subplots(1, _SNAPSHOTS, sharex=True, sharey=True), steps, strict=True):
         _draw_step(ax, stream, filtered, step)
@@ -66,7 +66,7 @@ def plot_demo(stream: SimulatedStream, filtered: xr.Dataset, errors: pd.DataFram
 
 def _draw_step(ax: Axes, stream: SimulatedStream, filtered: xr.Dataset, step: int) -> None:
     colours = [f"C{label}" for label in stream.y[0]] if step == 0 else "0.6"
-    ax.scatter(*stream.X[step].T, s=7, color=colours, linewidths=0)
+    ax.scatter(stream.X[step][:, 0], stream.X[step][:, 1], s=7, color=colours, linewidths=0)
     for index in range(filtered.sizes["class"]):
         ax.plot(
             *filtered["mean"][: step + 1, index].to_numpy().T, color=f"C{index}", linewidth=0.8, alpha=0.8

@@ -23,7 +23,7 @@ def write_gp_report(
     held_out: str = "rows that were not trained on",
     facts: Mapping[str, str] | None = None,
 ) -> None:
-    """Write a page on the relevance of a ``GPClassifier``'s features, and the calibration of its probabilities.
+    """Write a page on which features a ``GPClassifier`` found relevant, and how well it is calibrated.
 
     Parameters
     ----------
@@ -54,8 +54,8 @@ def write_gp_report(
     if labels is not None and probabilities is not None and not pd.isna(labels).all():
         calibration = Section(
             "Calibration",
-            f"Measured on {held_out}. On the diagonal, a stated probability is right as often as it says. Points "
-            "below it are over-confident, and points above it under-confident. Bars are 89% intervals.",
+            f"Measured on {held_out}. On the diagonal, a stated probability is right as often as it says. "
+            "Points below it are over-confident, and those above under-confident. Bars are 89% intervals.",
             Picture.of(
                 lambda: plots.plot_reliability(labels, probabilities, classifier.classes_),
                 "The share of correct predictions against their stated probability",

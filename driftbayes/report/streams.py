@@ -84,7 +84,7 @@ def _describe(tracker: Tracker) -> list[Section]:
         _health(classifier.health_),
         Section(
             "Class shares and confidence",
-            "Confidence is the mean probability of the predicted classes. It is the classifier's own opinion: "
+            "Confidence is the mean probability of the predicted classes. It is the classifier's opinion: "
             "only labels can show that it is right.",
             Picture.of(lambda: plots.plot_health(classifier), "Class shares and confidence at each step"),
             pd.DataFrame(shares),

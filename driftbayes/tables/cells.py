@@ -17,10 +17,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from bs4 import UnicodeDammit
 from numpy.typing import NDArray
 
 from .values import TableError, quote
@@ -109,11 +109,13 @@ class _Lines:
 
     def __init__(self, name: str, binary: Any, encoding: str | None) -> None:
         self._name, self._binary, self._encoding = name, binary, encoding
-        self.arrived = 0
+        self.arrived, self.ended = 0, False
 
     def __iter__(self) -> Iterator[str]:
         data = self._binary.read1(_BLOCK_BYTES)
-        encoding = self._encoding or self._recognise(data)
+        whole_characters = data.rstrip(bytes(range(128, 256)))
+        found = UnicodeDammit(whole_characters, user_encodings=["utf-8", "cp1252"]).original_encoding
+        encoding = self._encoding or found or "utf-8"
         try:
             decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
         except LookupError:
@@ -131,30 +133,16 @@ class _Lines:
             end = text.rfind("\n") + 1 if data else len(text)
             lines, rest = io.StringIO(text[:end]).readlines(), text[end:]
             if "\0" in text or len(rest) > 16 * _BLOCK_BYTES:
-                raise self._not_text()
+                raise TableError(
+                    f"{self._name} is not a table in plain text. End a file's name in .gz, .parquet or .xlsx "
+                    "if it is one of those, or give its --encoding."
+                )
             self.arrived += len(lines)
             yield from lines
             if not data:
+                self.ended = True
                 return
             data = self._binary.read1(_BLOCK_BYTES)
-
-    def _recognise(self, start: bytes) -> str:
-        whole_characters = start.rstrip(bytes(range(128, 256)))
-        match = charset_normalizer.from_bytes(
-            whole_characters,
-            cp_isolation=["utf_8", "utf_16", "cp1252"],
-            threshold=1,
-            preemptive_behaviour=False,
-        ).best()
-        if match is None:
-            raise self._not_text()
-        return match.encoding
-
-    def _not_text(self) -> TableError:
-        return TableError(
-            f"{self._name} is not a table in plain text. End a file's name in .gz, .parquet or .xlsx "
-            "if it is one of those, or give its --encoding."
-        )
 
 
 def _delimited(
@@ -175,19 +163,19 @@ def _delimited(
     reader = _split(lines, delimiter)
 
     def blocks() -> Iterator[Block]:
-        numbers, rows = [], []
+        numbers, rows, line = [], [], start
         with _named_errors(name):
             try:
                 for row in reader:
+                    if text.ended:
+                        raise csv.Error("the file ends inside it")
                     numbers.append(line := start + reader.line_num)
                     rows.append(row)
                     if line == text.arrived:
                         yield _block(name, header, numbers, rows)
                         numbers, rows = [], []
             except csv.Error as error:
-                raise TableError(
-                    f"{name}, line {start + reader.line_num}: {error}. Is a quote open?"
-                ) from error
+                raise TableError(f"{name}, line {line + 1}: a quote is not closed ({error}).") from error
 
     return Cells(name, header, blocks(), progress, delimiter)
 
@@ -279,11 +267,11 @@ def list_names(names: Sequence[str]) -> str:
 def _block(name: str, header: list[str], lines: Sequence[int], rows: list[list[Any]]) -> Block:
     """Square off ``rows``, and drop the empty ones and the headers that joining files leaves behind."""
     width = len(header)
-    for index in np.flatnonzero(np.fromiter(map(len, rows), np.int64, len(rows)) != width):
+    for index in np.flatnonzero(np.fromiter(map(len, rows), np.int64, len(rows)) != width).tolist():
         if "".join(rows[index][width:]).strip():
             raise TableError(
-                f"{name}, line {lines[index]}: there are {len(rows[index])} cells, but the header has {width}. "
-                "Put quotes around any value that contains the separator."
+                f"{name}, line {lines[index]}: there are {len(rows[index])} cells, but the header has "
+                f"{width}. Put quotes around any value that contains the separator."
             )
         rows[index] = (rows[index] + [None] * width)[:width]
     cells = pc.utf8_trim_whitespace(pa.array(list(chain.from_iterable(rows)), pa.string()))

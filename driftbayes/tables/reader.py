@@ -72,9 +72,8 @@ class Chunk:
         return len(self.lines)
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
-        return type(self)(
-            self.features, *(None if array is None else array[rows] for array in self._arrays())
-        )
+        arrays: Any = (None if array is None else array[rows] for array in self._arrays())
+        return type(self)(self.features, *arrays)
 
     @classmethod
     def join(cls, chunks: Sequence[Self]) -> Self:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,32 +69,36 @@ class NumberParser:
 
     def __call__(self, cells: pa.Array) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
         """Return the values, with NaN where one is missing, and which cells are not finite numbers."""
-        if self._decimal == ".":
-            try:
-                values = cells.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
-                return values, np.isinf(values)
-            except pa.ArrowInvalid:
-                pass  # some cell is not a plain number
         missing = pc.is_in(pc.utf8_lower(cells), pa.array(_MISSING))
+        cells, numbers = pc.if_else(missing, None, cells), None
+        if self._decimal == "." or not pc.any(pc.match_substring(cells, ".")).as_py():
+            with suppress(pa.ArrowInvalid):  # the quick way, which serves nearly every file
+                numbers = cells.cast(pa.float64())
+        if numbers is None:
+            numbers = self._in_plain_form(cells).cast(pa.float64())
+        values = numbers.to_numpy(zero_copy_only=False, writable=True)
+        return values, ~np.isfinite(values) & ~missing.to_numpy(zero_copy_only=False)
+
+    def _in_plain_form(self, cells: pa.Array) -> pa.Array:
+        """Return the cells with decimal points and no thousands separators; null if not numbers."""
         cells = pc.replace_substring(cells, "\N{MINUS SIGN}", "-")
         for word, digit in (("true", "1"), ("false", "0")):
             cells = pc.if_else(pc.equal(pc.utf8_lower(cells), word), digit, cells)
         valid = {mark: pc.match_substring_regex(cells, pattern) for mark, pattern in _NUMBER.items()}
         if self._decimal is None:
-            points, commas = (pc.sum(pc.and_not(valid[a], valid[b])).as_py() or 0 for a, b in (".,", ",."))
+            points, commas = (len(cells.filter(pc.and_not(valid[a], valid[b]))) for a, b in (".,", ",."))
+            either = pc.match_substring_regex(cells, _EITHER_WAY)
+            unclear = pc.and_(either, pc.match_substring(cells, ","))
             if points or commas:
                 self._decimal = "." if points >= commas else ","
-        readable, mark = valid[self._decimal or "."], self._decimal or "."
-        if self._decimal is None:
-            unclear = pc.and_(pc.match_substring_regex(cells, _EITHER_WAY), pc.match_substring(cells, ","))
-            if self._comma_is_likely and pc.any(unclear).as_py():
-                mark = self._decimal = ","
-            else:
-                readable = pc.and_not(readable, unclear)
-        plain = pc.replace_substring(pc.replace_substring_regex(cells, _THOUSANDS[mark], ""), ",", ".")
-        values = pc.if_else(readable, plain, None).cast(pa.float64())
-        values = values.to_numpy(zero_copy_only=False, writable=True)
-        return values, ~np.isfinite(values) & ~missing.to_numpy(zero_copy_only=False)
+            elif pc.any(unclear).as_py():
+                if not self._comma_is_likely:
+                    return pc.if_else(pc.and_not(valid["."], unclear), _without_separators(cells, "."), None)
+                self._decimal = ","
+            elif pc.any(either).as_py():
+                self._decimal = "."  # having read 1.234 so, we must refuse any decimal comma further down
+        mark = self._decimal or "."
+        return pc.if_else(valid[mark], _without_separators(cells, mark), None)
 
     def explain(self, cell: str) -> str | None:
         """Say what is wrong with a refused cell and how to cure it, or return None if it is simply text."""
@@ -105,6 +110,10 @@ class NumberParser:
         if fits or cell.lower().lstrip("+-") in ("inf", "infinity", "\N{INFINITY}"):
             return "is infinite. Correct it, or leave the cell empty"
         return None
+
+
+def _without_separators(cells: pa.Array, mark: str) -> pa.Array:
+    return pc.replace_substring(pc.replace_substring_regex(cells, _THOUSANDS[mark], ""), ",", ".")
 
 
 def parse_labels(cells: pa.Array) -> NDArray[np.object_]:

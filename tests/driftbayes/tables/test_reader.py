@@ -1,0 +1,194 @@
+"""A file as people save it gives the same rows as a clean one, or a message that names the cause."""
+
+import gzip
+import io
+import lzma
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from driftbayes import LimitError
+from driftbayes.tables import Columns, Notation, TableError, cells, open_table, read_table
+
+CLEAN = "a,b,label\n1.5,-2,été\n,1250.25,\n0.125,3e-2,7\n"
+X = [[1.5, -2], [np.nan, 1250.25], [0.125, 0.03]]
+LABELS = ["été", None, 7]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="t.csv", notation=None, **columns):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_table(tmp_path / name, Columns(**columns), notation)
+
+    return read
+
+
+def saved_by(method, **options):
+    file = io.BytesIO()
+    frame = pd.DataFrame(X, columns=["a", "b"]).assign(label=["été", None, "7"])
+    getattr(frame.set_axis([9, 4, 5]), method)(file, **options)
+    return file.getvalue()
+
+
+SAME = {
+    "clean.csv": CLEAN,
+    "semicolons.csv": CLEAN.replace(",", ";").replace(".", ","),
+    "semicolons and points.csv": CLEAN.replace(",", ";"),
+    "thousands.csv": CLEAN.replace("1250.25", '"1,250.25"'),
+    "European thousands.csv": CLEAN.replace(",", ";").replace(".", ",").replace("1250", "1.250"),
+    "tabs.txt": CLEAN.replace(",", "\t"),
+    "tabs and commas.tsv": CLEAN.replace(",", "\t").replace(".", ","),
+    "mark.csv": CLEAN.encode("utf-8-sig"),
+    "crlf.csv": CLEAN.replace("\n", "\r\n"),
+    "cr.csv": CLEAN.replace("\n", "\r"),
+    "windows.csv": CLEAN.encode("cp1252"),
+    "utf16.txt": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "title.csv": f'sep=,\nExport, "March\nRows,3,\n\n{CLEAN}',
+    "empty rows.csv": CLEAN.replace("\n", "\n\n,,\n  \n"),
+    "spaces.csv": CLEAN.replace(",", " ,\N{NO-BREAK SPACE} "),
+    "capitals.csv": CLEAN.replace("label", "Label"),
+    "na.csv": CLEAN.replace("\n,1250.25,", "\nNA,1250.25,NA"),
+    "question.csv": CLEAN.replace("\n,1250.25,", "\n?,1250.25,?"),
+    "float label.csv": CLEAN.replace(",7", ",7.0"),
+    "minus sign.csv": CLEAN.replace(",-2", ",\N{MINUS SIGN}2"),
+    "trailing separator.csv": CLEAN.replace("\n", ",\n"),
+    "short line.csv": CLEAN.replace("1250.25,", "1250.25"),
+    "no last newline.csv": CLEAN.rstrip(),
+    "joined.csv": CLEAN.replace("0.125", "a,b,label\n0.125"),
+    "t.csv.gz": gzip.compress(CLEAN.encode()),
+    "t.csv.xz": lzma.compress(CLEAN.encode()),
+    "t.parquet": saved_by("to_parquet"),
+    "t.XLSX": saved_by("to_excel", index=False, startrow=2, startcol=1, engine="xlsxwriter"),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_same_rows_as_the_clean_file(read, name):
+    table = read(SAME[name], name)
+    assert table.features == ("a", "b")
+    np.testing.assert_array_equal(table.X, X)
+    assert table.labels.tolist() == LABELS
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "message"),
+    [
+        ("Title\n\na,b,label\n1,2,x\n\n3,high,y\n", {}, "t.csv, line 6, column 'b': 'high' is not a number"),
+        ('a,label\n1,"two\nlines"\nbad,y\n', {}, "line 4, column 'a'"),
+        ("a,label\n1,x\n-inf,y\n", {}, "line 3, column 'a': '-inf' is infinite"),
+        ("a,label\n1,x\n1e999,y\n", {}, "'1e999' is infinite"),
+        ("name,a,label\nS-1,1,x\n", {}, "column 'name': 'S-1' is not a number.*--ignore, --id"),
+        ("sample_id,a,label\n7,1,x\n", {}, "column 'sample_id': this looks like an identifier"),
+        ("n,a,label\n" + "".join(f"{n},1,x\n" for n in range(30)), {}, "column 'n': this looks like an iden"),
+        (",a,label\n0,1,x\n", {}, "column 1: the column has values but no name"),
+        ("a,b,class\n1,2,x\n", {}, "no column 'label'. Its header seems to be 'a', 'b', 'class'.*--label"),
+        (CLEAN, {"ignore": ("c",)}, "no column 'c'"),
+        ("a,a,label\n1,2,x\n", {}, "2 columns named 'a'"),
+        ("a,b,label\n1,5,2,x\n", {}, "line 2: there are 4 cells, but the header has 3"),
+        ("a,b,label\n1,2,x\n3\n", {}, "line 3, column 'b': the line ends before"),
+        ("a\tlabel\n1,234\tx\n", {}, "decimal comma or a thousands separator. Give --decimal"),
+        ("a;label\n1,5;x\n2,5;x\n3.5;y\n", {}, "line 4.*'3.5' does not have the decimal mark ','"),
+        ('a,label\n1,"x\n2,y\n', {}, "line 2: a quote is not closed"),
+        ("a,label\n", {}, "a header but no rows"),
+        ("", {}, "holds no table"),
+        (gzip.compress(CLEAN.encode()), {}, "not a table in plain text"),
+        (CLEAN, {"ignore": ("a", "b")}, "no columns left"),
+        (CLEAN, {"features": ("a", "label")}, "is the label"),
+        (CLEAN, {"trained_on": ("a",)}, "did not start with: 'b'"),
+        (CLEAN, {"trained_on": ("a", "b", "c")}, "no column 'c'"),
+        ("t,a,label\n01/02/2024,1,x\n02/02/2024,1,x\n", {"time": "t"}, "line 2.*either way round.*%d/%m/%Y"),
+        ("t,a,label\n2024-01-02,1,x\nsoon,1,x\n", {"time": "t"}, "line 3, column 't': 'soon' is not a date"),
+        ("t,a,label\n1,1,x\n,1,x\n", {"time": "t"}, "line 3, column 't': the cell is empty"),
+    ],
+)
+def test_message_names_the_cause(read, content, columns, message):
+    with pytest.raises(TableError, match=message):
+        read(content, **columns)
+
+
+@pytest.mark.parametrize("name", ["t.csv.gz", "t.csv.xz", "t.parquet", "t.XLSX"])
+def test_a_file_that_is_cut_short_is_refused(read, name):
+    with pytest.raises(TableError, match=f"Cannot read .*{name}"):
+        read(SAME[name][:-30], name)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "time_format"),
+    [
+        ("2024-02-01", "2024-02-13", None),
+        ("2024-02-01T01:00+01:00", "2024-02-13 00:00:00Z", None),
+        ("01/02/2024", "13/02/2024", None),
+        ("2/1/2024", "2/13/2024", None),
+        ("2/1/24", "2/13/24", None),
+        ("01.02.2024", "13.02.2024", None),
+        ("1 Feb 2024", "13 Feb 2024", None),
+        ("20240201", "20240213", None),
+        ("24|032", "24|044", "%y|%j"),
+    ],
+)
+def test_dates(read, first, second, time_format):
+    table = read(
+        f"t,a,label\n{first},1,x\n{second},1,x\n", time="t", notation=Notation(time_format=time_format)
+    )
+    assert table.times.tolist() == [pd.Timestamp(day).timestamp() for day in ("2024-02-01", "2024-02-13")]
+
+
+@pytest.mark.parametrize(("decimal", "value"), [(",", 1.234), (".", 1234)])
+def test_an_option_settles_an_ambiguous_number(read, decimal, value):
+    assert read("a\tlabel\n1,234\tx\n", notation=Notation(decimal=decimal)).X.item() == value
+
+
+def test_a_change_of_encoding_far_down_is_named_and_an_option_cures_it(read):
+    content = ("a,label\n" + "1.5,x\n" * 200_000 + "2,é\n").encode("cp1252")
+    with pytest.raises(TableError, match=r"line 200002.*--encoding"):
+        read(content)
+    assert read(content, notation=Notation(encoding="cp1252")).labels[-1] == "é"
+
+
+def test_columns_take_their_roles(read):
+    table = read("ID,note,b,a,label\n007,hello,2,1,-1\n008,,4,3,none\n", id="id", ignore=("Note",))
+    assert (table.features, table.ids.tolist(), table.labels.tolist()) == (
+        ("b", "a"),
+        ["007", "008"],
+        [-1, "none"],
+    )
+    later = read("B,A\n2,1\n", trained_on=("a", "b"))
+    assert (later.X.tolist(), later.labels.tolist()) == ([[1, 2]], [None])
+
+
+def test_a_bad_cell_is_held_against_its_own_stream(tmp_path):
+    (tmp_path / "t.csv").write_text("unit,a,label\nu,1,x\nv,oops,x\nv,worse,x\n")
+    with open_table(tmp_path / "t.csv", Columns(stream="unit")) as reader:
+        assert sum(map(len, reader)) == 3
+    assert list(reader.faults) == ["v"]
+    assert "line 3, column 'a'" in reader.faults["v"]
+
+
+def test_too_many_features_are_refused_at_the_header(read):
+    with pytest.raises(LimitError, match="100,001 features"):
+        read(",".join(f"x{index}" for index in range(100_001)) + ",label\n")
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(
+    values=st.lists(st.floats(allow_infinity=False), min_size=1, max_size=12),
+    label=st.text('a,;\t"\n é猫', min_size=1).map(lambda text: f"a{text}a"),
+    marks=st.sampled_from([",.", ";,", ";.", "\t.", "|."]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    block=st.integers(8, 40).map(lambda half: 2 * half),
+)
+def test_any_table_comes_back_exactly_in_blocks_of_any_size(
+    tmp_path_factory, values, label, marks, encoding, block
+):
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    frame = pd.DataFrame({"a": [0.5, *values], "label": label})
+    frame.to_csv(path, index=False, sep=marks[0], decimal=marks[1], encoding=encoding)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cells, "_BLOCK_BYTES", block)
+        table = read_table(path, Columns())
+    np.testing.assert_array_equal(table.X[:, 0], frame["a"])
+    assert set(table.labels) == {label}
