@@ -42,7 +42,7 @@ def softmax_gp(
     y : array-like of shape (n_rows,)
         Rows with no label are left out.
     kernel : pm.gp.cov object or str, optional
-        See :mod:`driftbayes.models.kernels`. By default, squared exponential plus linear.
+        See :mod:`driftbayes.models.kernels`. By default, squared exponential plus neural network.
     ard : bool
         Whether each feature has a relevance of its own, or all share one.
     learn_kernel : bool
@@ -55,7 +55,8 @@ def softmax_gp(
     Returns
     -------
     pm.Model
-        With the dimensions ``row``, ``class``, ``feature`` and ``parameter``.
+        With the dimensions ``row``, ``class``, ``feature`` and ``parameter``. The non-centred values
+        ``whitened`` lie along ``ordered_row``.
 
     Examples
     --------
@@ -73,8 +74,10 @@ def softmax_gp(
     rows = np.flatnonzero(codes != UNLABELLED)
     used = np.arange(X.shape[1]) if columns is None else np.asarray(columns)
     form = KernelForm.of(kernel, X.shape[1])
+    order = _coarse_to_fine(X[np.ix_(rows, used)])
     coords = {
         "row": rows,
+        "ordered_row": rows[order],
         "class": classes,
         "feature": used if names is None else [names[column] for column in used],
         "parameter": list(form.parameters),
@@ -86,11 +89,27 @@ def softmax_gp(
             amplitude, relevance, parameters = prior.declare(len(used), ard, ("feature", "parameter"))
         else:
             amplitude, relevance, parameters = 1.0, pt.as_tensor(np.ones(len(used))), None
-        covariance = form.covariance(amplitude, relevance, parameters, used)(X[np.ix_(rows, used)])
+        covariance = form.covariance(amplitude, relevance, parameters, used)(X[np.ix_(rows[order], used)])
         covariance += JITTER * pt.diagonal(covariance).mean() * np.eye(len(rows))
 
         # Labels say little about each latent value, so NUTS needs the non-centred form.
-        whitened = pm.Normal("whitened", dims=("row", "class"))
-        latent = pm.Deterministic("latent", pt.linalg.cholesky(covariance) @ whitened, dims=("row", "class"))
+        whitened = pm.Normal("whitened", dims=("ordered_row", "class"))
+        ordered = pt.linalg.cholesky(covariance) @ whitened
+        latent = pm.Deterministic("latent", ordered[np.argsort(order)], dims=("row", "class"))
         pm.Categorical("label", logit_p=latent, observed=codes[rows], dims="row")
     return model
+
+
+def _coarse_to_fine(X: NDArray[np.float64]) -> NDArray[np.int64]:
+    """Order rows so that each is the farthest from those before it.
+
+    The first whitened values then set the broad shape and later ones add detail, whatever the length scales.
+    In an arbitrary order their meaning shifts with the length scales, and NUTS mixes slowly.
+    """
+    order = [int(np.argmin(np.square(X - X.mean(axis=0)).sum(axis=1)))]
+    nearest = np.full(len(X), np.inf)
+    for _ in range(len(X) - 1):
+        nearest = np.minimum(nearest, np.square(X - X[order[-1]]).sum(axis=1))
+        nearest[order[-1]] = -1
+        order.append(int(np.argmax(nearest)))
+    return np.array(order)

@@ -12,7 +12,6 @@ import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import log_expit, log_softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.covariance import ledoit_wolf
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -29,7 +28,7 @@ MAX_CLASSES = 100
 MAX_NUTS_ROWS = 1_000
 MAX_INDUCING = 5_000
 _FARTHEST = 12.0
-"""Standardised values are cut off here, so that one wild row cannot swamp a kernel's linear part."""
+"""Standardised values are cut off here, so that one wild row cannot swamp an unbounded kernel."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
     ----------
     kernel : pm.gp.cov object or str, optional
         Any of :mod:`driftbayes.models.kernels`, of PyMC's or of your own, or a name such as ``"matern52"`` or
-        ``"K1"``. By default, squared exponential plus linear.
+        ``"K1"``. By default, squared exponential plus neural network.
     inference : {"auto", "laplace", "nuts"}
         ``"auto"`` sets the hyperparameters by Laplace's evidence, then samples the latent values.
         ``"laplace"`` skips the sampling: it is the fastest, and under-confident where classes separate well.
@@ -69,7 +68,8 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
     learn_kernel : bool
         If false, the kernel is used exactly as given, on all features.
     standardize : bool
-        Whether to centre and scale the features first. A kernel's length scales are then in standard deviations.
+        Whether to centre and scale the features first. A kernel's length scales are then in standard
+        deviations.
     multi_class : {"softmax", "one_vs_rest"}
         ``"one_vs_rest"`` fits a logistic GP for each class and normalises, as Oloyede and scikit-learn do.
     n_inducing : int, optional
@@ -167,7 +167,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         return at.amplitude**2 * kernels.ARD(self._form.kernel(at.parameters), relevance)
 
     def to_pymc(self) -> pm.Model:
-        """Return the model over the training rows and the kept features: what ``inference="nuts"`` samples."""
+        """Return the model over the training rows and the kept features, which NUTS samples."""
         check_is_fitted(self)
         fit = self._fit
         if fit.labels.one_vs_rest:
@@ -186,7 +186,8 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
     def to_datatree(self) -> xr.DataTree:
         """Return the posterior for ArviZ, with each training row's log likelihood.
 
-        It holds ``latent`` (row, class). Under NUTS it also holds the hyperparameters and the sampler's statistics.
+        It holds ``latent`` (row, class). Under NUTS it also holds the hyperparameters and the sampler's
+        statistics.
         """
         check_is_fitted(self)
         fit, posterior = self._fit, self._fit.posterior
@@ -227,7 +228,8 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
     def loo(self) -> Any:
         """Return ArviZ's estimate of the leave-one-out log score, by Pareto-smoothed importance sampling.
 
-        The features were chosen with every row in sight, so on wide data it is optimistic: cross-validate there.
+        The features were chosen with every row in sight, so on wide data it is optimistic: cross-validate
+        there.
         """
         return arviz_stats.loo(self.to_datatree(), pointwise=True)
 
@@ -281,7 +283,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
             at = gp.learn_hyperparameters(self._form, X, labels, self.ard, rng)
         else:
             at = gp.Hyperparameters.as_given(self._form)
-        X[:, at.columns] = _impute(X[:, at.columns], missing[:, at.columns], X[:, at.columns])
+        X[:, at.columns] = gp.impute(X[:, at.columns], missing[:, at.columns], X[:, at.columns])
         posterior, log_evidence = gp.fit_latent(
             gp.Covariance.of(self._form),
             at,
@@ -338,7 +340,11 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         missing = np.isnan(matrix)
         if not missing.any():
             return matrix
-        return _impute(np.where(missing, fit.fill[columns], matrix), missing, fit.X[:, columns])
+        return gp.impute(np.where(missing, fit.fill[columns], matrix), missing, fit.X[:, columns])
+
+    def _probe_kernel(self) -> NDArray[np.float64]:
+        """Return a corner of the kernel matrix, by which a kernel that is passed again can be recognised."""
+        return gp.Covariance.of(self._form)(self._fit.hyperparameters, self._fit.posterior.points[:8])
 
     def _to_tree(self) -> Tree:
         check_is_fitted(self)
@@ -347,6 +353,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         seed = int(self.random_state) if isinstance(self.random_state, Integral) else None
         return {
             "params": params | {"kernel": None if is_object else self.kernel, "random_state": seed},
+            "kernel_probe": self._probe_kernel(),
             "kernel_is_object": is_object,
             "kernel": self._form.tree if self._form.key else None,
             "classes": self.classes_.tolist(),
@@ -370,7 +377,8 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
             if tree["kernel"]
             else kernels.KernelForm.of(code["kernel"], width)
         )
-        if len(self._form.parameters) != len(self._fit.hyperparameters.parameters):
+        same_form = len(self._form.parameters) == len(self._fit.hyperparameters.parameters)
+        if expected and not (same_form and np.allclose(self._probe_kernel(), tree["kernel_probe"], atol=0)):
             raise CheckpointError("The kernel that was passed is not the one that was fitted.")
         if tree["kernel_is_object"]:
             self.kernel = code.get("kernel") or self._form.kernel()
@@ -390,22 +398,3 @@ def _check_nuts_rows(n_rows: int) -> None:
 
 def _rescale(X: NDArray[np.float64], scaling: Scaling | None) -> NDArray[np.float64]:
     return X if scaling is None else np.clip(scaling(X), -_FARTHEST, _FARTHEST)
-
-
-def _impute(
-    X: NDArray[np.float64], missing: NDArray[np.bool_], training: NDArray[np.float64]
-) -> NDArray[np.float64]:
-    """Replace the ``missing`` entries by their means given the rest of the row, under a shrunk Gaussian."""
-    if not missing.any() or X.shape[1] > 1000:
-        return X
-    centre, spread = training.mean(axis=0), training.std(axis=0) + 1e-300
-    correlation, _ = ledoit_wolf((training - centre) / spread)
-    precision = np.linalg.inv(correlation + 1e-3 * np.eye(len(centre)))
-    pull = np.where(missing, 0.0, (X - centre) / np.where(spread > 1e-300, spread, np.inf)) @ precision
-    X = X.copy()
-    for row in np.flatnonzero(missing.any(axis=1)):
-        gaps = np.flatnonzero(missing[row])
-        X[row, gaps] = centre[gaps] - spread[gaps] * np.linalg.solve(
-            precision[np.ix_(gaps, gaps)], pull[row, gaps]
-        )
-    return X

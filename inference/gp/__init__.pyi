@@ -6,6 +6,7 @@ from .evidence import Labels as Labels
 from .fit import fit_latent as fit_latent
 from .inducing import InducingLaplace as InducingLaplace
 from .laplace import ExactLaplace as ExactLaplace
+from .missing import impute as impute
 from .nuts import from_nuts as from_nuts
 from .nuts import starting_point as starting_point
 from .posterior import Posterior as Posterior

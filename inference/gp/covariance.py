@@ -1,7 +1,7 @@
 """A ``pm.gp.cov`` kernel and its PyMC hyperprior, as NumPy functions with gradients.
 
-Both are PyTensor graphs of whole-array operations, so they are run by NumPy and not compiled: a compiler would
-take longer than most fits.
+Both are PyTensor graphs of whole-array operations, so they are run by NumPy and not compiled: a compiler
+would take longer than most fits.
 """
 
 import threading
@@ -15,7 +15,9 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from numpy.typing import NDArray
+from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import Mode
+from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
 from scipy.linalg import LinAlgError, cholesky, eigvalsh
@@ -78,7 +80,7 @@ class Covariance:
         return self._run("diagonal", at, X)[0]
 
     def pull_back(self, slope: Array, at: Hyperparameters, X: Array, Xs: Array | None = None) -> Array:
-        """Turn a derivative in the kernel matrix into one in amplitude, relevance and parameters, end to end."""
+        """Turn a derivative in the kernel matrix into one in amplitude, relevance and parameters."""
         return np.hstack(self._run("square" if Xs is None else "cross", at, X, Xs, slope))
 
     def _run(
@@ -95,12 +97,12 @@ class Covariance:
         inputs = [*self._unknowns, self._columns, *rows]
         matrix = pt.cast(self._kernel(*rows, diag=kind == "diagonal"), "float64")
         if not backward:
-            return _interpret(inputs, [matrix])
+            return interpret(inputs, [matrix])
         slope = pt.dmatrix("slope")
         gradients = pytensor.grad(
             None, self._unknowns, known_grads={matrix: slope}, disconnected_inputs="ignore"
         )
-        return _interpret([*inputs, slope], gradients)
+        return interpret([*inputs, slope], gradients)
 
 
 @dataclass(frozen=True)
@@ -118,14 +120,14 @@ def _shared(entry: _ByKey) -> Covariance:
 def hyperprior_density(ard: bool) -> Callable[..., Any]:
     """Return the log density of :class:`Hyperprior` on the log scale, with its gradient.
 
-    The function takes the prior's three medians, the number of features, and then the logarithms of amplitude,
-    typical relevance, relevance (with ``ard``) and parameters.
+    The function takes the prior's three medians, the number of features, and then the logarithms of
+    amplitude, typical relevance, relevance (with ``ard``) and parameters.
     """
     medians, n_features = [pt.dscalar(), pt.dscalar(), pt.dvector()], pt.lscalar()
     with pm.Model(model=None, check_bounds=False) as model:
         kernels.Hyperprior(*medians).declare(n_features, ard)
     density = pm.pytensorf.rewrite_pregrad(model.logp())
-    return _interpret(
+    return interpret(
         [*medians, n_features, *model.value_vars], [density, *pt.grad(density, model.value_vars)]
     )
 
@@ -141,8 +143,8 @@ def check_semidefinite(matrix: Array) -> None:
         eigenvalues = eigvalsh(matrix)
         raise IndefiniteKernelError(
             f"The kernel matrix is not positive semi-definite: its eigenvalues run from {eigenvalues[0]:.3g} "
-            f"to {eigenvalues[-1]:.3g}, so it is not a covariance. A periodic function of Euclidean distance, "
-            "as in K2, is one only for a single feature: kernels.Periodic is valid for any number."
+            f"to {eigenvalues[-1]:.3g}, so it is not a covariance. A periodic function of Euclidean "
+            "distance, as in K2, is one only for a single feature: kernels.Periodic suits any number."
         ) from None
 
 
@@ -153,8 +155,15 @@ def _clip_by_ufuncs(fgraph: Any, node: Any) -> list[Any]:
     return [pt.minimum(pt.maximum(value, low), high).astype(node.outputs[0].dtype)]
 
 
-def _interpret(inputs: list[Any], outputs: list[Any]) -> Callable[..., Any]:
-    outputs = rewrite_graph(outputs, include=(), custom_rewrite=in2out(_clip_by_ufuncs))
+@node_rewriter([OpFromGraph])
+def _inline(fgraph: Any, node: Any) -> list[Any]:
+    """A nested graph, such as that of ``pt.diag``, would call the compiler after all."""
+    return clone_replace(node.op.inner_outputs, dict(zip(node.op.inner_inputs, node.inputs, strict=True)))
+
+
+def interpret(inputs: list[Any], outputs: list[Any]) -> Callable[..., Any]:
+    """Turn a PyTensor graph into a function that NumPy runs."""
+    outputs = rewrite_graph(outputs, include=(), custom_rewrite=in2out(_clip_by_ufuncs, _inline))
     function = pytensor.function(inputs, outputs, mode=Mode("py", "fast_compile"), on_unused_input="ignore")
     lock = threading.Lock()  # a PyTensor function keeps its working values on itself
 

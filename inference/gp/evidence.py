@@ -152,13 +152,15 @@ def maximise(
         )
 
     def objective(point: Array) -> tuple[float, Array]:
+        if np.abs(point - first).max() > 12:
+            return step_back()
         at = unpack(point)
         try:
             value, gradient = evidence.with_gradient(at)
         except (LinAlgError, IndefiniteKernelError):
             if not heights:
                 raise
-            return -min(heights) + 100, np.zeros_like(point)  # makes the line search step back
+            return step_back()
         gradient = gradient * np.hstack([at.amplitude, at.relevance, at.parameters])
         logs = [point[0], point[1], *([np.log(at.relevance)] if ard else []), np.log(at.parameters)]
         log_prior, *slopes = density(prior.amplitude, prior.relevance, prior.parameters, n_kept, *logs)
@@ -169,6 +171,9 @@ def maximise(
         return -heights[-1], -np.hstack(
             [gradient[0] + slopes[0], by_typical, by_relevance[:n_own], by_parameters]
         )
+
+    def step_back() -> tuple[float, Array]:
+        return 100 - min(heights), np.zeros_like(first)
 
     def stop_when_level(intermediate_result: Any) -> None:
         path.append(intermediate_result.fun)

@@ -97,10 +97,11 @@ def _affordable_points(n_rows: int, n_classes: int) -> int:
 
 
 def _schedule(basis_shape: tuple[int, ...], n_classes: int) -> tuple[int, int, int]:
-    """Return the numbers of chains, warm-up iterations and draws, which shrink as an iteration gets dearer."""
+    """Return the numbers of chains, warm-up iterations and draws: fewer when they cost more."""
     n_rows, rank = basis_shape
     cost = n_rows * (rank + 100) * n_classes
-    return 2 * int(np.clip(4e6 / cost, 4, 16)), 20, int(np.clip(1e9 / cost, 30, 60))
+    n_draws = int(np.clip(4e8 / cost, 16, 60))
+    return 2 * int(np.clip(4e6 / cost, 4, 16)), max(n_draws // 3, 12), n_draws
 
 
 def _cluster_centres(X: Array, relevance: Array, n_points: int, rng: np.random.Generator) -> Array:

@@ -1,7 +1,7 @@
 """Laplace's approximation on a finite basis, such as that of inducing points: O(n_rows) in time and memory.
 
-The latent values are ``basis @ weights`` with standard normal weights. Adding one function to every class leaves
-the softmax as it was, so only ``n_classes - 1`` orthonormal contrasts between classes take part.
+The latent values are ``basis @ weights`` with standard normal weights. Adding one function to every class
+leaves the softmax as it was, so only ``n_classes - 1`` orthonormal contrasts between classes take part.
 """
 
 from collections.abc import Iterator
@@ -30,8 +30,14 @@ def row_blocks(n_rows: int, row_size: int) -> Iterator[slice]:
 
 def weighted_gram(basis: Array, weights: Array) -> Array:
     """Return ``basis' diag(weights) basis``."""
-    blocks = row_blocks(*basis.shape)
-    return sum((basis[rows].T @ (basis[rows] * weights[rows, None]) for rows in blocks), np.zeros((1, 1)))
+    gram = np.zeros((basis.shape[1], basis.shape[1]))
+    for sign in (1, -1):  # a product of a matrix with itself costs half as much as any other
+        members = np.flatnonzero(sign * weights > 1e-12)
+        for block in row_blocks(len(members), basis.shape[1]):
+            scaled = basis[members[block]]
+            scaled *= np.sqrt(sign * weights[members[block], None])
+            gram += sign * (scaled.T @ scaled)
+    return gram
 
 
 class InducingLaplace:
@@ -61,7 +67,8 @@ class InducingLaplace:
             typical = (1 - np.square(probabilities).sum(axis=1)) / (n_classes - 1)
             preconditioner, _ = invert(np.eye(rank) + weighted_gram(basis, typical))
             return preconditioner @ conjugate_gradients(
-                lambda _, image: image + basis.T @ times_curvature(probabilities, basis @ image),
+                # BLAS multiplies by a tall matrix twice as fast from the left.
+                lambda _, image: image + (times_curvature(probabilities, basis @ image).T @ basis).T,
                 preconditioner.__matmul__,
                 basis.T @ (targets - probabilities) - weights,
             )
@@ -118,6 +125,6 @@ class InducingLaplace:
         return probabilities @ (first * second) - (probabilities @ first) * (probabilities @ second)
 
     def _times_covariance(self, values: Array) -> Array:
-        """Multiply values of shape (rank, n_classes, n_vectors) by the posterior covariance of the contrasts."""
+        """Multiply values of shape (rank, n_classes, n_vectors) by the contrasts' covariance."""
         product = np.tensordot(self._covariance, (self._contrasts @ values).transpose(1, 0, 2), 2)
         return self._contrasts.T @ product.transpose(1, 0, 2)

@@ -1,4 +1,4 @@
-"""Laplace's approximation to the softmax GP with the full kernel matrix (Rasmussen and Williams, section 3.5).
+"""Laplace's approximation to the softmax GP with the full kernel matrix (Rasmussen and Williams, 3.5).
 
 The classes share a kernel matrix K. With ``D_c`` the diagonal matrix of class c's probabilities::
 
@@ -84,7 +84,7 @@ class ExactLaplace:
         self.log_evidence = float(height - 0.5 * log_determinant - np.log(np.diag(self._coupling)).sum())
 
     def gradient(self) -> Array:
-        """Return the derivative of the log evidence in each entry of the kernel matrix, as the mode moves too."""
+        """Return the log evidence's derivative in each entry of the kernel matrix, as the mode moves too."""
         kernel = self._kernel
         n_rows, n_classes = self._targets.shape
         whitening, _ = lapack.dtrtri(self._coupling, lower=True)

@@ -21,7 +21,7 @@ def starting_point(at: Hyperparameters) -> dict[str, Array | float]:
 
 
 def from_nuts(trace: xr.DataTree, given: Hyperparameters, X: Array, rng: np.random.Generator) -> Posterior:
-    """Turn draws of the PyMC model into a posterior that predicts. What was not sampled stays as ``given``."""
+    """Turn draws of the PyMC model into a posterior that predicts. What was fixed stays as ``given``."""
     posterior = trace["posterior"].to_dataset()
     draws = {str(name): values.values.reshape(-1, *values.shape[2:]) for name, values in posterior.items()}
     weights = draws["whitened"].astype(np.float32)
@@ -38,9 +38,10 @@ def from_nuts(trace: xr.DataTree, given: Hyperparameters, X: Array, rng: np.rand
             for index in range(len(weights))
         ]
     noise = rng.standard_normal((len(weights), weights.shape[2]), dtype=np.float32)
+    order = posterior["ordered_row"].values.astype(np.int64)
     return Posterior(
-        points=X[:, given.columns],
-        point_rows=np.arange(len(X)),
+        points=X[np.ix_(order, given.columns)],
+        point_rows=order,
         hyperparameters=hyperparameters,
         weights=weights,
         noise=noise,

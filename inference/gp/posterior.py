@@ -17,9 +17,10 @@ from .softmax import Array, softmax
 class Posterior:
     """Draws of the latent functions. Its methods take rows that hold only the kept columns.
 
-    With L the Cholesky factor of the kernel matrix of ``points``, a draw is ``f(x) = b(x)' weights + s(x) noise``,
-    where ``b(x) = L^-1 k(points, x)`` and ``s(x)^2 = k(x, x) - |b(x)|^2`` is what the points leave unexplained.
-    The noise is stored, so a row's prediction is repeatable and does not depend on the rows beside it.
+    With L the Cholesky factor of the kernel matrix of ``points``, a draw is
+    ``f(x) = b(x)' weights + s(x) noise``, where ``b(x) = L^-1 k(points, x)`` and
+    ``s(x)^2 = k(x, x) - |b(x)|^2`` is what the points leave unexplained. The noise is stored, so a row's
+    prediction is repeatable and does not depend on the rows beside it.
 
     Attributes
     ----------
@@ -79,7 +80,7 @@ class Posterior:
         return latent.reshape(self.n_chains, -1, *latent.shape[1:])
 
     def _conditionals(self, covariance: Covariance, X: Array) -> Iterator[tuple[slice, slice, Array, Array]]:
-        """Yield rows, draws, their means (n_rows, n_classes, n_draws) and the variance about them (n_rows,)."""
+        """Yield rows, draws, their means (n_rows, n_classes, n_draws) and the variance left (n_rows,)."""
         for at, draws, factor in self._factors(covariance):
             weights = np.ascontiguousarray(self.weights[draws].transpose(1, 2, 0), dtype=np.float64)
             for rows in row_blocks(len(X), max(len(factor), weights[0].size) // 2):

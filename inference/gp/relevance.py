@@ -2,10 +2,10 @@
 
 Optimising a thousand length scales at once overfits, so features must earn their place:
 
-1. Those whose class means differ beyond doubt are kept. The hyperprior shares the weight among redundant ones.
-2. Score tests on the residuals propose others, alone or in pairs.
+1. Those whose class means differ beyond doubt are kept. Redundant ones share the weight.
+2. Score tests on the residuals propose others, alone, in pairs and, where few enough, in threes.
 3. The hyperparameters move to their posterior mode.
-4. A proposal stays only if it raises the log evidence by more than the log prior odds against any one feature.
+4. A proposal stays only if it raises the log evidence by more than the log prior odds against it.
 """
 
 from dataclasses import replace
@@ -66,9 +66,9 @@ def learn_hyperparameters(
 
     tested = order[: max(_SCREENED_ROWS, 10**7 // X.shape[1])]
     scores = screening.normal_scores(X[tested])
-    p_values = screening.class_mean_test(scores, labels.take(tested).one_hot)
-    ranked = usable[np.argsort(p_values[usable], kind="stable")]
-    certain = ranked[p_values[ranked] < 0.01 / len(usable)][:_MOST_FEATURES]
+    # Past one feature for every two rows, more of them blur the boundary instead of sharpening it.
+    most = min(len(X) // 2, _MOST_FEATURES)
+    certain = usable[screening.differing_means(scores[:, usable], labels.take(tested).one_hot, most)]
     scores = scores[: min(len(evidence.X), _SCREENED_ROWS)]
 
     at = _search(evidence, prior, scores, usable, certain)
@@ -166,6 +166,8 @@ def _at_prior(prior: kernels.Hyperprior, columns: Columns) -> Hyperparameters:
 def _start(evidence: Evidence, prior: kernels.Hyperprior, columns: Columns) -> Hyperparameters:
     """Start at the prior's median, unless a finer scale or the kernel's own is clearly better."""
     median = _at_prior(prior, columns)
+    if len(columns) > _FEW_FEATURES:
+        return median  # at a finer scale, so many features would leave every row unrelated to every other
     scales = [median.typical_relevance, 3 * median.typical_relevance, 1.0]
     options = [
         replace(median, relevance=np.full(len(columns), scale), typical_relevance=scale) for scale in scales

@@ -1,15 +1,15 @@
 """Hamiltonian Monte Carlo for the latent values, which corrects Laplace's approximation.
 
-Where classes separate well, the posterior is a prior cut off by the boundary. The Gaussian at its mode sits too
-near zero and spills across, so its averaged probabilities are under-confident. Here many short chains start from
-that Gaussian and advance together, which makes each leapfrog step two matrix products.
+Where classes separate well, the posterior is a prior cut off by the boundary. The Gaussian at its mode sits
+too near zero and spills across, so its averaged probabilities are under-confident. Here many short chains
+start from that Gaussian and advance together, which makes each leapfrog step two matrix products.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .inducing import row_blocks, weighted_gram
-from .softmax import Array, log_likelihood, softmax
+from .softmax import Array, log_likelihood
 
 _TARGET_ACCEPTANCE = 0.75
 _MOST_STEPS = 24
@@ -58,8 +58,8 @@ def sample_weights(
     def force(weights: Array) -> Array:
         latent = to_latent(weights)
         # Probabilities below single precision's normal range would slow the next product a hundredfold.
-        np.maximum(latent, latent.max(axis=1, keepdims=True) - 40, out=latent)
-        residuals = (one_hot[..., None] - softmax(latent)).reshape(len(turned), -1)
+        odds = np.exp(np.maximum(latent - latent.max(axis=1, keepdims=True), -40))
+        residuals = (one_hot[..., None] - odds / odds.sum(axis=1, keepdims=True)).reshape(len(turned), -1)
         return scale * ((turned.T @ residuals).reshape(weights.shape) - weights)
 
     def half_square(values: Array) -> Array:

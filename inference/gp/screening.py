@@ -1,8 +1,8 @@
 """Cheap tests that propose features, from the residuals of the current fit. The evidence then judges them.
 
 At a relevance of zero the evidence has no gradient, so an optimiser cannot bring a feature in. Each test here
-asks instead whether the residuals correlate with some function of the feature. Variances are estimated from the
-residuals themselves, because these are far larger near a boundary than away from it.
+asks instead whether the residuals correlate with some function of the feature. Variances are estimated from
+the residuals themselves, because these are far larger near a boundary than away from it.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ from .inducing import row_blocks
 from .softmax import Array
 
 _PAIR_BUDGET = 2e10
-"""Multiplications that the scan of all pairs may take. Past it, only the most promising features are paired."""
+"""Multiplications that the scan of all pairs may take. Past it, only promising features are paired."""
 
 
 def normal_scores(X: Array) -> NDArray[np.float32]:
@@ -27,16 +27,22 @@ def normal_scores(X: Array) -> NDArray[np.float32]:
     return scores.astype(np.float32)
 
 
-def class_mean_test(scores: NDArray[np.float32], one_hot: Array) -> Array:
-    """Return each feature's p-value in a one-way analysis of variance."""
+def differing_means(scores: NDArray[np.float32], one_hot: Array, most: int) -> NDArray[np.int64]:
+    """Return up to ``most`` features that pass an analysis of variance at a family-wise level of 1%.
+
+    If more pass, the classes take turns to choose, so that one easy class does not use up every place.
+    """
     counts = one_hot.sum(axis=0)
-    n_rows, n_classes = len(one_hot), np.count_nonzero(counts)
+    (n_rows, n_features), n_classes = scores.shape, len(counts)
     if n_rows <= n_classes:
-        return np.ones(scores.shape[1])
-    between = (1 / np.maximum(counts, 1)) @ np.square(one_hot.T.astype(np.float32) @ scores)
-    total = np.einsum("ij,ij->j", scores, scores, dtype=np.float64)
-    unexplained = np.clip(1 - between / np.maximum(total, 1e-30), 0, 1)
-    return special.betainc((n_rows - n_classes) / 2, (n_classes - 1) / 2, unexplained)
+        return np.empty(0, dtype=np.int64)
+    total = np.einsum("ij,ij->j", scores, scores, dtype=np.float64) + 1e-30
+    explained = np.square(one_hot.T.astype(np.float32) @ scores) / counts[:, None] / total
+    unexplained = np.clip(1 - explained.sum(axis=0), 0, 1)
+    p_values = special.betainc((n_rows - n_classes) / 2, (n_classes - 1) / 2, unexplained)
+    passed = np.flatnonzero(p_values < 0.01 / n_features)
+    turn = np.argsort(np.argsort(-explained[:, passed], axis=1), axis=1).min(axis=0)
+    return passed[np.argsort(turn, kind="stable")[:most]]
 
 
 def false_alarms(scores: NDArray[np.float32], residuals: Array, kept_positions: Array) -> Array:
@@ -62,6 +68,9 @@ def false_alarms(scores: NDArray[np.float32], residuals: Array, kept_positions: 
     paired = np.argsort(p_values, kind="stable")[:n_paired]
     alarms = n_features * p_values
     alarms[paired] = np.minimum(alarms[paired], n_paired**2 * _in_pairs(scores[:, paired], whitened))
+    if n_features**3 * whitened.size < _PAIR_BUDGET / 20:
+        triples = [_in_pairs(scores, whitened * third[:, None]) for third in scores.T]
+        alarms = np.minimum(alarms, n_features**3 * np.min(triples, axis=0))
     return alarms
 
 
@@ -95,7 +104,7 @@ def _in_pairs(scores: NDArray[np.float32], whitened: NDArray[np.float32]) -> Arr
 
 
 def _with_kept(scores: NDArray[np.float32], whitened: NDArray[np.float32], positions: Array) -> Array:
-    """Test for a slope that varies smoothly with the kept features: a quadratic form, matched in two moments."""
+    """Test for a slope that varies smoothly with the kept features: a quadratic form, by two moments."""
     distances = pdist(positions, "sqeuclidean")
     nearness = squareform(np.exp(-2 * distances / (distances.mean() + 1e-300)).astype(np.float32))
     np.fill_diagonal(nearness, 1)

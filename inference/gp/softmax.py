@@ -40,7 +40,7 @@ def curvature_noise(probabilities: Array, n_draws: int, rng: np.random.Generator
 
 
 def log_determinant_slope(probabilities: Array, covariances: Array) -> Array:
-    """Return the derivative of ``-log|I + K W| / 2`` in the latent values, given each row's posterior covariance."""
+    """Return the derivative of ``-log|I + K W| / 2`` in the latent values, given each row's covariance."""
     by_probability = np.einsum("icc->ic", covariances) - 2 * np.einsum(
         "icd,id->ic", covariances, probabilities
     )
@@ -52,8 +52,8 @@ def conjugate_gradients(
 ) -> Array:
     """Solve ``H x = residual`` roughly, and return q such that ``x = precondition(q)``.
 
-    ``step(q, precondition(q))`` must give ``H precondition(q)``. Tracking q spares the function-space problem,
-    whose preconditioner is the kernel matrix, from ever inverting that matrix.
+    ``step(q, precondition(q))`` must give ``H precondition(q)``. Tracking q spares the function-space
+    problem, whose preconditioner is the kernel matrix, from ever inverting that matrix.
     """
     solution = np.zeros_like(residual)
     direction, image = residual, precondition(residual)

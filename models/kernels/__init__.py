@@ -1,8 +1,8 @@
 """Covariance functions: table 4.1 of Rasmussen and Williams (2006), which Oloyede (2018) adopts, and more.
 
 Every kernel is a ``pm.gp.cov`` object, so kernels add and multiply with each other, with PyMC's and with your
-own. PyMC's classes are reused wherever they match the table. A vector of length scales or variances gives each
-feature its own, and :class:`ARD` does the same for any kernel.
+own. PyMC's classes are reused wherever they match the table. A vector of length scales or variances gives
+each feature its own, and :class:`ARD` does the same for any kernel.
 
 Examples
 --------

@@ -100,7 +100,7 @@ class _Radial(cov.Stationary):
 
 
 class Matern(_Radial):
-    """The Matern kernel of any smoothness: ``2^(1 - nu) / Gamma(nu) z^nu K_nu(z)``, with ``z = sqrt(2 nu) r``.
+    """The Matern kernel for any nu: ``2^(1 - nu) / Gamma(nu) z^nu K_nu(z)``, with ``z = sqrt(2 nu) r``.
 
     Parameters
     ----------

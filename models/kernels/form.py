@@ -121,7 +121,7 @@ class KernelForm:
 
     @cached_property
     def sensitivity(self) -> NDArray[np.float64]:
-        """Each feature's inverse length scale in the first part of the kernel that uses it; zero if none does."""
+        """Each feature's inverse length scale in the first part of the kernel that uses it, or zero."""
         return _sensitivity(self.tree, self.n_features)
 
     def kernel(self, parameters: Tensor = None) -> cov.BaseCovariance:
@@ -150,7 +150,7 @@ class KernelForm:
 
     @cached_property
     def _any_width(self) -> bool:
-        """Whether the kernel treats columns alike and ignores those of zeros, so that they can be left out."""
+        """Whether the kernel treats columns alike and ignores those of zeros, which can be left out."""
         return not any(
             node["kind"] in ("own", "ARD")
             or (node["kind"] in ("CentredLinear", "Polynomial") and node["c"] != 0)

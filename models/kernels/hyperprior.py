@@ -32,7 +32,7 @@ class Hyperprior:
 
     @classmethod
     def scaled_to(cls, form: KernelForm, X: NDArray[np.float64]) -> Self:
-        """Expect latent values of about 3 logits that vary over the spread of ``X``, whatever the kernel's units."""
+        """Expect latent values of about 3 that vary over the spread of ``X``, in any kernel's units."""
         typical_row = np.full((1, form.n_features), form.length_scale / np.sqrt(form.n_features))
         variance = form.kernel()(typical_row, diag=True)
         if pm.pytensorf.rvs_in_graph(variance):

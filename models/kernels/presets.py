@@ -9,8 +9,9 @@ from pymc.gp import cov
 from .families import GammaExponential, Linear, Matern, NeuralNetwork, Periodic, RadialPeriodic
 
 _BUILDERS: dict[str, Callable[[int], cov.BaseCovariance]] = {
-    # The linear term carries trends beyond the data, where a stationary kernel alone forgets every label.
-    "default": lambda d: cov.ExpQuad(d, 1.0) + Linear(d, 0.1),
+    # The second term carries trends beyond the data, where a stationary kernel forgets every label. A linear
+    # term would too, but being unbounded it gives the posterior a second mode, with the first term as noise.
+    "default": lambda d: cov.ExpQuad(d, 1.0) + NeuralNetwork(d, 0.2),
     "constant": lambda d: cov.Constant(1.0),
     "linear": Linear,
     "polynomial": lambda d: cov.Polynomial(d, c=0.0, d=2, offset=1.0),

@@ -1,0 +1,61 @@
+"""``driftbayes gp``, from files to files."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+import driftbayes as db
+from driftbayes.cli import app
+
+
+@pytest.fixture
+def tables(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(90, 3)).round(3), columns=["a", "b", "c"])
+    frame["label"] = np.where(frame["b"] > 0, "<b>", "low")
+    frame[:60].to_csv("train.csv", index=False)
+    frame[60:][["c", "label", "b", "a"]].to_csv("test.csv", index=False)
+    return frame[:60], frame[60:]
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, ["gp", "train.csv", *arguments])
+
+
+def test_predictions_and_scores_are_the_librarys(tables):
+    train, test = tables
+    result = run("--predict", "test.csv")
+    assert result.exit_code == 0, result.stderr
+    written = pd.read_csv(io.StringIO(result.stdout))
+    fitted = db.GPClassifier(random_state=0).fit(train[["a", "b", "c"]], train["label"])
+    assert written.columns.tolist() == ["row", "predicted", "p_<b>", "p_low"]
+    np.testing.assert_allclose(
+        written[["p_<b>", "p_low"]], fitted.predict_proba(test[["a", "b", "c"]]), atol=1e-6
+    )
+    assert "Kept 1 of 3 features: b." in result.stderr
+    assert f"accuracy {fitted.score(test[['a', 'b', 'c']], test['label']):.1%}" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "source"), [((), "cross-validation"), (("--predict", "test.csv"), "test.csv")]
+)
+def test_the_reports_calibration_is_out_of_sample(tables, tmp_path, arguments, source):
+    result = run(*arguments, "--out", "out.csv", "--report", "report.html", "--inference", "laplace")
+    assert result.exit_code == 0, result.stderr
+    assert result.stdout == ""
+    assert len(pd.read_csv("out.csv")) == (30 if arguments else 60)
+    assert source in (tmp_path / "report.html").read_text()
+
+
+def test_a_class_that_was_not_trained_on_counts_as_wrong(tables):
+    tables[1].assign(label="new").to_csv("test.csv", index=False)
+    assert "accuracy 0.0%, rows of classes not trained on 30" in run("--predict", "test.csv").stderr
+
+
+def test_an_unknown_kernel_lists_the_choices(tables):
+    result = run("--kernel", "rbf")
+    assert result.exit_code == 1
+    assert "squared_exponential" in result.stderr
