@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 
 from .vector_math import inlined, log_of_normal_float, polynomial
 
+BLOCK = 1024
+"""Particles are moved in blocks of this many, which fit the processor's cache and are shared among threads."""
+
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _SINE_SERIES = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(7, -1, -1))
 _COSINE_SERIES = tuple((-1) ** k / math.factorial(2 * k) for k in range(8, -1, -1))
@@ -66,3 +69,17 @@ def fill_normal(key: int, out: NDArray[np.float64]) -> None:
         first[pair], second[pair] = _normal_pair(key, pair)
     if out.size % 2:
         second[pairs] = _normal_pair(key, pairs)[0]
+
+
+@njit(cache=True, nogil=True)
+def normal_noise(key: int, size: int, particles: int) -> NDArray[np.float64]:
+    """Return standard normal draws of shape (size, particles), each block of particles from its own stream."""
+    noise = np.empty((size, particles))
+    for start in range(0, particles, BLOCK):
+        count = min(BLOCK, particles - start)
+        block = np.empty(size * count)
+        fill_normal(derive_key(key, start // BLOCK), block)  # type: ignore[arg-type]
+        for row in range(size):
+            for index in range(count):
+                noise[row, start + index] = block[row * count + index]
+    return noise

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numba import njit, types
 from numba.extending import intrinsic
+from numpy.typing import NDArray
 
 inlined = njit(cache=True, nogil=True, forceinline=True, error_model="numpy", fastmath={"contract"})
 """Compiles a scalar function to be merged into its callers' loops."""
@@ -19,6 +20,7 @@ _LOG2_HIGH, _LOG2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
 _ROUNDER = 1.5 * 2.0**52  # adding this leaves the nearest integer in a float's low bits
 _EXP_SERIES = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
 _ATANH_SERIES = tuple(2 / power for power in range(19, 0, -2))
+_ALL_BUT_SIGN = 2**63 - 1
 _SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 
 
@@ -79,3 +81,15 @@ def vector_log(x: float) -> float:
     result = x if x == math.inf else result
     result = -math.inf if x == 0.0 else result
     return result if x >= 0.0 else math.nan
+
+
+@njit(cache=True, nogil=True, fastmath=False)
+def largest_finite(values: NDArray[np.float64]) -> float:
+    """Return the largest finite entry, or ``-inf``."""
+    # A maximum of integers vectorises where one of floats does not. Flipping a negative float's other bits
+    # puts the two kinds in the same order.
+    best = _bits_of(-math.inf) ^ _ALL_BUT_SIGN
+    for index in range(values.size):
+        bits = _bits_of(values[index] if values[index] < math.inf else -math.inf)
+        best = max(best, bits ^ ((bits >> 63) & _ALL_BUT_SIGN))
+    return _float_of(best ^ ((best >> 63) & _ALL_BUT_SIGN))

@@ -6,10 +6,12 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from .vector_math import vector_exp
+from .vector_math import largest_finite, vector_exp
+
+_compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 
 
-@njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+@_compiled
 def normalise(log_weights: NDArray[np.float64]) -> tuple[NDArray[np.float64], float, float]:
     """Turn log weights into weights that sum to one.
 
@@ -31,10 +33,7 @@ def normalise(log_weights: NDArray[np.float64]) -> tuple[NDArray[np.float64], fl
     >>> normalise(np.log([2.0, 2.0]))[2]
     2.0
     """
-    largest = -math.inf
-    for log_weight in log_weights:
-        if largest < log_weight < math.inf:
-            largest = log_weight
+    largest = largest_finite(log_weights)
     weights = np.zeros(log_weights.size)
     if largest == -math.inf:
         return weights, -math.inf, 0.0
@@ -47,3 +46,28 @@ def normalise(log_weights: NDArray[np.float64]) -> tuple[NDArray[np.float64], fl
         squares += weight * weight
     weights *= 1.0 / total
     return weights, largest + math.log(total), total * total / squares
+
+
+@_compiled
+def block_sums(log_weights: NDArray[np.float64], out: NDArray[np.float64]) -> None:
+    """Write one block's largest log weight, and its sums of weights and of squares relative to that, to ``out``."""
+    largest, total, squares = largest_finite(log_weights), 0.0, 0.0
+    for index in range(log_weights.size):
+        weight = vector_exp(log_weights[index] - largest)
+        weight = weight if weight <= 1.0 else 0.0
+        total += weight
+        squares += weight * weight
+    out[0], out[1], out[2] = largest, total, squares
+
+
+@_compiled
+def combine_blocks(sums: NDArray[np.float64]) -> tuple[float, float]:
+    """Return the log total and the ESS from :func:`block_sums` of every block, of shape (blocks, 3)."""
+    largest, total, squares = largest_finite(sums[:, 0]), 0.0, 0.0
+    if largest == -math.inf:
+        return -math.inf, 0.0
+    for block in range(len(sums)):
+        scale = math.exp(sums[block, 0] - largest)
+        total += scale * sums[block, 1]
+        squares += scale * scale * sums[block, 2]
+    return largest + math.log(total), total * total / squares

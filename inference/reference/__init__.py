@@ -1,0 +1,5 @@
+"""What a filter is held to: NUTS on the same model, and calibration on data simulated from it."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

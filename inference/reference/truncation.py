@@ -1,0 +1,94 @@
+"""The same model, knowing only the data up to some step."""
+
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from ..smc.derive.axes import TIME, Axes
+from ..smc.derive.concrete import Concrete
+from ..smc.derive.steps import Term, find_terms
+from ..smc.state_space import StateSpace
+
+
+def up_to(model: pm.Model, space: StateSpace, last: int) -> pm.Model:
+    """Return a copy of ``model``, whose steps are ``space``, with no likelihood after step ``last``.
+
+    The copy ends at that step if the model's shapes follow from its dims and data. If they are written in as
+    numbers it keeps its length, and the later steps are left to their prior, which NUTS finds harder.
+    """
+    shortened, terms, data = _open(model, space)
+    kept = _kept_entries(space, last)
+    for holder, name in data.items():
+        if name in kept:
+            _cut(shortened, holder, space.feeds.by_name[name].axis, kept[name])
+    labels = model.coords[space.time_dim]
+    shortened.set_dim(space.time_dim, last + 1, None if labels is None else labels[: last + 1])
+    if _is_consistent(shortened, space, terms, last):
+        return _close(shortened, {term.name: term.density for term in terms})
+
+    masked, terms, _ = _open(model, space)
+    return _close(masked, {term.name: _until(term, space.steps, last) for term in terms})
+
+
+def _open(model: pm.Model, space: StateSpace) -> tuple[pm.Model, list[Term], dict[Any, str]]:
+    copy = cloudpickle.loads(cloudpickle.dumps(model))  # Model.copy refuses a model with initial values
+    data = {holder: holder.name for holder in copy.data_vars}
+    with pm.Model(model=None):
+        terms = find_terms(copy, Axes(copy, space.time_dim, Concrete()), data)
+    for part in (part for term in terms if term.observation for part in term.observation.parts):
+        for group in copy.observed_RVs, copy.free_RVs, copy.deterministics:
+            group[:] = [variable for variable in group if variable is not part]
+    copy.potentials.clear()
+    return copy, terms, data
+
+
+def _close(model: pm.Model, densities: dict[str, Any]) -> pm.Model:
+    for name, density in densities.items():
+        pm.Potential(f"{name}_so_far", density.sum(), model=model)
+    return model
+
+
+def _kept_entries(space: StateSpace, last: int) -> dict[str, Any]:
+    feeds = space.feeds.by_name
+    return {
+        name: np.arange(last + 1 - feed.first_step)
+        if feed.index is None
+        else np.flatnonzero(feeds[feed.index].values <= last)
+        for name, feed in feeds.items()
+    }
+
+
+def _cut(model: pm.Model, holder: Any, axis: int, kept: Any) -> None:
+    holder.set_value(holder.get_value().take(kept, axis=axis))
+    dim = model.named_vars_to_dims.get(holder.name, (None,) * holder.ndim)[axis]
+    if dim is not None and hasattr(model.dim_lengths[dim], "set_value"):
+        model.set_dim(dim, len(kept), None if model.coords[dim] is None else kept)
+
+
+def _is_consistent(model: pm.Model, space: StateSpace, terms: list[Term], last: int) -> bool:
+    """Whether every path has shrunk, and the terms can still be computed."""
+    shapes = Concrete()
+    try:
+        for variable in model.free_RVs:
+            axis = space.variables[variable.name].time_axis
+            if axis is not None and shapes.shape(variable)[axis] != last + 1:
+                return False
+        ones = Concrete(
+            {variable: np.ones(shapes.shape(variable), variable.dtype) for variable in model.free_RVs}
+        )
+        for variable in (*(term.density for term in terms), *model.deterministics):
+            if not variable.type.is_valid_value(ones.value(variable).astype(variable.dtype)):
+                return False
+    except (ValueError, IndexError, AssertionError):
+        return False
+    return True
+
+
+def _until(term: Term, steps: int, last: int) -> Any:
+    if term.clock is None:
+        return term.density
+    times = np.arange(steps) if term.clock is TIME else Concrete().value(term.clock)
+    return pt.take(term.density, np.flatnonzero(times <= last), axis=term.axis)

@@ -1,0 +1,142 @@
+"""The data that one step takes: checked, and in the arrays that the step's functions expect."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+STEP_NUMBER = "step number"
+"""The name under which a step reads its own number. No keyword can clash with it."""
+
+type StepData = dict[str, Any]
+"""Floats and float arrays by name. Rows come first in arrays that have them."""
+
+
+@dataclass(frozen=True)
+class Feed:
+    """An observed variable, or ``pm.Data`` that varies in time."""
+
+    name: str
+    values: NDArray[np.float64]  # the model's own, with the time or row axis first
+    axis: int  # where the model has that axis
+    whole_numbers: bool
+    index: str | None = None  # the feed that gives each row's step; None if there is one entry for each step
+    first_step: int = 0
+
+
+@dataclass(frozen=True)
+class Feeds:
+    """Everything that a model's steps take."""
+
+    by_name: dict[str, Feed]
+    observed: frozenset[str]
+    aliases: dict[str, str]  # pm.Data that holds an observed variable's values -> that variable
+
+    @cached_property
+    def _rows_by_step(self) -> dict[str, dict[Any, NDArray[np.int64]]]:
+        indexes = [feed for feed in self.by_name.values() if feed.index == feed.name]
+        return {feed.name: pd.Series(feed.values).groupby(feed.values).indices for feed in indexes}
+
+    def rows(self, index: str, step: int) -> NDArray[np.int64]:
+        """Return the positions of one step's rows in the model's own data."""
+        return self._rows_by_step[index].get(step, np.empty(0, dtype=np.int64))
+
+    def own(self, step: int) -> StepData:
+        """Return the model's own data at ``step``."""
+        data: StepData = {STEP_NUMBER: float(step)}
+        for name, feed in self.by_name.items():
+            if feed.index is not None:
+                data[name] = feed.values[self.rows(feed.index, step)]
+            elif step >= feed.first_step:
+                data[name] = feed.values[step - feed.first_step]
+        return data
+
+    def parse(self, given: Mapping[str, Any], step: int) -> StepData:
+        """Check a user's values for one step. An observed variable that is left out is missing."""
+        data: StepData = {STEP_NUMBER: float(step)}
+        for key, value in given.items():
+            feed = self.by_name.get(self.aliases.get(key, key))
+            if feed is None:
+                choices = sorted(name for name, feed in self.by_name.items() if feed.index != name)
+                raise ValueError(f"The model takes no {key!r} at each step. It takes {choices}.")
+            data[feed.name] = self._checked(feed, value)
+        if len(data) <= len(self.by_name) or self._rows_by_step:
+            self._complete(data, step)
+        return data
+
+    def split(self, given: Mapping[str, Any], steps: int) -> list[dict[str, Any]]:
+        """Turn values for several steps, each one value or a sequence of them, into a mapping for each step."""
+        by_step: list[dict[str, Any]] = [{} for _ in range(steps)]
+        for key, value in given.items():
+            feed = self.by_name.get(self.aliases.get(key, key))
+            ragged = isinstance(value, list | tuple) and len(value) > 0
+            depth = 1 + np.ndim(value[0]) if ragged else np.ndim(value)
+            several = feed is not None and depth > feed.values.ndim - (feed.index is None)
+            if several and len(value) != steps:
+                raise ValueError(f"{key!r} has values for {len(value)} steps, not {steps}.")
+            entries = (value if ragged else np.asarray(value)) if several else [value] * steps
+            for data, entry in zip(by_step, entries, strict=True):
+                data[key] = entry
+        return by_step
+
+    def _checked(self, feed: Feed, value: Any) -> Any:
+        name, shape = feed.name, feed.values.shape[1:]
+        if (
+            isinstance(value, float)
+            and not (shape or feed.index or feed.whole_numbers)
+            and math.isfinite(value)
+        ):
+            return value
+        try:
+            array = _floats(value)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name!r} must be numeric: {error}.") from error
+        if feed.index is not None:
+            array = array.reshape(0, *shape) if array.shape == (0,) else array
+            shape = (len(array) if array.ndim else -1, *shape)
+        elif value is None:
+            array = np.full(shape, np.nan)
+        if array.shape != shape:
+            expected = shape if feed.index is None else ("rows", *shape[1:])
+            raise ValueError(f"{name!r} has shape {array.shape}; one step takes shape {expected}.")
+        if np.isinf(array).any():
+            raise ValueError(f"{name!r} has infinite values. Use NaN for a missing observation.")
+        if name not in self.observed and np.isnan(array).any():
+            raise ValueError(f"{name!r} has missing values, which only an observed variable may have.")
+        if feed.whole_numbers and (array % 1 > 0).any():
+            raise ValueError(f"{name!r} must be whole numbers, as it is in the model.")
+        return array
+
+    def _complete(self, data: StepData, step: int) -> None:
+        """Fill in time indexes and missing observations, and insist on the rest."""
+        for index in self._rows_by_step:
+            counts = {
+                name: len(data[name]) for name, f in self.by_name.items() if f.index == index and name in data
+            }
+            if len(set(counts.values())) > 1:
+                raise ValueError(f"These must have the same number of rows: {counts}.")
+            if index in data and (data[index] != step).any():
+                raise ValueError(f"{index!r} must be {step}, the number of this step. It may be left out.")
+            data[index] = np.full(max(counts.values(), default=0), float(step))
+        for name, feed in self.by_name.items():
+            rows = () if feed.index is None else (len(data[feed.index]),)
+            if name in data or step < feed.first_step:
+                continue
+            if name not in self.observed and rows != (0,):
+                raise ValueError(f"The step needs a value for {name!r}, which varies in time.")
+            data[name] = np.full((*rows, *feed.values.shape[1:]), np.nan)
+
+
+def _floats(value: Any) -> NDArray[np.float64]:
+    """Return a copy as floats, with NaN for None, ``pd.NA`` and masked entries."""
+    if np.ma.isMaskedArray(value):
+        return value.astype(float).filled(np.nan)
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufO":
+        raise TypeError(f"got {array.dtype.name}")
+    return (np.where(pd.isna(array), np.nan, array) if array.dtype.kind == "O" else array).astype(float)

@@ -1,0 +1,187 @@
+"""The guided proposal: noise that leans towards the observation.
+
+One Newton search finds where the likelihood meets the predicted cloud of particles, and the log likelihood is
+replaced by its quadratic there. Each particle's transition is linear in its noise, or nearly, so that quadratic
+gives each particle a Gaussian posterior for its noise. The approximations only shape the proposal: the weights
+use the true likelihood and the true density of what was drawn.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .resampling import systematic
+from .stage import Array, Stage
+
+PILOT_PARTICLES = 512
+PRIOR_SHARE = 0.02
+"""This share of the noise comes from its prior, which bounds the weights however poor the quadratic is."""
+
+_STEP_LENGTHS = 2.0 ** np.arange(1, -12, -1)
+_CHUNK_ENTRIES = 2**21
+
+
+@dataclass(frozen=True)
+class Quadratic:
+    """``log likelihood ≈ slope @ u - u @ curvature @ u / 2``, where ``u = whiten @ (signals - mode)``."""
+
+    mode: Array
+    whiten: Array
+    slope: Array
+    curvature: Array
+
+
+def propose(
+    stage: Stage, previous: Array, weights: Array, arguments: Sequence[Any], key: int
+) -> tuple[Array, Array]:
+    """Return the new state, and each particle's log ratio of prior to proposal density."""
+    rng = np.random.default_rng(key % 2**64)
+
+    def mover(origins: Array) -> Callable[..., Array]:
+        seed = int(rng.integers(2**63))  # draws that are not guided stay the same while the noise is varied
+        return lambda noise, among=slice(None): stage.advance(
+            origins[:, among], noise, *arguments, seed=seed
+        )[0]
+
+    with np.errstate(all="ignore"):
+        count = PILOT_PARTICLES + 2 * len(stage.signal_rows)
+        origins = previous[:, systematic(weights, rng.random(count))]
+        quadratic = _expand(stage, mover(origins)(rng.standard_normal((stage.noise_size, count))), arguments)
+        chunk = max(_CHUNK_ENTRIES // (stage.noise_size * max(stage.noise_size, len(stage.signal_rows))), 16)
+        states, ratios = [], []
+        for start in range(0, previous.shape[1], chunk):
+            origins = previous[:, start : start + chunk]
+            move, noise = mover(origins), rng.standard_normal((stage.noise_size, origins.shape[1]))
+            ratios.append(
+                np.zeros(noise.shape[1]) if quadratic is None else _steer(stage, move, quadratic, noise, rng)
+            )
+            states.append(move(noise))
+    return np.concatenate(states, axis=1), np.concatenate(ratios)
+
+
+def _expand(stage: Stage, pilot: Array, arguments: Sequence[Any]) -> Quadratic | None:
+    """Expand the log likelihood about the mode of its product with a Gaussian fitted to ``pilot``."""
+    assert stage.gradient is not None
+    rows, gradient = stage.signal_rows, stage.gradient
+    pilot = pilot[:, (np.abs(pilot[rows]) < 1e150).all(axis=0)]
+    if pilot.shape[1] < 2:
+        return None
+    centre, spread = pilot[rows].mean(axis=1), pilot[rows].std(axis=1)
+    spread[spread == 0] = 1.0
+    standard = (pilot[rows] - centre[:, None]) / spread[:, None]
+    variances, directions = np.linalg.eigh(standard @ standard.T / pilot.shape[1])
+    sd, directions = np.sqrt(variances[variances > 1e-10]), directions[:, variances > 1e-10]
+    if not len(sd):
+        return None
+    # In these coordinates the prediction is standard normal, so the search does not depend on the model's units.
+    basis, whiten = spread[:, None] * directions * sd, (directions / sd).T / spread
+
+    def states(points: Array) -> Array:
+        state = np.repeat(pilot[:, :1], points.shape[1], axis=1)
+        state[rows] = centre[:, None] + basis @ points
+        return state
+
+    def best_of(points: Array) -> tuple[Array, float]:
+        heights = stage.log_likelihood(states(points), arguments) - (points**2).sum(axis=0) / 2
+        heights[~np.isfinite(heights)] = -np.inf
+        return points[:, heights.argmax()], heights.max()
+
+    point, height = best_of(np.zeros((len(sd), 1)))
+    if height == -np.inf:
+        point, height = best_of(whiten @ (pilot[rows] - centre[:, None]))
+    offsets, quadratic = 1e-5 * np.c_[np.zeros(len(sd)), np.eye(len(sd))], None
+    for _ in range(100):
+        slopes = basis.T @ gradient(states(point[:, None] + offsets), *arguments)[0][rows]
+        if not np.isfinite(slopes).all():
+            break
+        bend = (slopes[:, :1] - slopes[:, 1:]) / 1e-5
+        values, vectors = np.linalg.eigh((bend + bend.T) / 2)
+        curvature = (vectors * np.maximum(values, 0)) @ vectors.T
+        quadratic = Quadratic(centre + basis @ point, whiten, slopes[:, 0], curvature)
+        direction = vectors @ (vectors.T @ (slopes[:, 0] - point) / np.maximum(np.abs(1 + values), 1))
+        if direction @ (slopes[:, 0] - point) < 1e-2:
+            break
+        candidate, higher = best_of(point[:, None] + direction[:, None] * _STEP_LENGTHS)
+        if not higher > height:
+            break
+        point, height = candidate, higher
+    return quadratic
+
+
+def _condition(
+    stage: Stage, move: Callable[..., Array], quadratic: Quadratic, noise: Array
+) -> tuple[Array, Array]:
+    """Return each particle's Gaussian for its guided noise: means (particles, size), and roots of precisions."""
+    guided, point = stage.guided_noise, noise.copy()
+    point[guided] = 0.0
+
+    def position(at: Array, among: slice = slice(None)) -> Array:
+        return (quadratic.whiten @ (move(at, among)[stage.signal_rows] - quadratic.mode[:, None])).T
+
+    def jacobian(among: slice) -> Array:
+        base, nudges = position(point[:, among], among), 0.05 * np.eye(stage.noise_size)[guided]
+        columns = [position(point[:, among] + nudge[:, None], among) - base for nudge in nudges]
+        return np.nan_to_num(
+            np.stack(columns, axis=1) / 0.05, posinf=0.0, neginf=0.0
+        )  # (particles, noise, u)
+
+    here = position(point)
+    for _ in range(6):  # once, if the transition is linear in the noise
+        few = jacobian(slice(None, None, max(noise.shape[1] // 8, 1)))
+        slopes = few[:1] if np.allclose(few, few[0], rtol=1e-4) and few[0].any() else jacobian(slice(None))
+        pulled = slopes @ quadratic.curvature
+        precision = pulled @ slopes.mT
+        precision[~(np.abs(precision).max(axis=(1, 2)) < 1e13)] = 0.0
+        root = np.linalg.cholesky(precision + np.eye(len(guided)))
+        at_zero = here - _times(slopes.mT, point[guided].T)
+        force = slopes @ quadratic.slope - _times(pulled, at_zero)
+        mean = _solve(root, _solve(root, force, transposed=False), transposed=True)
+        mean = np.where(np.isfinite(mean), mean, 0.0)
+        point[guided] = mean.T
+        here = position(point)
+        error = here - at_zero - _times(slopes.mT, mean)
+        if not np.median(np.nan_to_num(((error @ quadratic.curvature) * error).sum(axis=1))) > 0.05:
+            break
+    return mean, root
+
+
+def _times(matrices: Array, vectors: Array) -> Array:
+    return vectors @ matrices[0].T if len(matrices) == 1 else np.matvec(matrices, vectors)
+
+
+def _solve(root: Array, vectors: Array, *, transposed: bool) -> Array:
+    """Solve with lower-triangular matrices or their transposes, for all particles at once."""
+    solution, size = vectors.copy(), vectors.shape[1]
+    for i in reversed(range(size)) if transposed else range(size):
+        known = root[:, i + 1 :, i] * solution[:, i + 1 :] if transposed else root[:, i, :i] * solution[:, :i]
+        solution[:, i] = (solution[:, i] - known.sum(axis=1)) / root[:, i, i]
+    return solution
+
+
+def _steer(
+    stage: Stage, move: Callable[..., Array], quadratic: Quadratic, noise: Array, rng: np.random.Generator
+) -> Array:
+    """Replace the guided part of ``noise`` by draws from the proposal, and return their log ratios."""
+    mean, root = _condition(stage, move, quadratic, noise)
+    count, size = mean.shape
+    # Student-t tails cover a skewed posterior. With this many degrees of freedom they cost a few percent.
+    freedom = 12 + 4 * size
+    prior = noise[stage.guided_noise].T
+    stretch = np.sqrt(freedom / rng.chisquare(freedom, (count, 1)))
+    drawn = np.where(
+        rng.random((count, 1)) < PRIOR_SHARE, prior, mean + _solve(root, prior * stretch, transposed=True)
+    )
+    noise[stage.guided_noise] = drawn.T
+
+    distance = (_times(root.mT, drawn - mean) ** 2).sum(axis=1)
+    log_guide = (
+        math.lgamma((freedom + size) / 2) - math.lgamma(freedom / 2) - size / 2 * math.log(freedom * math.pi)
+    )
+    log_guide += np.log(root.diagonal(axis1=1, axis2=2)).sum(axis=1) - (freedom + size) / 2 * np.log1p(
+        distance / freedom
+    )
+    log_prior = -((drawn**2).sum(axis=1) + size * math.log(2 * math.pi)) / 2
+    return -np.logaddexp(math.log(PRIOR_SHARE), math.log1p(-PRIOR_SHARE) + log_guide - log_prior)

@@ -1,0 +1,103 @@
+"""Looking back and ahead from the filter: paths given all the data so far, and forecasts."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .feeds import StepData
+from .rejuvenation import StaticsGivenState
+from .resampling import systematic
+from .stage import Array
+from .state_space import StateSpace
+from .stepper import FilterState
+from .threads import one_blas_thread
+
+CANDIDATES = 128
+"""How many other parents a path weighs against its own at each step back."""
+
+
+def equal_weight(weights: Array, draws: int, rng: np.random.Generator) -> NDArray[np.int64]:
+    """Choose particles in proportion to their weights, in random order."""
+    return rng.permutation(systematic(weights, np.full(draws, rng.random())))
+
+
+def parents(state: FilterState, chosen: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return where the ``chosen`` particles of ``state`` were in the state before."""
+    return chosen if state.ancestors is None else state.ancestors[chosen]
+
+
+def sample_paths(
+    space: StateSpace,
+    history: Sequence[FilterState],
+    draws: int,
+    rng: np.random.Generator,
+    *,
+    backward: bool = True,
+) -> list[Array]:
+    """Draw paths through consecutive states, and return each step's part, of shape (width, draws).
+
+    Following particles' parents gives valid paths that soon all merge. With ``backward``, each path instead
+    redraws its parent at every step from among its own and some others, in proportion to the transition
+    density. That leaves the smoothing posterior unchanged and takes time linear in the particles (Bunch and
+    Godsill, 2013). A step whose transition has no density keeps its own parent.
+    """
+    chosen = equal_weight(history[-1].weights, draws, rng)
+    path = [history[-1].particles[:, chosen]]
+    statics = path[0][: space.stages[0].static_size]
+    for later, earlier in zip(history[:0:-1], history[-2::-1], strict=True):
+        chosen = parents(later, chosen)
+        if backward and space.stage(earlier.steps).transition_density:
+            with one_blas_thread():
+                chosen = _redraw_parents(space, earlier, later, path[-1], chosen, rng)
+        path.append(earlier.particles[:, chosen])
+        path[-1][: len(statics)] = statics
+    return path[::-1]
+
+
+def _redraw_parents(
+    space: StateSpace,
+    earlier: FilterState,
+    later: FilterState,
+    children: Array,
+    own: NDArray[np.int64],
+    rng: np.random.Generator,
+) -> NDArray[np.int64]:
+    stage, weights = space.stage(earlier.steps), earlier.weights
+    assert stage.transition_density is not None
+    others = equal_weight(weights, CANDIDATES * len(own), rng).reshape(CANDIDATES, -1)
+    candidates = np.vstack([own, others])  # (candidate, path)
+    repeated = np.tile(children, len(candidates))
+    origins = earlier.particles.take(candidates.ravel(), axis=1)
+    (scores,) = stage.transition_density(origins, repeated, *stage.arguments(later.recent))
+    if size := stage.static_size:
+        # A path keeps its static parameters, so a parent must be likely given them (Yang, Stroud and Huerta, 2018).
+        fitted = StaticsGivenState.fit(space.stage(earlier.steps - 1), earlier.particles, weights)
+        gaps = np.linalg.inv(fitted.axes) @ (repeated[:size] - fitted.means.take(candidates.ravel(), axis=1))
+        scores = scores - (gaps**2).sum(axis=0) / 2
+    scores = np.where(np.isfinite(scores), scores, -np.inf).reshape(candidates.shape)
+    return candidates[(scores + rng.gumbel(size=scores.shape)).argmax(axis=0), np.arange(len(own))]
+
+
+def forecast(
+    space: StateSpace, state: FilterState, future: Sequence[StepData], draws: int, rng: np.random.Generator
+) -> dict[str, Array]:
+    """Simulate the steps whose data is ``future``. Return the variables in the model's axes, and then draws."""
+    particles, recent = state.particles[:, equal_weight(state.weights, draws, rng)], state.recent
+    names = [name for name in space.reported if space.variables[name].time_axis is not None]
+    results: dict[str, list[Array]] = {name: [] for name in (*names, *space.stages[-1].predictions)}
+    for now, data in enumerate(future, start=state.steps):
+        stage, recent = space.stage(now), (*recent[-space.data_memory :], data)
+        arguments = stage.arguments(recent)
+        noise = rng.standard_normal((stage.noise_size, draws))
+        (particles,) = stage.advance(particles, noise, *arguments, seed=int(rng.integers(2**63)))
+        for name in names:
+            value = space.report(name, now, particles, recent)
+            results[name].append(np.expand_dims(value, space.variables[name].time_axis or 0))
+        for name in [n for n in results if n not in names]:
+            try:
+                results[name] += stage.predictions[name](particles, *arguments, seed=int(rng.integers(2**63)))
+            except NotImplementedError:  # a CustomDist with a density but no way to draw
+                del results[name]
+    axes = {name: space.variables[name].time_axis for name in results}
+    return {name: np.concatenate(parts, axis=axes[name]) for name, parts in results.items()}

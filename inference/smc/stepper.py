@@ -1,0 +1,190 @@
+"""One step of the particle filter: resample if need be, move, and weight."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import guide
+from .counter_rng import derive_key, fill_uniform, normal_noise
+from .errors import ImpossibleObservationError
+from .feeds import StepData
+from .rejuvenation import StaticsGivenState, rejuvenate
+from .resampling import SCHEMES
+from .stage import Array, Stage
+from .state_space import StateSpace
+from .threads import one_blas_thread
+from .weights import normalise
+
+PROPOSALS = ("auto", "bootstrap", "guided")
+
+GUIDE_BELOW = 0.15
+"""``proposal="auto"`` guides a step where the bootstrap would keep less than this share of the ESS."""
+
+# Each use of random numbers within a step has its own stream.
+_MOVE, _RESAMPLE, _REJUVENATE, _GUIDE, EXPORT, _STREAMS = range(6)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What stays the same from step to step; see :class:`driftbayes.ParticleFilter`."""
+
+    particles: int
+    proposal: str
+    resampling: str
+    ess_threshold: float
+    seed: int
+
+    def replicate(self, number: int) -> "Settings":
+        """Return the settings of an independent filter. Number 0 is this one."""
+        return replace(self, seed=int(derive_key(self.seed, -number - 1))) if number else self
+
+    def is_collapse(self, ess: float) -> bool:
+        """Whether ``ess`` is below 10 or 0.1% of the particles, and also below a tenth of them."""
+        return ess < min(max(10, self.particles / 1000), self.particles / 10)
+
+    def key(self, step: int, stream: int) -> int:
+        return derive_key(self.seed, step * _STREAMS + stream)  # type: ignore[return-value]
+
+
+class StepInfo(NamedTuple):
+    """What happened in one step.
+
+    Attributes
+    ----------
+    ess : float
+        The effective sample size of the new weights.
+    log_evidence_increment : float
+        The log density of this step's observations, given those before.
+    resampled : bool
+        Whether the step began by resampling.
+    guided : bool
+        Whether it used the guided proposal.
+    """
+
+    ess: float
+    log_evidence_increment: float
+    resampled: bool
+    guided: bool
+
+
+class FilterState(NamedTuple):
+    """The filter between two steps. Its arrays are never changed."""
+
+    steps: int  # taken so far
+    particles: Array  # (width, particles)
+    log_weights: Array  # (particles,) not normalised
+    log_total: float
+    ess: float
+    log_evidence: float
+    ancestors: NDArray[np.int64] | None  # in the state before; None if the step did not resample
+    recent: tuple[StepData, ...]  # the latest steps' data
+    needs_guide: bool
+
+    @property
+    def weights(self) -> Array:
+        return normalise(self.log_weights)[0]
+
+
+def initial_state(settings: Settings) -> FilterState:
+    """Return the filter before any data."""
+    count = settings.particles
+    return FilterState(
+        0, np.empty((0, count)), np.zeros(count), math.log(count), float(count), 0.0, None, (), False
+    )
+
+
+def step(
+    space: StateSpace, settings: Settings, state: FilterState, data: StepData, threads: int = 1
+) -> tuple[FilterState, StepInfo]:
+    """Absorb one step's data. The result does not depend on ``threads``.
+
+    Raises
+    ------
+    ImpossibleObservationError
+    """
+    now, stage = state.steps, space.stage(state.steps)
+    recent = (*state.recent[-space.data_memory :], data)
+    arguments = stage.arguments(recent)
+    previous, log_weights, log_total, ess = state.particles, state.log_weights, state.log_total, state.ess
+    ancestors = None
+    if now and (ess < settings.ess_threshold * settings.particles or settings.ess_threshold == 1):
+        previous, ancestors = _resample(space.stage(now - 1), settings, state)
+        log_weights, log_total, ess = np.zeros(len(ancestors)), math.log(len(ancestors)), len(ancestors)
+
+    guided = (state.needs_guide or settings.proposal == "guided") and stage.gradient is not None
+    needs_guide = False
+    if not guided:
+        key = settings.key(now, _MOVE)
+        if stage is space.stages[-1] and stage.fused:
+            moved = stage.fused(previous, log_weights, log_total, arguments, key, threads)
+        else:
+            noise = normal_noise(key, stage.noise_size, settings.particles)
+            with one_blas_thread():
+                (particles,) = stage.advance(previous, noise, *arguments, seed=key)
+                moved = _weigh(particles, log_weights - log_total, stage.log_likelihood(particles, arguments))
+        # With few particles the ESS cannot fall far, so an ESS of about one is poor too.
+        poor = moved[3] < max(GUIDE_BELOW * ess, 1.5)
+        guided = poor and settings.proposal == "auto" and stage.gradient is not None
+    if guided:
+        weights = normalise(log_weights)[0]
+        with one_blas_thread():
+            particles, log_ratio = guide.propose(
+                stage, previous, weights, arguments, settings.key(now, _GUIDE)
+            )
+            moved = _weigh(
+                particles, log_weights - log_total + log_ratio, stage.log_likelihood(particles, arguments)
+            )
+        # Stay guided, unless the bootstrap would have done well or only the prior's vagueness was the trouble.
+        needs_guide = now > 0 and _bootstrap_ess(moved[1], moved[2], log_ratio) < GUIDE_BELOW * ess
+
+    particles, log_weights, increment, ess = moved
+    if increment == -math.inf:
+        raise ImpossibleObservationError(_impossible(space, data, now))
+    evidence = state.log_evidence + increment
+    new = FilterState(
+        now + 1, particles, log_weights, increment, ess, evidence, ancestors, recent, needs_guide
+    )
+    return new, StepInfo(ess, increment, ancestors is not None, guided)
+
+
+def _resample(stage: Stage, settings: Settings, state: FilterState) -> tuple[Array, NDArray[np.int64]]:
+    weights, uniforms = state.weights, np.empty(settings.particles)
+    needed = 1 if settings.resampling == "systematic" else settings.particles
+    fill_uniform(settings.key(state.steps, _RESAMPLE), uniforms[:needed])
+    ancestors = SCHEMES[settings.resampling](weights, uniforms)
+    particles = state.particles.take(ancestors, axis=1)
+    if size := stage.static_size:
+        noise = normal_noise(settings.key(state.steps, _REJUVENATE), size, settings.particles)
+        with one_blas_thread():
+            fitted = StaticsGivenState.fit(stage, state.particles, weights)
+            particles[:size] = rejuvenate(
+                particles[:size], fitted.means[:, ancestors], fitted.axes, state.ess, noise
+            )
+    return particles, ancestors
+
+
+def _weigh(particles: Array, log_weights: Array, log_likelihood: Array) -> tuple[Array, Array, float, float]:
+    with np.errstate(invalid="ignore"):
+        log_weights = log_weights + log_likelihood
+    return np.array(particles, order="C"), log_weights, *normalise(log_weights)[1:]
+
+
+def _bootstrap_ess(log_weights: Array, log_total: float, log_ratio: Array) -> float:
+    """Estimate, from a guided step's own draws, the ESS that draws from the prior would have had."""
+    with np.errstate(invalid="ignore"):
+        return math.exp(min(2 * log_total - normalise(2 * log_weights - log_ratio)[1], 700.0))
+
+
+def _impossible(space: StateSpace, data: StepData, now: int) -> str:
+    names = sorted(space.feeds.observed & data.keys())
+    message = f"No particle can explain the values of {names} at step {now}. The filter has not moved. "
+    for name in names:
+        if np.ndim(data[name]) and np.isnan(data[name]).any():
+            return (
+                message
+                + f"If {name!r} is multivariate, its density may need a row to be all present or all NaN."
+            )
+    return message + "Check the values and the likelihood's support, or pass NaN to skip them."
