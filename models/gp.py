@@ -79,7 +79,7 @@ def softmax_gp(
         "row": rows,
         "ordered_row": rows[order],
         "class": classes,
-        "feature": used if names is None else [names[column] for column in used],
+        "feature": used if names is None else [names[column] for column in used.tolist()],
         "parameter": list(form.parameters),
     }
 

@@ -97,7 +97,7 @@ def gp(
     labels, held_out = queries.labels, f"the labelled rows of {predict.name}" if predict else ""
     if predict is None or all(value is None for value in labels):
         labels, probabilities = (
-            _cross_validate(classifier, training, seed) if report else ([], probabilities[:0])
+            _cross_validate(classifier, training, seed) if report else (labels[:0], probabilities[:0])
         )
         held_out = f"the training rows, by {_FOLDS}-fold cross-validation"
     if scores := _scores(labels, probabilities, classifier.classes_.tolist()):

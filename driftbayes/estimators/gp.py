@@ -75,7 +75,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
     n_inducing : int, optional
         The number of inducing points. By default none up to 2,500 rows, and up to 512 beyond.
     nuts_options : dict, optional
-        Passed to :func:`driftbayes.sample_reference`, such as ``{"draws": 2000}``.
+        Passed to :func:`driftbayes.sample_reference`, such as ``{"draws": 4000}``.
     random_state : int, RandomState or Generator, optional
 
     Attributes
@@ -309,12 +309,10 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
 
     def _refit_by_nuts(self) -> _Fit:
         fit, model, seed = self._fit, self.to_pymc(), resolve_seed(self.random_state)
-        free = {variable.name for variable in model.free_RVs}
-        start = {
-            name: value for name, value in gp.starting_point(fit.hyperparameters).items() if name in free
-        }
-        options = {"random_seed": seed, "initvals": start} | (self.nuts_options or {})
-        trace = driftbayes.sample_reference(model, **options)
+        gp.start_at(model, fit.hyperparameters)
+        # The step size adapts quickly, but relevance mixes slowly: one effective draw in about fifteen.
+        options = {"tune": 500, "draws": 2000, "target_accept": 0.95, "random_seed": seed}
+        trace = driftbayes.sample_reference(model, **options | (self.nuts_options or {}))
         return replace(
             fit,
             posterior=gp.from_nuts(trace, fit.hyperparameters, fit.X, np.random.default_rng(seed)),

@@ -170,8 +170,8 @@ def plot_probability_surface(
     ax.pcolormesh(across, up, np.clip(image, 0, 1), rasterized=True)
     codes, _ = encode_labels(y, len(matrix), classes)
     for code, (name, colour) in enumerate(zip(classes, colours, strict=True)):
-        rows = matrix[codes == code][:, pair]
-        ax.scatter(*rows.T, s=16, color=colour, edgecolors="black", linewidths=0.4, label=literal(name))
+        left, right = matrix[codes == code][:, pair].T
+        ax.scatter(left, right, s=16, color=colour, edgecolors="black", linewidths=0.4, label=literal(name))
     ax.legend(fontsize="small", ncols=1 + len(classes) // 8, loc="upper right")
     ax.set(xlabel=literal(names[pair[0]]), ylabel=literal(names[pair[1]]))
     return ax

@@ -8,7 +8,7 @@ from .inducing import InducingLaplace as InducingLaplace
 from .laplace import ExactLaplace as ExactLaplace
 from .missing import impute as impute
 from .nuts import from_nuts as from_nuts
-from .nuts import starting_point as starting_point
+from .nuts import start_at as start_at
 from .posterior import Posterior as Posterior
 from .relevance import learn_hyperparameters as learn_hyperparameters
 from .sampling import sample_weights as sample_weights

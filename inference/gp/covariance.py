@@ -63,7 +63,8 @@ class Covariance:
     def __init__(self, form: kernels.KernelForm) -> None:
         self._unknowns = [pt.dscalar("amplitude"), pt.dvector("relevance"), pt.dvector("parameters")]
         self._columns, self._left, self._right = pt.lvector("columns"), pt.dmatrix("X"), pt.dmatrix("Xs")
-        self._kernel = form.covariance(*self._unknowns, self._columns)
+        amplitude, relevance, parameters = self._unknowns
+        self._kernel = form.covariance(amplitude, relevance, parameters, self._columns)
         self._functions: dict[tuple[str, bool], Callable[..., Any]] = {}
 
     @classmethod

@@ -1,6 +1,7 @@
 """Between the PyMC model and the fast fit: where NUTS starts, and how its draws predict."""
 
 import numpy as np
+import pymc as pm
 import xarray as xr
 
 from driftbayes.models import kernels
@@ -10,14 +11,11 @@ from .posterior import Posterior
 from .softmax import Array
 
 
-def starting_point(at: Hyperparameters) -> dict[str, Array | float]:
-    """Return the hyperparameters under their names in :func:`driftbayes.models.softmax_gp`."""
-    return {
-        "amplitude": at.amplitude,
-        "typical_relevance": at.typical_relevance,
-        "relevance": np.maximum(at.relevance, 1e-6 * at.typical_relevance),
-        "parameters": at.parameters,
-    }
+def start_at(model: pm.Model, at: Hyperparameters) -> None:
+    """Make samplers of a :func:`driftbayes.models.softmax_gp` model start from these hyperparameters."""
+    for variable in model.free_RVs:
+        if hasattr(at, variable.name):
+            model.set_initval(variable, np.maximum(getattr(at, variable.name), 1e-12))
 
 
 def from_nuts(trace: xr.DataTree, given: Hyperparameters, X: Array, rng: np.random.Generator) -> Posterior:

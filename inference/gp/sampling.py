@@ -76,7 +76,7 @@ def sample_weights(
         momentum = rng.standard_normal(weights.shape, dtype=np.float32)
         before = density - half_square(momentum)
         # Each chain varies its step, so that none resonates or stays stuck where the curvature is high.
-        step = (step_size * rng.uniform(0.4, 1.3, start.shape[2])).astype(np.float32)
+        step = step_size * (0.4 + 0.9 * rng.random(start.shape[2], dtype=np.float32))
         moved, moved_pull = weights, pull
         for _ in range(min(int(np.ceil(2.5 / step_size)), _MOST_STEPS)):
             momentum += 0.5 * step * moved_pull

@@ -17,7 +17,7 @@ _PAIR_BUDGET = 2e10
 """Multiplications that the scan of all pairs may take. Past it, only promising features are paired."""
 
 
-def normal_scores(X: Array) -> NDArray[np.float32]:
+def normal_scores(X: Array) -> Array:
     """Standardise columns and trim their tails, so that no single row decides a test."""
     scores = X - X.mean(axis=0)
     for _ in range(2):
@@ -27,7 +27,7 @@ def normal_scores(X: Array) -> NDArray[np.float32]:
     return scores.astype(np.float32)
 
 
-def differing_means(scores: NDArray[np.float32], one_hot: Array, most: int) -> NDArray[np.int64]:
+def differing_means(scores: Array, one_hot: Array, most: int) -> NDArray[np.int64]:
     """Return up to ``most`` features that pass an analysis of variance at a family-wise level of 1%.
 
     If more pass, the classes take turns to choose, so that one easy class does not use up every place.
@@ -45,7 +45,7 @@ def differing_means(scores: NDArray[np.float32], one_hot: Array, most: int) -> N
     return passed[np.argsort(turn, kind="stable")[:most]]
 
 
-def false_alarms(scores: NDArray[np.float32], residuals: Array, kept_positions: Array) -> Array:
+def false_alarms(scores: Array, residuals: Array, kept_positions: Array) -> Array:
     """Return, for each feature, how many irrelevant features would be expected to look as promising.
 
     Parameters
@@ -74,25 +74,25 @@ def false_alarms(scores: NDArray[np.float32], residuals: Array, kept_positions: 
     return alarms
 
 
-def joint_signal(scores: NDArray[np.float32], residuals: Array) -> float:
+def joint_signal(scores: Array, residuals: Array) -> float:
     """Return a z-score for many weak linear effects, none of which shows on its own."""
     terms = (scores @ scores.T) * (residuals @ residuals.T)
     np.fill_diagonal(terms, 0)
     return float(terms.sum() / np.sqrt(2 * np.square(terms).sum() + 1e-300))
 
 
-def _whiten(residuals: Array) -> NDArray[np.float32]:
+def _whiten(residuals: Array) -> Array:
     directions, sizes, _ = np.linalg.svd(residuals - residuals.mean(axis=0), full_matrices=False)
     return directions[:, sizes > 1e-6 * sizes[0]].astype(np.float32)
 
 
-def _alone(terms: NDArray[np.float32], whitened: NDArray[np.float32]) -> Array:
+def _alone(terms: Array, whitened: Array) -> Array:
     variance = np.square(whitened).mean(axis=1) @ np.square(terms)
     statistic = np.square(whitened.T @ terms).sum(axis=0) / (variance + 1e-20)
     return special.chdtrc(whitened.shape[1], statistic.astype(np.float64))
 
 
-def _in_pairs(scores: NDArray[np.float32], whitened: NDArray[np.float32]) -> Array:
+def _in_pairs(scores: Array, whitened: Array) -> Array:
     """Return the smallest p-value among the products of each feature with every other."""
     n_features = scores.shape[1]
     squares, weights = np.square(scores), np.square(whitened).mean(axis=1, keepdims=True)
@@ -103,7 +103,7 @@ def _in_pairs(scores: NDArray[np.float32], whitened: NDArray[np.float32]) -> Arr
     return special.chdtrc(whitened.shape[1], best)
 
 
-def _with_kept(scores: NDArray[np.float32], whitened: NDArray[np.float32], positions: Array) -> Array:
+def _with_kept(scores: Array, whitened: Array, positions: Array) -> Array:
     """Test for a slope that varies smoothly with the kept features: a quadratic form, by two moments."""
     distances = pdist(positions, "sqeuclidean")
     nearness = squareform(np.exp(-2 * distances / (distances.mean() + 1e-300)).astype(np.float32))

@@ -5,11 +5,13 @@ Hessian of the log likelihood is ``W = diag(p) - p p'``.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-type Array = NDArray[np.float64]
+type Array = NDArray[Any]
+"""Of floats: double precision, except in the sampler and the screening tests."""
 type Operator = Callable[[Array], Array]
 
 
