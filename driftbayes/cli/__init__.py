@@ -1,5 +1,7 @@
 """The ``driftbayes`` command. Each subcommand is one function in the module of its name."""
 
+import atexit
+import gc
 from typing import Annotated
 
 import typer
@@ -11,6 +13,7 @@ from .console import plain_errors
 from .demo import demo
 from .evaluate import evaluate
 from .gp import gp
+from .validate import validate
 
 app = typer.Typer(
     name="driftbayes",
@@ -19,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (demo, classify, evaluate, gp):
+for _command in (demo, classify, evaluate, gp, validate):
     app.command()(plain_errors(_command))
 
 
@@ -40,4 +43,8 @@ def _options(
 
 def main() -> None:
     """Run the command line."""
+    # Imports and table rows are many small objects with no cycles. Searching them for garbage, as they are
+    # made and again at exit, is a good part of a short run.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     app(prog_name="driftbayes")

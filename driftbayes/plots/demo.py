@@ -13,7 +13,7 @@ from scipy.stats import norm
 
 from driftbayes.simulate import SimulatedStream
 
-_Z = norm.ppf(0.945)  # for an 89% interval, as in ArviZ
+_Z = norm.ppf(0.95)
 _SNAPSHOTS = 4
 _SMOOTHING = 5
 
@@ -36,16 +36,13 @@ def plot_demo(stream: SimulatedStream, filtered: xr.Dataset, errors: pd.DataFram
     for ax, step in zip(top.subplots(1, _SNAPSHOTS, sharex=True, sharey=True), steps, strict=True):
         _draw_step(ax, stream, filtered, step)
     keys = [Line2D([], [], color="0.2"), Line2D([], [], color="0.2", linestyle="--", linewidth=1)]
-    top.legend(
-        keys, ["tracked (ellipses at 2 sd)", "truth"], loc="outside upper right", ncols=2, frameon=False
-    )
-    top.suptitle("Only step 0 has labels", x=0.04, horizontalalignment="left", fontweight="bold")
+    top.legend(keys, ["tracked, at 2 sd", "truth"], loc="outside upper center", ncols=2, frameon=False)
 
     means, variances, error = bottom.subplots(1, 3)
     _draw_track(means, stream.truth, filtered, "mean", lambda values: values)
     _draw_track(variances, stream.truth, filtered, "log_variance", np.exp)
-    means.set_title("Mean of feature 1, 89% interval")
-    variances.set_title("Variance of feature 1, 89% interval")
+    means.set_title("Mean of feature 1, 90% interval")
+    variances.set_title("Variance of feature 1, 90% interval")
     smooth = 100 * errors.rolling(_SMOOTHING, center=True, min_periods=1).mean()
     styles: list[dict[str, Any]] = [
         {"color": "C2", "linewidth": 2.2},
@@ -79,7 +76,7 @@ def _draw_step(ax: Axes, stream: SimulatedStream, filtered: xr.Dataset, step: in
                 4 * np.exp(source["log_variance"][step, index].to_numpy() / 2),
             )
             ax.add_patch(Ellipse(tuple(centre.to_numpy()), width, height, fill=False, **style))
-    ax.set(title=f"Step {step}", aspect="equal")
+    ax.set(title=f"Step {step}: {'no labels' if step else 'labelled'}", aspect="equal")
 
 
 def _draw_track(ax: Axes, truth: xr.Dataset, filtered: xr.Dataset, name: str, transform: Any) -> None:

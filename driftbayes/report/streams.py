@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from driftbayes import plots
 from driftbayes.operations.state import ONLY_STREAM
 from driftbayes.operations.tracker import Tracker
+from driftbayes.plots.text import literal
 
 from .page import Picture, Section, write_page
 
 _STREAMS_IN_FULL = 5
 _ROWS_TO_LABEL = 10
 _FEATURES_SHOWN = 6
+_COLOURS = 10  # past Matplotlib's cycle, a legend would mislead
 
 
 def write_stream_report(
@@ -83,11 +86,17 @@ def _describe(tracker: Tracker) -> list[Section]:
     sections = [
         _health(classifier.health_),
         Section(
-            "Class shares and confidence",
-            "Confidence is the mean probability of the predicted classes. It is the classifier's opinion: "
-            "only labels can show that it is right.",
-            Picture.of(lambda: plots.plot_health(classifier), "Class shares and confidence at each step"),
+            "Class shares",
+            "The expected share of each step's rows that belong to each class. Time counts from the first "
+            "step, in units of the usual gap between steps.",
+            Picture.of(lambda: _plot_shares(share), "The share of each class at each step"),
             pd.DataFrame(shares),
+        ),
+        Section(
+            "Confidence",
+            "The mean probability of the predicted classes, beside the other signs of health. It is the "
+            "classifier's own opinion: only labels can show that it is right.",
+            Picture.of(lambda: plots.plot_health(classifier), "Confidence and health at each step"),
         ),
     ]
     if "mean" in filtered:
@@ -99,6 +108,18 @@ def _describe(tracker: Tracker) -> list[Section]:
             )
         )
     return [*sections, _worth_labelling(tracker)]
+
+
+def _plot_shares(share: pd.DataFrame) -> Figure:
+    figure = Figure(figsize=(10, 2.4), layout="constrained")
+    ax = figure.subplots()
+    for label in share:
+        ax.plot(share[label], marker="." if len(share) < 40 else "", linewidth=1.2, label=literal(label))
+    ax.set(xlabel="time", ylabel="share", ylim=(-0.03, 1.03))
+    ax.yaxis.set_major_formatter("{x:.0%}")
+    if share.shape[1] <= _COLOURS:
+        figure.legend(loc="outside right upper", title="class", frameon=False, ncols=1 + share.shape[1] // 8)
+    return figure
 
 
 def _health(health: pd.DataFrame) -> Section:

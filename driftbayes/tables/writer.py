@@ -95,7 +95,7 @@ def read_back(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
     else:
         batches = pyarrow.csv.open_csv(
             path,
-            parse_options=pyarrow.csv.ParseOptions(_delimiter(path), newlines_in_values=True),
+            parse_options=pyarrow.csv.ParseOptions(delimiter=_delimiter(path), newlines_in_values=True),
             convert_options=pyarrow.csv.ConvertOptions(column_types=schema),
         )
     for batch in batches:

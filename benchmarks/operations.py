@@ -1,0 +1,141 @@
+"""Measure the command line as an operator meets it: start-up, large files, kills, and many streams.
+
+Usage: python benchmarks/operations.py {startup,accuracy} DATA_FOLDER
+       python benchmarks/operations.py {large,kills,streams}
+
+DATA_FOLDER holds streams/Keystroke.csv.gz and streams/UG_2C_2D.csv.gz. Every figure is for a whole process,
+from its start to its exit, with Numba's cache already filled. Linux only, for the measure of peak memory.
+"""
+
+import argparse
+import filecmp
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+COMMAND = [str(Path(sys.executable).with_name("driftbayes"))]
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+
+
+def measure(*arguments):
+    """Return the seconds and the peak resident megabytes of one run."""
+    began = time.perf_counter()
+    process = subprocess.Popen([*COMMAND, *map(str, arguments)], **QUIET)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
+    return time.perf_counter() - began, usage.ru_maxrss / 1024
+
+
+def write_streams(path, *, steps, rows, streams=1, features=2):
+    """Write two classes that circle slowly, labelled at step 0, a step at a time to save memory."""
+    rng, writer = np.random.default_rng(0), None
+    for step in range(steps):
+        label = rng.integers(2, size=rows * streams)
+        angle = 0.02 * step + np.pi * label
+        X = rng.normal(size=(features, len(label)))
+        X[:2] += 3 * np.array([np.cos(angle), np.sin(angle)])
+        columns = {f"x{index + 1}": values for index, values in enumerate(X.round(5))}
+        columns["label"] = pa.array(label, mask=np.full(len(label), step > 0))
+        if streams > 1:
+            columns["unit"] = np.repeat(np.arange(streams), rows)
+        table = pa.table(columns)
+        writer = writer or pyarrow.csv.CSVWriter(path, table.schema)
+        writer.write_table(table)
+    writer.close()
+
+
+def startup(data):
+    keystroke = ["classify", data / "streams/Keystroke.csv.gz", "--batch-size", 200, "--out", "out.csv"]
+    for name, arguments in [("--help", ["--help"]), ("classify Keystroke", keystroke)]:
+        seconds = [measure(*arguments)[0] for _ in range(6)][1:]
+        print(f"{name}: median {statistics.median(seconds):.2f} s, slowest of 5 {max(seconds):.2f} s")
+
+
+def accuracy(data):
+    for name, rows in [("Keystroke", 200), ("UG_2C_2D", 1000)]:
+        for method in ("drift", "kalman-particle"):
+            print(name, method, flush=True)
+            options = ["--batch-size", str(rows), "--method", method]
+            line = [*COMMAND, "evaluate", data / f"streams/{name}.csv.gz", *options]
+            subprocess.run(line, check=True, stderr=subprocess.DEVNULL)
+
+
+def large(_):
+    for steps in (2, 1_000, 10_000):  # the first fills the cache
+        write_streams("in.csv", steps=steps, rows=1000)
+        seconds, megabytes = measure("classify", "in.csv", "--batch-size", 1000, "--out", "out.csv")
+        with open("out.csv") as lines:
+            print(f"{sum(1 for _ in lines) - 1:,} rows: {seconds:.1f} s, peak {megabytes:.0f} MB", flush=True)
+
+
+def kills(_, wanted=50):
+    """Kill a fresh run at a moment uniform over its work, run it again, and compare with an unbroken run."""
+    write_streams("in.csv", steps=150, rows=500)
+    arguments = ["classify", "in.csv", "--batch-size", "500", "--state", "run/state", "--out", "run/out.csv"]
+    measure(*arguments[:4], "--out", "expected.csv")
+
+    def start():
+        """Start afresh, and wait out the imports, during which a kill would test nothing."""
+        Path("run").mkdir(exist_ok=True)
+        for path in Path("run").iterdir():
+            path.unlink()
+        process = subprocess.Popen([*COMMAND, *arguments], **QUIET)
+        while not Path("run/state.journal").exists() or not Path("run/state.journal").stat().st_size:
+            time.sleep(0.001)
+        return process
+
+    process, began = start(), time.perf_counter()
+    while Path("run/state.journal").exists():
+        time.sleep(0.001)
+    working = time.perf_counter() - began
+    process.wait()
+
+    rng, killed, identical, delivered = np.random.default_rng(0), 0, 0, 0
+    while killed < wanted:
+        process = start()
+        time.sleep(rng.uniform(0, working))
+        process.kill()
+        if process.wait() == 0:
+            continue
+        killed += 1
+        if Path("run/out.csv").exists():
+            delivered += 1
+            assert filecmp.cmp("run/out.csv", "expected.csv", shallow=False), "a partial output was visible"
+        measure(*arguments)
+        identical += filecmp.cmp("run/out.csv", "expected.csv", shallow=False)
+    print(f"{identical} of {killed} killed runs ended identical; {delivered} were killed after delivery")
+
+
+def streams(_):
+    write_streams("in.csv", steps=30, rows=100, streams=500, features=4)
+    write_streams("warm.csv", steps=2, rows=100, streams=2, features=4)
+    options = ["--batch-size", 100, "--stream-id", "unit"]
+    measure("classify", "warm.csv", *options, "--workers", 1)
+    one, two = (
+        measure("classify", "in.csv", *options, "--workers", n, "--out", f"{n}.csv")[0] for n in (1, 2)
+    )
+    same = filecmp.cmp("1.csv", "2.csv", shallow=False)
+    print(f"one worker {one:.1f} s, two {two:.1f} s: {one / two:.2f} times as fast; identical output: {same}")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (startup, accuracy, large, kills, streams)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("data", nargs="?", type=lambda name: Path(name).resolve())
+    given = parser.parse_args()
+    if given.part in ("startup", "accuracy") and given.data is None:
+        parser.error(f"{given.part} needs the data folder")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        parts[given.part](given.data)

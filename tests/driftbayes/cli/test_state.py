@@ -1,0 +1,226 @@
+"""``classify --state``: whatever happens, the output ends as that of one unbroken run."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+
+import filelock
+import numpy as np
+import pandas as pd
+import pytest
+
+import driftbayes as db
+from driftbayes.operations import state
+from driftbayes.tables import cells
+
+KEEP = "--state state --out out.csv"
+BY_TIME, BY_ROWS = "--time time", "--batch-size 40 --ignore time"
+
+
+@pytest.fixture(autouse=True)
+def often(monkeypatch):
+    """Read in small chunks and save after every step, so that a small file meets what a large one does."""
+    monkeypatch.setattr(cells, "_BLOCK_BYTES", 4096)
+    monkeypatch.setattr(state, "_WORK_PER_SAVE", 0)
+
+
+def files():
+    return {path.name: path.read_bytes() for path in Path().iterdir() if path.stem in ("state", "out")}
+
+
+@pytest.mark.parametrize(
+    ("steps", "parts"),
+    [
+        (BY_TIME, [(0, 200), (200, 480)]),
+        (BY_ROWS, [(0, 200), (200, 480)]),
+        (BY_ROWS, [(0, 200), (0, 200), (200, 480), (0, 200), (200, 480)]),  # files fed twice
+        (BY_ROWS, [(0, 120), (0, 320), (0, 480)]),  # a file that grows
+        (BY_TIME, [(0, 240), (120, 360), (240, 480), (0, 480)]),  # exports that overlap
+        (BY_TIME, [(0, 240), (0, 0), (240, 480)]),  # a night with no rows
+    ],
+)
+def test_parts_give_the_output_of_the_whole(run, stream, steps, parts):
+    expected = run(f"classify in.csv {steps}").stdout
+    for start, end in parts:
+        # Later files need no label column, nor the same order of columns or the same format.
+        part = stream[start:end] if start == 0 else stream[start:end][["x2", "time", "x1"]]
+        name = "part.csv" if start == 0 else "part.parquet"
+        (part.to_csv if start == 0 else part.to_parquet)(name, index=False)
+        run(f"classify {name} {steps} {KEEP}")
+    assert Path("out.csv").read_text() == expected
+    assert db.load("state").step_ == 11
+
+
+@pytest.mark.parametrize("steps", [BY_TIME, BY_ROWS])
+def test_a_file_that_grows_within_a_step_gives_each_row_one_line(run, stream, steps):
+    for end in (100, 110, 110, 480, 480):
+        stream[:end].assign(id=range(end)).to_csv("in.csv", index=False)
+        run(f"classify in.csv {steps} --id id {KEEP}")
+    lines = pd.read_csv("out.csv")
+    assert lines["id"].tolist() == lines["row"].tolist() == list(range(480))
+    assert db.load("state").health_["rows"].sum() == 480
+
+
+def test_equal_batches_within_a_file_are_not_taken_for_repeats(run, stream):
+    pd.concat([stream[:40]] * 4).to_csv("in.csv", index=False)
+    run(f"classify in.csv {BY_ROWS} {KEEP}")
+    assert len(pd.read_csv("out.csv")) == 160
+
+
+@pytest.mark.parametrize("name", ["out.csv.gz", "out.tsv", "out.parquet", "out.xlsx"])
+def test_earlier_output_is_kept_and_widened_for_a_new_class(run, stream, name):
+    stream.loc[400:404, ["x1", "label"]] = 30.0, "=c"
+    stream[:200].to_csv("first.csv", index=False)
+    stream.to_csv("in.csv", index=False)
+    for line in (
+        f"in.csv --out whole.{name}",
+        *(f"{f}.csv --state state --out {name}" for f in ("first", "in")),
+    ):
+        run(f"classify {line} {BY_TIME}")
+    read = {".parquet": pd.read_parquet, ".xlsx": lambda path: pd.read_excel(path, engine="calamine")}
+    read = read.get(Path(name).suffix, pd.read_csv)
+    pd.testing.assert_frame_equal(read(name), read(f"whole.{name}"))
+
+
+def test_labels_typed_into_a_file_already_fed_are_used(run, stream, labelled):
+    run(f"classify in.csv {BY_TIME} {KEEP}")
+    output = Path("out.csv").read_bytes()
+    stream.loc[400:409, "label"] = labelled["label"]
+    stream.to_csv("in.csv", index=False)
+    assert "Used new labels for 1 earlier step" in run(f"classify in.csv {BY_TIME} {KEEP}").stderr
+    run(f"classify in.csv {BY_TIME} --state fresh")
+    X = stream[["x1", "x2"]]
+    np.testing.assert_array_equal(db.load("state").predict_proba(X), db.load("fresh").predict_proba(X))
+    assert Path("out.csv").read_bytes() == output
+
+
+def test_a_classifier_saved_from_python_is_resumed(run, stream):
+    db.DriftClassifier(history=5).fit(stream[:40][["x1", "x2"]], stream["label"][:40]).save("state")
+    stream[40:].to_csv("in.csv", index=False)
+    run(f"classify in.csv {BY_TIME} {KEEP}")
+    assert db.load("state").health_.index.tolist() == [7, 8, 9, 10, 11]
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("failure", [Killed(), OSError(errno.ENOSPC, "No space left on device")], ids=repr)
+def test_a_stop_at_every_write_loses_and_repeats_nothing(run, stream, monkeypatch, failure):
+    stream[:80].to_csv("first.csv", index=False)
+    stream[:160].to_csv("in.csv", index=False)
+    expected = run(f"classify in.csv {BY_TIME}").stdout
+    run(f"classify first.csv {BY_TIME} {KEEP}")
+    start, calls, stop = files(), 0, None
+
+    def fsync(_):
+        nonlocal calls
+        calls += 1
+        if calls == stop:
+            raise failure
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    run(f"classify in.csv {BY_TIME} {KEEP}")
+    assert calls > 10
+    for stop in range(1, calls + 1):  # noqa: B007 (fsync reads it)
+        for name, content in start.items():
+            Path(name).write_bytes(content)
+        calls = 0
+        if isinstance(failure, Killed):
+            with pytest.raises(Killed):
+                run(f"classify in.csv {BY_TIME} {KEEP}")
+        else:
+            assert "No space left on device" in run(f"classify in.csv {BY_TIME} {KEEP}", status=1).stderr
+        assert Path("out.csv").read_text() in (start["out.csv"].decode(), expected)
+        run(f"classify in.csv {BY_TIME} {KEEP}")
+        assert Path("out.csv").read_text() == expected
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+def test_real_kills(run):
+    rows = db.simulate.rotating(steps=1500, rows_per_class=20, random_seed=0).to_frame()
+    rows.assign(label=rows["label"].where(rows["time"] == 0)).to_csv("in.csv", index=False)
+    run(f"classify in.csv {BY_TIME} --out whole.csv")
+    command = [sys.executable, "-m", "driftbayes", *f"classify in.csv {BY_TIME} {KEEP}".split()]
+    for delay in np.random.default_rng(0).uniform(0, 0.2, 3):
+        before = files().get("state")
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+            while (
+                process.poll() is None
+                and (Path("state").read_bytes() if Path("state").exists() else None) == before
+            ):
+                time.sleep(0.02)
+            time.sleep(delay)
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+    run(f"classify in.csv {BY_TIME} {KEEP}")
+    assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
+
+
+def truncate(_):
+    Path("state").write_bytes(Path("state").read_bytes()[:-100])
+
+
+def make_newer(_):
+    with zipfile.ZipFile("state", "w") as archive:
+        archive.writestr("manifest.json", '{"format": 2, "written_by": "9.0"}')
+
+
+def rewrite(change):
+    return lambda rows: change(rows).to_csv("in.csv", index=False)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "options", "message"),
+    [
+        (truncate, BY_TIME, "damaged, cut short"),
+        (make_newer, BY_TIME, "upgrade driftbayes"),
+        (rewrite(lambda rows: rows.rename(columns={"x2": "y"})), BY_TIME, "no column 'x2'"),
+        (rewrite(lambda rows: rows.assign(x3=1.0)), BY_TIME, "did not start with: 'x3'"),
+        (
+            rewrite(lambda rows: rows.assign(x1=rows["x1"].mask(rows.index == 470, np.inf))),
+            BY_TIME,
+            "line 472",
+        ),
+        (rewrite(lambda rows: rows.assign(x1=rows["x1"] + 1)), BY_TIME, "time runs backwards"),
+        (len, f"{BY_TIME} --method kalman-particle", "started with --method drift"),
+        (len, f"{BY_TIME} --every 2", "started with no --every"),
+    ],
+)
+def test_a_refused_run_harms_nothing(run, stream, spoil, options, message):
+    stream[:120].to_csv("first.csv", index=False)
+    run(f"classify first.csv {BY_TIME} {KEEP}")
+    spoil(stream)
+    before = files()
+    assert message in run(f"classify in.csv {options} {KEEP}", status=1).stderr
+    assert files() == before
+
+
+def test_an_edit_in_the_middle_of_an_absorbed_file_is_refused(run, stream):
+    run(f"classify in.csv {BY_ROWS} {KEEP}")
+    stream.drop(index=100).to_csv("in.csv", index=False)
+    assert (
+        "lines 82 to 121: the file begins like" in run(f"classify in.csv {BY_ROWS} {KEEP}", status=1).stderr
+    )
+
+
+def test_a_second_run_on_one_state_is_refused(run, stream):
+    with filelock.FileLock("state.lock"):
+        assert "Another run is using state" in run(f"classify in.csv {BY_TIME} {KEEP}", status=1).stderr
+    assert not Path("out.csv").exists()
+
+
+def test_answers_wait_if_the_output_is_some_other_file(run, stream):
+    stream[:120].to_csv("first.csv", index=False)
+    run(f"classify first.csv {BY_TIME} --state state")
+    Path("out.csv").write_text("mine,precious\n1,2\n")
+    assert "is not an output of this state" in run(f"classify in.csv {BY_TIME} {KEEP}", status=1).stderr
+    assert Path("out.csv").read_text() == "mine,precious\n1,2\n"
+    run(f"classify in.csv {BY_TIME} --state state --out other.csv")
+    assert pd.read_csv("other.csv")["row"].tolist() == list(range(120, 480))
