@@ -28,8 +28,8 @@ _LARGEST_SMOOTHING_BYTES = 8 * 2**30
 class ParticleFilter(Checkpointable):
     """Update the posterior of a PyMC model one time step at a time.
 
-    The initial state, transition and likelihood are derived from the model's graph, and checked against its own
-    joint log density. Later changes to the model do not affect the filter.
+    The initial state, transition and likelihood are derived from the model's graph, and checked against its
+    own joint log density. Later changes to the model do not affect the filter.
 
     Parameters
     ----------
@@ -46,7 +46,8 @@ class ParticleFilter(Checkpointable):
     history : int
         How many past steps to keep, for ``lag=`` and :meth:`sample_paths`.
     threads : int, optional
-        The most to use for large numbers of particles; by default one for each core. Results do not depend on it.
+        The most to use for large numbers of particles; by default one for each core. Results do not depend on
+        it.
     random_seed : int or numpy.random.Generator, optional
 
     Raises
@@ -100,7 +101,8 @@ class ParticleFilter(Checkpointable):
         self._space = smc.StateSpace.from_model(model, time_dim)
         if proposal == "guided" and self._space.stages[-1].gradient is None:
             raise UnfilterableModelError(
-                "The guided proposal needs continuous steps and a likelihood with a gradient. Use proposal='auto'."
+                "The guided proposal needs continuous steps and a likelihood with a gradient. "
+                "Use proposal='auto'."
             )
         self._threads = int(threads or joblib.cpu_count())
         self._states = deque([smc.initial_state(self._settings)], maxlen=history + 1)
@@ -119,9 +121,9 @@ class ParticleFilter(Checkpointable):
         Parameters
         ----------
         **data
-            This step's value of each observed variable and each ``pm.Data`` that varies in time, without the time
-            axis. What has rows comes with its rows first; their time index is left out. An observed value that is
-            NaN, None or left out is missing.
+            This step's value of each observed variable and each ``pm.Data`` that varies in time, without the
+            time axis. What has rows comes with its rows first; their time index is left out. An observed
+            value that is NaN, None or left out is missing.
 
         Returns
         -------
@@ -162,8 +164,8 @@ class ParticleFilter(Checkpointable):
         draws : int
             Equal-weight draws to export, for each step and replicate.
         replicates : int
-            Independent filters, which appear as chains. Their spread is the only honest measure of Monte Carlo
-            error. The first is this filter.
+            Independent filters, which appear as chains. Their spread is the only honest measure of Monte
+            Carlo error. The first is this filter.
         smooth : bool
             Put whole paths in ``posterior``. This holds every step's particles in memory.
         workers : int, optional
@@ -198,7 +200,8 @@ class ParticleFilter(Checkpointable):
         size = 8 * self._space.steps * (self._space.stages[-1].width + 2) * self._settings.particles
         if smooth and size > _LARGEST_SMOOTHING_BYTES:
             raise ValueError(
-                f"Smoothing would hold {size / 2**30:.0f} GiB of particles. Use fewer, or history= for the last steps."
+                f"Smoothing would hold {size / 2**30:.0f} GiB of particles. "
+                "Use fewer, or history= for the last steps."
             )
         here = workers is None and scheduler is None
         job = partial(
@@ -219,9 +222,9 @@ class ParticleFilter(Checkpointable):
             "proposal='auto', more particles" if self._settings.proposal == "bootstrap" else "more particles"
         )
         warnings.warn(
-            f"{when} the effective sample size fell to {info.ess:.1f} of {self._settings.particles} particles, so "
-            f"the filter's uncertainty is not to be trusted. Look for a wild observation, or try {cure}, a "
-            "likelihood with heavier tails, or a prior that lets the state move further.",
+            f"{when} the effective sample size fell to {info.ess:.1f} of {self._settings.particles} "
+            "particles, so the filter's uncertainty is not to be trusted. Look for a wild observation, or "
+            f"try {cure}, a likelihood with heavier tails, or a prior that lets the state move more.",
             CollapseWarning,
             stacklevel=3,
         )
@@ -256,12 +259,13 @@ class ParticleFilter(Checkpointable):
     def values(self, name: str, *, lag: int = 0) -> NDArray[Any]:
         """Return each particle's value of a variable, of shape (particles, ...), to go with :attr:`weights`.
 
-        With ``lag``, it is the value that many steps ago, given all the data so far. That needs ``history >= lag``.
+        With ``lag``, it is the value that many steps ago, given all the data so far. That needs ``history >=
+        lag``.
         """
         return np.moveaxis(self._values(name, lag), -1, 0).copy()
 
     def mean(self, name: str, *, lag: int = 0) -> Any:
-        """Return a variable's posterior mean at the latest step, or ``lag`` steps before; see :meth:`values`."""
+        """Return a variable's posterior mean at the latest step, or ``lag`` steps before it."""
         return smc.moments(self._values(name, lag), self.weights)[0]
 
     def sd(self, name: str, *, lag: int = 0) -> Any:
@@ -298,11 +302,11 @@ class ParticleFilter(Checkpointable):
         return [state for state in self._states if state.steps]
 
     def to_datatree(self, draws: int = 1000) -> xr.DataTree:
-        """Return equal-weight draws of the latest step as ``posterior``, with the step's number as its time."""
+        """Return equal-weight draws of the latest step as ``posterior``, with its number as the time."""
         return self._export(self._past()[-1:], draws)
 
     def sample_paths(self, draws: int = 500) -> xr.DataTree:
-        """Return backward-sampled paths through the kept ``history``, given all the data so far, as ``posterior``."""
+        """Return backward-sampled paths through the kept ``history`` as ``posterior``."""
         if self._states.maxlen == 1:
             raise ValueError(
                 "Paths need past steps. Build the filter with history=, or use run(smooth=True)."
@@ -323,8 +327,8 @@ class ParticleFilter(Checkpointable):
         steps : int
         draws : int
         **data
-            Each ``pm.Data`` that varies in time, as for :meth:`step`: one value for all steps, or a sequence with
-            one for each.
+            Each ``pm.Data`` that varies in time, as for :meth:`step`: one value for all steps, or a sequence
+            with one for each.
 
         Returns
         -------

@@ -37,10 +37,10 @@ def sample_reference(
 ) -> xr.DataTree:
     """Sample a model with NUTS, and check that the chains have converged.
 
-    Chains start at the model's ``initval`` where it sets one. Otherwise they start on a particle filter's paths,
-    which keeps classes from swapping, or at PyMC's default point if the model cannot be filtered. If R-hat is
-    above 1.02, a bulk ESS is below 400 or more than 0.1% of transitions diverge, it samples once more, with
-    smaller steps and three times the draws.
+    Chains start at the model's ``initval`` where it sets one. Otherwise they start on a particle filter's
+    paths, which keeps classes from swapping, or at PyMC's default point if the model cannot be filtered. If
+    R-hat is above 1.02, a bulk ESS is below 400 or more than 0.1% of transitions diverge, it samples once
+    more, with smaller steps and three times the draws.
 
     Parameters
     ----------
@@ -100,9 +100,10 @@ class ValidationReport:
     ----------
     table : DataFrame
         One row for each entry of each variable at each step compared. ``kind`` is "filtered" or "smoothed".
-        ``difference_sd`` and ``difference_mcse`` are the replicates' mean less that of NUTS, in posterior standard
-        deviations and in Monte Carlo errors. ``sd_ratio`` is a single filter's SD over that of NUTS, and
-        ``noise_sd`` is how far a single filter's mean moves between seeds, in posterior standard deviations.
+        ``difference_sd`` and ``difference_mcse`` are the replicates' mean less that of NUTS, in posterior
+        standard deviations and in Monte Carlo errors. ``sd_ratio`` is a single filter's SD over that of NUTS,
+        and ``noise_sd`` is how far a single filter's mean moves between seeds, in posterior standard
+        deviations.
     references : dict from step to DataTree
         NUTS on the data up to each step compared.
     filtered : DataTree
@@ -175,11 +176,11 @@ def validate_filter(
     random_seed: Any = None,
     **options: Any,
 ) -> ValidationReport:
-    """Compare a filter with NUTS on the data up to each of several steps, and its smoothed paths on all the data.
+    """Compare a filter with NUTS on the data up to several steps, and its smoothed paths on all the data.
 
-    An entry passes if its mean is within ``tolerance`` posterior SDs of that of NUTS and its SD ratio is within
-    ``tolerance`` of 1, each give or take three Monte Carlo errors, and a single filter's noise is at most half a
-    posterior SD.
+    An entry passes if its mean is within ``tolerance`` posterior SDs of that of NUTS and its SD ratio is
+    within ``tolerance`` of 1, each give or take three Monte Carlo errors, and a single filter's noise is at
+    most half a posterior SD.
 
     Parameters
     ----------
@@ -221,12 +222,10 @@ def validate_filter(
     )
     names = _chosen(var_names, space, target_space)
 
-    runs = pf._replicate(1000, replicates, True, workers, scheduler)
+    runs = pf._replicate(500, replicates, True, workers, scheduler)
     starts, references, parts = reference.filtered_starts(target_space, seed), {}, []
     for step in sorted({*map(int, steps), last}):
-        references[step] = sample(
-            target if step == last else reference.up_to(target, target_space, step), starts
-        )
+        references[step] = sample(reference.up_to(target, target_space, step), starts)
         for name in names:
             means, sds = (
                 np.stack([getattr(run, part)[name][step] for run in runs]) for part in ("means", "sds")
@@ -301,7 +300,7 @@ def calibrate_filter(
     random_seed: Any = None,
     **options: Any,
 ) -> CalibrationReport:
-    """Simulate data sets from the model's prior, filter each, and rank the truth in the last step's posterior.
+    """Simulate data sets from the model's prior, filter each, and rank the truth at the last step.
 
     This needs no NUTS, so it serves for models with discrete variables too.
 

@@ -3,17 +3,24 @@
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
+from functools import cache
+from itertools import accumulate, pairwise
 from typing import Any
 
 import arviz as az
 import numpy as np
 import nutpie
 import pymc as pm
+import pytensor.tensor as pt
 import xarray as xr
+from nutpie.compiled_pyfunc import from_pyfunc
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_observations
+from pymc.pytensorf import rewrite_pregrad
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.traversal import ancestors
 
-from ..smc.derive.concrete import Concrete
+from ..smc.batched import BatchedFunction
+from ..smc.derive.concrete import Concrete, is_tensor
 from ..smc.errors import ImpossibleObservationError
 from ..smc.smoothing import sample_paths
 from ..smc.stage import Array
@@ -55,57 +62,114 @@ def sample_nuts(
 ) -> xr.DataTree:
     """Sample, and once more with smaller steps and three times the draws if the checks fail.
 
-    ``starts`` may be longer along any axis than the model's variables. The result's ``attrs`` hold the checks.
+    ``starts`` may be longer along any axis than the model's variables. The result's ``attrs`` hold the
+    checks.
     """
     if discrete := [variable.name for variable in model.discrete_value_vars]:
         raise ValueError(
             f"NUTS cannot sample the discrete variables {discrete}. Sum them out with a mixture."
         )
-    compiled = nutpie.compile_pymc_model(model, jitter_rvs=set())
-    points = _starting_points(model, compiled.initial_point_func(seed), starts)
+    points = _starting_points(model, starts, seed)
+    shapes = [part.shape[:-1] for part in points]
+    compiled = _compile(model, shapes, np.concatenate([part.reshape(-1, part.shape[-1]) for part in points]))
+    for length, accept in (draws, target_accept), (3 * draws, (3 + target_accept) / 4):
+        sampled = nutpie.sample(
+            compiled, draws=length, tune=tune, chains=chains, seed=seed, target_accept=accept,
+            cores=1, save_warmup=False, progress_bar=False,
+        )  # fmt: skip
+        tree = _label(model, sampled, shapes)
+        tree.attrs |= diagnose(tree, [variable.name for variable in model.free_RVs])
+        if tree.attrs["converged"]:
+            break
+    return tree
+
+
+def _starting_points(model: pm.Model, starts: Mapping[str, Array], seed: int) -> list[Array]:
+    """Return each variable's unconstrained starts, of shape (..., points), honouring any ``initval``."""
+    shapes, count = Concrete(), max((start.shape[-1] for start in starts.values()), default=1)
+    known = {
+        v: starts[v.name][tuple(map(slice, shapes.shape(v)))] for v in model.free_RVs if v.name in starts
+    }
+    paths = [
+        Concrete({variable: start[..., path] for variable, start in known.items()}) for path in range(count)
+    ]
+    default = cache(lambda: model.initial_point(random_seed=seed))
+    points = []
+    for variable in model.free_RVs:
+        transform = model.rvs_to_transforms.get(variable)
+        moved = variable if transform is None else transform.forward(variable, *variable.owner.inputs)
+        if variable in known and model.rvs_to_initial_values.get(variable) is None:
+            values = np.stack([path.value(moved) for path in paths], axis=-1)
+            if np.isfinite(values).all():
+                points.append(values)
+                continue
+        points.append(np.stack([default()[model.rvs_to_values[variable].name]] * count, axis=-1))
+    return points
+
+
+def _split(flat: Array, shapes: list[tuple[int, ...]]) -> list[Array]:
+    ends = list(accumulate(map(math.prod, shapes), initial=0))
+    return [
+        flat[a:b].reshape(shape + flat.shape[1:])
+        for (a, b), shape in zip(pairwise(ends), shapes, strict=True)
+    ]
+
+
+def _compile(model: pm.Model, shapes: list[tuple[int, ...]], points: Array) -> Any:
+    """Compile the density and its gradient, and nothing else.
+
+    nutpie's own route writes the lengths of the variables into what it compiles, so validation would wait for
+    the compiler again at every step that it compares. This function is the same for all lengths, and is
+    cached.
+    """
+    log_density = rewrite_pregrad(model.logp())
+    slopes = pt.grad(log_density, model.value_vars, disconnected_inputs="ignore")
+    outputs = [log_density, pt.concatenate([slope.ravel() for slope in slopes])]
+    function = pm.compile(model.value_vars, outputs, trust_input=True, on_unused_input="ignore")
+
+    def density(flat: Array) -> tuple[float, Array]:
+        value, gradient = function(*_split(flat, shapes))
+        return float(value), gradient
 
     def start(chain_seed: int) -> Array:
         # The usual jitter of 1 can carry one class's path over to another's.
         rng = np.random.default_rng(chain_seed)
-        return points[rng.integers(len(points))] + rng.uniform(-0.01, 0.01, points.shape[1])
+        return rng.choice(points, axis=1) + rng.uniform(-0.01, 0.01, len(points))
 
-    compiled = replace(compiled, initial_point_func=start)
-    for length, accept in (draws, target_accept), (3 * draws, (3 + target_accept) / 4):
-        tree = nutpie.sample(
-            compiled, draws=length, tune=tune, chains=chains, seed=seed, target_accept=accept,
-            save_warmup=False, progress_bar=False,
-        )  # fmt: skip
-        tree.attrs |= diagnose(tree, [variable.name for variable in model.free_RVs])
-        if tree.attrs["converged"]:
-            break
-    coords, dims = coords_and_dims_for_inferencedata(model)
-    tree["observed_data"] = az.dict_to_dataset(
-        find_observations(model), coords=coords, dims=dims, sample_dims=[]
+    return from_pyfunc(
+        len(points),
+        make_logp_fn=lambda: density,
+        make_expand_fn=lambda *_: lambda flat: {"point": flat.copy()},
+        expanded_dtypes=[np.dtype(float)],
+        expanded_shapes=[(len(points),)],
+        expanded_names=["point"],
+        make_initial_point_fn=start,
     )
-    return tree
 
 
-def _starting_points(model: pm.Model, default: Array, starts: Mapping[str, Array]) -> Array:
-    """Return unconstrained points, of shape (points, size): ``starts`` where the model sets no ``initval``."""
-    shapes = Concrete()
-    count = max((start.shape[-1] for start in starts.values()), default=1)
-    points, position = np.tile(default, (count, 1)), 0
-    known = {
-        variable: starts[variable.name][tuple(map(slice, shapes.shape(variable)))]
-        for variable in model.free_RVs
-        if variable.name in starts
+def _label(model: pm.Model, sampled: xr.DataTree, shapes: list[tuple[int, ...]]) -> xr.DataTree:
+    """Turn draws of the unconstrained point into the model's named variables."""
+    points, named = sampled["posterior"]["point"].to_numpy(), model.unobserved_RVs
+    graphs = model.replace_rvs_by_values(named)
+    data = [
+        variable
+        for variable in ancestors(graphs)
+        if isinstance(variable, SharedVariable) and is_tensor(variable)
+    ]
+    values = BatchedFunction(model.value_vars, data, graphs)(
+        *_split(points.reshape(-1, points.shape[-1]).T, shapes), *(shared.get_value() for shared in data)
+    )
+    posterior = {
+        variable.name: np.moveaxis(value, -1, 0).reshape(*points.shape[:2], *value.shape[:-1]).copy()
+        for variable, value in zip(named, values, strict=True)
     }
-    for variable in model.free_RVs:
-        transform = model.rvs_to_transforms.get(variable)
-        moved = variable if transform is None else transform.forward(variable, *variable.owner.inputs)
-        part = slice(position, position := position + math.prod(shapes.shape(moved)))
-        if variable in known and model.rvs_to_initial_values.get(variable) is None:
-            for path in range(count):
-                values = (
-                    Concrete({other: start[..., path] for other, start in known.items()}).value(moved).ravel()
-                )
-                points[path, part] = np.where(np.isfinite(values), values, default[part])
-    return points
+    coords, dims = coords_and_dims_for_inferencedata(model)
+    groups = {"posterior": posterior, "observed_data": find_observations(model)}
+    tree = az.from_dict(
+        {group: arrays for group, arrays in groups.items() if arrays}, coords=coords, dims=dims
+    )
+    tree["sample_stats"] = sampled["sample_stats"].to_dataset()
+    return tree
 
 
 def diagnose(tree: xr.DataTree, names: list[str]) -> dict[str, Any]:

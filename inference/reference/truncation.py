@@ -40,8 +40,9 @@ def _open(model: pm.Model, space: StateSpace) -> tuple[pm.Model, list[Term], dic
         terms = find_terms(copy, Axes(copy, space.time_dim, Concrete()), data)
     for part in (part for term in terms if term.observation for part in term.observation.parts):
         for group in copy.observed_RVs, copy.free_RVs, copy.deterministics:
-            group[:] = [variable for variable in group if variable is not part]
-    copy.potentials.clear()
+            if part in group:
+                list.remove(group, part)
+    list.clear(copy.potentials)
     return copy, terms, data
 
 

@@ -1,7 +1,7 @@
 """Evaluate a graph written for one particle on all particles at once, with nothing compiled.
 
-A value that differs between particles gets one extra axis, *last*. Indexing and reductions then mean what they
-meant before, and NumPy's inner loops run along the particles however small the model's own axes are.
+A value that differs between particles gets one extra axis, *last*. Indexing and reductions then mean what
+they meant before, and NumPy's inner loops run along the particles however small the model's own axes are.
 """
 
 from collections.abc import Callable, Sequence
@@ -65,7 +65,7 @@ class BatchedFunction:
 
 
 class Program:
-    """A graph as a list of calls. ``find_rule(node)`` gives the call for a node that differs between particles."""
+    """A graph as a list of calls. ``find_rule(node)`` gives that of a node that varies by particle."""
 
     def __init__(
         self,

@@ -1,8 +1,8 @@
 """Random numbers as a function of a key and a position.
 
-Nothing is carried from one draw to the next, so loops vectorise, any thread may fill any part of an array with
-the same result, and a filter's whole random state is its seed and its step number. The bits are SplitMix64's
-(Steele, Lea and Flood, 2014), whose n-th output needs no earlier one.
+Nothing is carried from one draw to the next, so loops vectorise, any thread may fill any part of an array
+with the same result, and a filter's whole random state is its seed and its step number. The bits are
+SplitMix64's (Steele, Lea and Flood, 2014), whose n-th output needs no earlier one.
 """
 
 import math
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from .vector_math import inlined, log_of_normal_float, polynomial
 
 BLOCK = 1024
-"""Particles are moved in blocks of this many, which fit the processor's cache and are shared among threads."""
+"""Particles are moved in blocks of this many, which fit the cache and are shared among threads."""
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _SINE_SERIES = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(7, -1, -1))
@@ -36,7 +36,7 @@ def _open_unit(bits: np.uint64) -> np.float64:
 
 @njit(cache=True, nogil=True)
 def derive_key(key: int, position: int) -> np.int64:
-    """Return the key of an independent stream, such as that of one time step. Keys are 64-bit signed integers."""
+    """Return the key of an independent stream, such as one step's. Keys are 64-bit signed integers."""
     return np.int64(_bits(np.int64(_bits(key, -1)), position))  # type: ignore[arg-type]
 
 
@@ -73,7 +73,7 @@ def fill_normal(key: int, out: NDArray[np.float64]) -> None:
 
 @njit(cache=True, nogil=True)
 def normal_noise(key: int, size: int, particles: int) -> NDArray[np.float64]:
-    """Return standard normal draws of shape (size, particles), each block of particles from its own stream."""
+    """Return standard normal draws of shape (size, particles), each block from its own stream."""
     noise = np.empty((size, particles))
     for start in range(0, particles, BLOCK):
         count = min(BLOCK, particles - start)

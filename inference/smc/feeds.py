@@ -70,7 +70,7 @@ class Feeds:
         return data
 
     def split(self, given: Mapping[str, Any], steps: int) -> list[dict[str, Any]]:
-        """Turn values for several steps, each one value or a sequence of them, into a mapping for each step."""
+        """Turn values for several steps, each one value or a sequence of them, into one mapping a step."""
         by_step: list[dict[str, Any]] = [{} for _ in range(steps)]
         for key, value in given.items():
             feed = self.by_name.get(self.aliases.get(key, key))

@@ -1,9 +1,9 @@
 """A small model's whole bootstrap step as one compiled loop.
 
-The step's graphs are run once on arrays of symbols in place of numbers, which writes out every scalar operation.
-Numba then compiles the noise, the transition, the likelihood and the weights into a loop that keeps a block of
-particles in the cache and uses SIMD throughout. The source is kept beside PyTensor's own compiled code, under its
-hash; it holds none of the model's numbers, so models of the same form share it.
+The step's graphs are run once on arrays of symbols in place of numbers, which writes out every scalar
+operation. Numba then compiles the noise, the transition, the likelihood and the weights into a loop that
+keeps a block of particles in the cache and uses SIMD throughout. The source is kept beside PyTensor's own
+compiled code, under its hash; it holds none of the model's numbers, so models of the same form share it.
 """
 
 import hashlib
@@ -42,15 +42,17 @@ BLOCKS_PER_THREAD = 24
 
 _CODE = {
     **{op: f"{{}} {sign} {{}}" for op, sign in [
-        (ps.Add, "+"), (ps.Sub, "-"), (ps.Mul, "*"), (ps.TrueDiv, "/"), (ps.Pow, "**"), (ps.AND, "&"), (ps.OR, "|"),
+        (ps.Add, "+"), (ps.Sub, "-"), (ps.Mul, "*"), (ps.TrueDiv, "/"), (ps.Pow, "**"),
+        (ps.AND, "&"), (ps.OR, "|"),
         (ps.LT, "<"), (ps.LE, "<="), (ps.GT, ">"), (ps.GE, ">="), (ps.EQ, "=="), (ps.NEQ, "!="),
     ]},
     **{op: f"{function}({{}})" for op, function in [
-        (ps.Exp, "vector_exp"), (ps.Log, "vector_log"), (ps.Sqrt, "math.sqrt"), (ps.Abs, "abs"), (ps.Neg, "-"),
+        (ps.Exp, "vector_exp"), (ps.Log, "vector_log"), (ps.Sqrt, "math.sqrt"), (ps.Abs, "abs"),
         (ps.Log1p, "math.log1p"), (ps.Expm1, "math.expm1"), (ps.Sin, "math.sin"), (ps.Cos, "math.cos"),
         (ps.Tanh, "math.tanh"), (ps.Erf, "math.erf"), (ps.Erfc, "math.erfc"), (ps.GammaLn, "math.lgamma"),
         (ps.IsNan, "math.isnan"), (ps.IsInf, "math.isinf"), (ps.Sign, "np.sign"), (ps.Identity, ""),
     ]},
+    ps.Neg: "-{}",
     ps.Maximum: "np.maximum({}, {})",
     ps.Minimum: "np.minimum({}, {})",
     ps.Sqr: "{0} * {0}",
@@ -191,7 +193,7 @@ class _Symbol:
 
 
 class _Writer:
-    """Collects lines of code: before the loop if they are the same for all particles, and otherwise inside it."""
+    """Collects lines of code, and keeps those that are the same for all particles outside the loop."""
 
     def __init__(self) -> None:
         self.before: list[str] = []

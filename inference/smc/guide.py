@@ -1,9 +1,9 @@
 """The guided proposal: noise that leans towards the observation.
 
 One Newton search finds where the likelihood meets the predicted cloud of particles, and the log likelihood is
-replaced by its quadratic there. Each particle's transition is linear in its noise, or nearly, so that quadratic
-gives each particle a Gaussian posterior for its noise. The approximations only shape the proposal: the weights
-use the true likelihood and the true density of what was drawn.
+replaced by its quadratic there. Each particle's transition is linear in its noise, or nearly, so that
+quadratic gives each particle a Gaussian posterior for its noise. The approximations only shape the proposal:
+the weights use the true likelihood and the true density of what was drawn.
 """
 
 import math
@@ -76,7 +76,7 @@ def _expand(stage: Stage, pilot: Array, arguments: Sequence[Any]) -> Quadratic |
     sd, directions = np.sqrt(variances[variances > 1e-10]), directions[:, variances > 1e-10]
     if not len(sd):
         return None
-    # In these coordinates the prediction is standard normal, so the search does not depend on the model's units.
+    # In these coordinates the prediction is standard normal, so the search is free of the model's units.
     basis, whiten = spread[:, None] * directions * sd, (directions / sd).T / spread
 
     def states(points: Array) -> Array:
@@ -114,7 +114,7 @@ def _expand(stage: Stage, pilot: Array, arguments: Sequence[Any]) -> Quadratic |
 def _condition(
     stage: Stage, move: Callable[..., Array], quadratic: Quadratic, noise: Array
 ) -> tuple[Array, Array]:
-    """Return each particle's Gaussian for its guided noise: means (particles, size), and roots of precisions."""
+    """Return each particle's Gaussian for its guided noise, as a mean and the root of a precision."""
     guided, point = stage.guided_noise, noise.copy()
     point[guided] = 0.0
 

@@ -1,8 +1,8 @@
 """Keep static parameters diverse, which resampling alone would reduce to one value.
 
-This is Liu and West's (2001) shrunken Gaussian kernel, applied to what is left of the parameters after regressing
-them on the state. It keeps the joint mean and covariance of parameters and state, and never moves a path. Its
-bandwidth falls as particles are added, and its bias with it.
+This is Liu and West's (2001) shrunken Gaussian kernel, applied to what is left of the parameters after
+regressing them on the state. It keeps the joint mean and covariance of parameters and state, and never moves
+a path. Its bandwidth falls as particles are added, and its bias with it.
 """
 
 from dataclasses import dataclass

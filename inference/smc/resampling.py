@@ -1,7 +1,7 @@
 """Unbiased resampling: each scheme gives particle ``i`` an expected ``n * weights[i]`` offspring.
 
-All take ``weights`` of shape (particles,), which need not sum to one, and ``uniforms`` of shape (n,), and return
-``n`` ancestors in increasing order. A particle of weight zero is never chosen.
+All take ``weights`` of shape (particles,), which need not sum to one, and ``uniforms`` of shape (n,), and
+return ``n`` ancestors in increasing order. A particle of weight zero is never chosen.
 """
 
 import math
@@ -30,7 +30,7 @@ def _total_and_last(weights: Vector) -> tuple[float, int]:
 
 @_compiled
 def _one_per_stratum(weights: Vector, uniforms: Vector, shared: bool) -> Ancestors:
-    """Invert the weights' distribution function at ``(j + uniforms[j]) / n``, with no search and no branch."""
+    """Invert the weights' distribution function at ``(j + uniforms[j]) / n``, with no search."""
     n = uniforms.size
     total, last = _total_and_last(weights)
     # ancestors[j] first counts the particles whose offspring end just before slot j.

@@ -13,7 +13,7 @@ from .state_space import StateSpace
 from .stepper import FilterState
 from .threads import one_blas_thread
 
-CANDIDATES = 128
+CANDIDATES = 64
 """How many other parents a path weighs against its own at each step back."""
 
 
@@ -39,8 +39,7 @@ def sample_paths(
 
     Following particles' parents gives valid paths that soon all merge. With ``backward``, each path instead
     redraws its parent at every step from among its own and some others, in proportion to the transition
-    density. That leaves the smoothing posterior unchanged and takes time linear in the particles (Bunch and
-    Godsill, 2013). A step whose transition has no density keeps its own parent.
+    density. That leaves the smoothing posterior unchanged and takes time linear in the particles. A step whose transition has no density keeps its own parent.
     """
     chosen = equal_weight(history[-1].weights, draws, rng)
     path = [history[-1].particles[:, chosen]]
@@ -71,7 +70,7 @@ def _redraw_parents(
     origins = earlier.particles.take(candidates.ravel(), axis=1)
     (scores,) = stage.transition_density(origins, repeated, *stage.arguments(later.recent))
     if size := stage.static_size:
-        # A path keeps its static parameters, so a parent must be likely given them (Yang, Stroud and Huerta, 2018).
+        # A path keeps its static parameters, so its parent must be likely given them too.
         fitted = StaticsGivenState.fit(space.stage(earlier.steps - 1), earlier.particles, weights)
         gaps = np.linalg.inv(fitted.axes) @ (repeated[:size] - fitted.means.take(candidates.ravel(), axis=1))
         scores = scores - (gaps**2).sum(axis=0) / 2
@@ -82,7 +81,7 @@ def _redraw_parents(
 def forecast(
     space: StateSpace, state: FilterState, future: Sequence[StepData], draws: int, rng: np.random.Generator
 ) -> dict[str, Array]:
-    """Simulate the steps whose data is ``future``. Return the variables in the model's axes, and then draws."""
+    """Simulate the steps whose data is ``future``. Each result has the model's axes, then draws."""
     particles, recent = state.particles[:, equal_weight(state.weights, draws, rng)], state.recent
     names = [name for name in space.reported if space.variables[name].time_axis is not None]
     results: dict[str, list[Array]] = {name: [] for name in (*names, *space.stages[-1].predictions)}

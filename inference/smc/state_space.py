@@ -88,10 +88,11 @@ class StateSpace:
     def outline(self) -> str:
         """Describe what a state holds and what a step takes."""
         takes = {name: feed.values.shape[1:] for name, feed in sorted(self.feeds.by_name.items())}
-        return f"variables {sorted(self.free)}, states of width {[s.width for s in self.stages]} and data {takes}"
+        widths = [stage.width for stage in self.stages]
+        return f"variables {sorted(self.free)}, states of width {widths} and data {takes}"
 
     def respond_to(self, probe: Sequence[StepData]) -> Array:
-        """Return the states and likelihoods that fixed noise gives on some steps' data: the model's fingerprint."""
+        """Return the model's fingerprint: the states and likelihoods that fixed noise gives on some data."""
         state, response = np.empty((0, 3)), []
         for now in range(max(len(probe), len(self.stages))):
             stage = self.stage(now)
@@ -104,7 +105,7 @@ class StateSpace:
         return np.concatenate(response)
 
     def free_values(self, states: Sequence[Array]) -> dict[str, Array]:
-        """Put the states of all the model's own steps together as its free variables, of shape (..., paths)."""
+        """Join the states of the model's own steps into its free variables, of shape (..., paths)."""
         count, values, recent = states[0].shape[1], {}, list[StepData]()
         for step, state in enumerate(states):
             stage, recent = self.stage(step), [*recent[-self.data_memory :], self.feeds.own(step)]

@@ -137,7 +137,7 @@ def step(
             moved = _weigh(
                 particles, log_weights - log_total + log_ratio, stage.log_likelihood(particles, arguments)
             )
-        # Stay guided, unless the bootstrap would have done well or only the prior's vagueness was the trouble.
+        # Stay guided, unless the bootstrap would have done well or the trouble was a vague prior.
         needs_guide = now > 0 and _bootstrap_ess(moved[1], moved[2], log_ratio) < GUIDE_BELOW * ess
 
     particles, log_weights, increment, ess = moved

@@ -1,7 +1,8 @@
 """``exp`` and ``log`` that the compiler can vectorise.
 
-A call into the C library forces a compiled loop to take one element at a time. These versions are straight-line
-arithmetic, good to a few units in the last place, so a loop that calls them runs on whole SIMD registers.
+A call into the C library forces a compiled loop to take one element at a time. These versions are
+straight-line arithmetic, good to a few units in the last place, so a loop that calls them runs on whole SIMD
+registers.
 """
 
 import math

@@ -50,7 +50,7 @@ def normalise(log_weights: NDArray[np.float64]) -> tuple[NDArray[np.float64], fl
 
 @_compiled
 def block_sums(log_weights: NDArray[np.float64], out: NDArray[np.float64]) -> None:
-    """Write one block's largest log weight, and its sums of weights and of squares relative to that, to ``out``."""
+    """Write a block's largest log weight, and its sums of weights and squares relative to that."""
     largest, total, squares = largest_finite(log_weights), 0.0, 0.0
     for index in range(log_weights.size):
         weight = vector_exp(log_weights[index] - largest)

@@ -105,7 +105,7 @@ def likelihood_term(observation: Observation, value: Variable, named: Container[
             raise UnfilterableModelError(message) from error
 
     if isinstance(distribution.owner.op, MvNormalRV):
-        # A missing entry becomes an independent standard normal at its mean, whose density is then divided out.
+        # A missing entry becomes an independent standard normal at its mean, which is then divided out.
         mean, covariance = distribution.owner.op.dist_params(distribution.owner)
         apart = missing[..., None] | missing[..., None, :]
         marginal = pm.MvNormal.dist(mean, pt.switch(apart, pt.eye(mean.shape[-1]), covariance))

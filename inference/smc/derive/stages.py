@@ -82,7 +82,7 @@ class StageBuilder:
         return _Static(stand_in, prior, transform, moved)
 
     def build(self) -> list[tuple[Stage, BatchedFunction, list[str]]]:
-        """Return each distinct stage, with a function that audits it and the names of the densities audited."""
+        """Return each distinct stage, with a function that audits it and the names of its densities."""
         cuts = [_Cut(self, number) for number in range(len(self.unrolled.steps) - self.unrolled.memory)]
         if not cuts[-1].same_as(cuts[-2]):
             name = next(iter(cuts[-1].step.paths), (self.unrolled.terms[-1].name,))[0]
@@ -115,7 +115,7 @@ class StageBuilder:
     def _slots(self, number: int) -> list[Variable]:
         step = self.unrolled.steps[number]
         kept = self.carried(number) | set(map(self._base, step.paths.values()))
-        # The likelihood and the reports are functions of the state alone, so any past that they read is kept too.
+        # The likelihood and the reports are functions of the state alone, so it keeps any past that they read.
         blockers = kept | {v for v, born in self.unroller.born.items() if born < number} | set(step.sites)
         kept |= {self._base(v) for v in ancestors(self.unrolled.roots(step), blockers) if v in blockers}
         order = {self._base(variable): place for place, variable in enumerate(self.unroller.born)}

@@ -1,9 +1,9 @@
 """Rewrite variables that span all of time as their slices at one step.
 
 ``window(x, axis, at)`` returns a graph for ``x`` cut down to one time along ``axis``, by asking the same of
-``x``'s inputs. Most operations just pass the question on. A cumulative sum or a scan also asks for its own past,
-a random variable answers with a fresh draw, and ``pm.Data`` answers with an input to be fed at that step. Nothing
-refers to the length of the series, so the answers go on past the model's own data.
+``x``'s inputs. Most operations just pass the question on. A cumulative sum or a scan also asks for its own
+past, a random variable answers with a fresh draw, and ``pm.Data`` answers with an input to be fed at that
+step. Nothing refers to the length of the series, so the answers go on past the model's own data.
 """
 
 from collections.abc import Iterator
@@ -308,7 +308,7 @@ class Unroller:
         return self.whole(parameter)
 
     def _checked(self, variable: Variable, axis: int, at: At) -> Variable:
-        """PyMC tests a parameter at all times together. Here it fails at its own step, in its own particle."""
+        """PyMC tests a parameter at all times together. Here it fails only in its own step and particle."""
         density, *pending = variable.owner.inputs
         result = self._part(density, axis, at)
         while pending:
@@ -448,7 +448,7 @@ class Unroller:
         return target.set(value) if setting else target.inc(value)
 
     def _early(self, piece: Variable, axis: int, at: Any) -> Variable:
-        """Return an entry of a short piece at the start of a series, such as an autoregression's first values."""
+        """Return an entry of a short piece that starts a series, such as an autoregression's first values."""
         if axis < 0 or self.concrete.shape(piece)[axis] == 1:
             return self.whole(piece) if axis < 0 or self._is_timeless(piece) else self.window(piece, axis, 0)
         if self._is_timeless(piece):
@@ -484,7 +484,7 @@ class Unroller:
         return result
 
     def _moving_input(self, variable: Variable, axis: int) -> int | None:
-        """If ``variable`` is ``a + b * cumsum(...)`` with ``a`` and ``b`` fixed in time, say which input moves."""
+        """If ``variable`` is ``a + b * cumsum(...)`` with fixed ``a`` and ``b``, say which input moves."""
         node = variable.owner
         if not isinstance(getattr(node.op, "scalar_op", None), Add | Sub | Mul | TrueDiv):
             return None
@@ -503,7 +503,7 @@ class Unroller:
         return moving[0] if summed or self._moving_input(inner, axis) is not None else None
 
     def _is_scaled_sum(self, variable: Variable, axis: int) -> bool:
-        """Whether to carry ``start + scale * cumsum(z)`` itself, so that rejuvenating ``scale`` does not move it."""
+        """Whether to carry ``start + scale * cumsum(z)`` itself, so that a new ``scale`` does not move it."""
         moving = self._moving_input(variable, axis)
         return moving is not None and any(
             self._is_scaled_sum(parent, axis) if position == moving else self.concrete.is_random(parent)

@@ -177,10 +177,11 @@ def rows_of_classes():
 
 
 FILTERABLE = [
-    learned_scale, batch_of_walks, multivariate_walk, learned_covariance, student_innovations, laplace_innovations,
-    mixture_innovations, second_order_autoregression, batch_of_autoregressions, non_centred, uneven_gaps,
-    first_step_set_apart, lagged_velocity, regression, seasons, scanned, local_outliers, switching, counts, classes,
-    mixture_likelihood, censored, custom_density, potential, imputed, rows, rows_of_classes,
+    learned_scale, batch_of_walks, multivariate_walk, learned_covariance, student_innovations,
+    laplace_innovations, mixture_innovations, second_order_autoregression, batch_of_autoregressions,
+    non_centred, uneven_gaps, first_step_set_apart, lagged_velocity, regression, seasons, scanned,
+    local_outliers, switching, counts, classes, mixture_likelihood, censored, custom_density, potential,
+    imputed, rows, rows_of_classes,
 ]  # fmt: skip
 
 
@@ -193,7 +194,7 @@ def build(declare):
 @pytest.mark.filterwarnings("ignore:Scan return signature")
 @pytest.mark.parametrize("declare", FILTERABLE, ids=lambda declare: declare.__name__)
 def test_both_proposals_give_one_evidence(declare, monkeypatch):
-    """Building runs the check of the joint density. Agreement then tests the guide's gradients and weights."""
+    """Building runs the check of the joint density. Agreement then tests the guide's weights."""
     monkeypatch.setattr(
         "driftbayes.inference.smc.stage.Stage.fused", None
     )  # tested apart; spare the compiler

@@ -1,0 +1,96 @@
+"""The filter on drifting Gaussians: its ESS, its distance from NUTS, and what it costs.
+
+python benchmarks/filter_drift.py ess        # guided beside bootstrap, over several streams
+python benchmarks/filter_drift.py nuts       # validate_filter
+    python benchmarks/filter_drift.py refit      # one update beside NUTS on all the data
+python benchmarks/filter_drift.py compile    # from a model to its first steps, in new processes
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+
+import numpy as np
+
+import driftbayes as db
+
+PARTICLES = 5000
+
+
+def drift_model(seed=0):
+    """Two classes, two features, 30 steps of 100 rows, labels at step 0 only, and unknown drift scales."""
+    stream = db.simulate.rotating(steps=30, rows_per_class=50, random_seed=seed)
+    return db.models.drifting_gaussians(stream.batches())
+
+
+def ess():
+    for proposal in "auto", "bootstrap":
+        medians, seconds = [], []
+        for seed in range(5):
+            pf = db.ParticleFilter(
+                drift_model(seed), particles=PARTICLES, proposal=proposal, random_seed=seed
+            )
+            start = time.perf_counter()
+            medians.append(float(pf.run()["filter_stats"]["ess"].median()) / PARTICLES)
+            seconds.append((time.perf_counter() - start) / pf.steps)
+        print(f"{proposal}: median ESS share {np.round(medians, 3)}; {1e3 * min(seconds):.0f} ms a step")
+
+
+def nuts():
+    report = db.validate_filter(drift_model(), particles=PARTICLES, random_seed=0)
+    print(report)
+    paths = report.table[report.table["variable"].isin(["mean", "log_variance"])]
+    single = np.hypot(paths["difference_sd"], paths["noise_sd"]).groupby([paths["kind"], paths["variable"]])
+    print("\nTypical error of one filter's mean, in posterior SDs:", single.median().round(2), sep="\n")
+    for step, tree in report.references.items():
+        print(step, tree.attrs)
+
+
+def refit():
+    model = drift_model()
+    pf = db.ParticleFilter(model, particles=PARTICLES, random_seed=0)
+    start = time.perf_counter()
+    pf.run()
+    update, start = (time.perf_counter() - start) / pf.steps, time.perf_counter()
+    trace = db.sample_reference(model, random_seed=0)
+    seconds = time.perf_counter() - start
+    print(
+        f"An update takes {update:.3f} s and a refit {seconds:.0f} s, {seconds / update:.0f} times as long."
+    )
+    print(trace.attrs)
+
+
+def first_steps(name):
+    from filter_speed import simulate, volatility_model
+
+    model = volatility_model(simulate(3)) if name == "volatility" else drift_model()
+    particle_filter, start = db.ParticleFilter, time.perf_counter()
+    pf = particle_filter(model, random_seed=0)
+    built = time.perf_counter()
+    for _ in range(3):
+        pf.step(**{"y": 4.0} if name == "volatility" else {"dt": 1, "x": [[3, 0]], "label": [0]})
+    print(f"{built - start:.1f} s to derive and check, {time.perf_counter() - built:.1f} s for three steps")
+
+
+def compile_times():
+    for name in "volatility", "drift":
+        with tempfile.TemporaryDirectory() as empty:
+            caches = {"NUMBA_CACHE_DIR": empty, "PYTENSOR_FLAGS": f"base_compiledir={empty}"}
+            for state in "cold", "cached":
+                print(f"{name}, {state}: ", end="", flush=True)
+                subprocess.run([sys.executable, __file__, name], env=os.environ | caches, check=True)
+
+
+if __name__ == "__main__":
+    parts = {"ess": ess, "nuts": nuts, "refit": refit, "compile": compile_times}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("part", choices=[*parts, "volatility", "drift"])
+    part = parser.parse_args().part
+    warnings.simplefilter("ignore", db.CollapseWarning)
+    parts[part]() if part in parts else first_steps(part)
