@@ -1,0 +1,220 @@
+"""The Gaussian-process classifier for streams."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pymc as pm
+from numpy.typing import NDArray
+from sklearn.utils._param_validation import Interval
+from sklearn.utils.validation import check_is_fitted
+
+from driftbayes.checkpoint import CheckpointError, Tree
+from driftbayes.inference import online_gp
+from driftbayes.limits import LimitError
+from driftbayes.models import Rows, drifting_softmax_gp, kernels
+
+from .inputs import Scaling
+from .stream import Absorbed, Codes, Matrix, StreamClassifier
+
+MAX_COVARIANCE_ENTRIES = 100_000_000
+"""The limit on particles x classes x inducing points², which is 800 MB for one step."""
+
+
+class DriftGPClassifier(StreamClassifier[online_gp.State]):
+    """Follows class boundaries of any shape through a stream, from whatever labels arrive.
+
+    The model is :func:`driftbayes.models.drifting_softmax_gp`. Particles carry the drift rates and the kernel's
+    hyperparameters, and each integrates out the latent functions. Unlabelled rows move the inducing points but
+    not the boundaries, so without labels the classifier only grows less certain: :class:`DriftClassifier` is
+    the one that follows unlabelled rows. A missing value is filled in from the rest of its row.
+
+    Parameters
+    ----------
+    kernel : pm.gp.cov object or str, optional
+        Any of :mod:`driftbayes.models.kernels`, of PyMC's or of your own, or a name such as ``"matern52"``. It
+        sees features standardised by the first batch. By default, squared exponential plus neural network.
+    drift : float, optional
+        The standard deviation, in logits, of a latent function's step in one unit of time. By default it is
+        learned, varies in time, and may be zero.
+    learn_kernel : bool
+        If false, the kernel is used exactly as given.
+    n_inducing : int
+        The most inducing points. More draw finer boundaries, at a cost that grows with their square.
+    particles : int
+    label_window : int
+        How many steps late ``add_labels`` may be. That many batches and states are kept in memory.
+    history : int
+        How many steps ``to_datatree`` and ``health_`` reach back.
+    random_state : int, Generator or None
+
+    Attributes
+    ----------
+    drift_ : float
+        The posterior mean of the current drift rate.
+    relevance_ : ndarray of shape (features,)
+        Inverse length scales of the standardised features, as geometric posterior means.
+    inducing_points_ : ndarray of shape (inducing points, features)
+        In the data's units.
+
+    Examples
+    --------
+    >>> stream = db.simulate.rotating(random_seed=0)
+    >>> clf = db.DriftGPClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+    >>> clf.partial_fit(stream.X[1], stream.y[1]).predict_proba(stream.X[2]).shape
+    (200, 2)
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = StreamClassifier._parameter_constraints | {
+        "kernel": [pm.gp.cov.BaseCovariance, str, None],
+        "drift": [Interval(Real, 0, np.inf, closed="left"), None],
+        "learn_kernel": ["boolean"],
+        "n_inducing": [Interval(Integral, 2, None, closed="left")],
+        "particles": [Interval(Integral, 1, None, closed="left")],
+    }
+    _state_type = online_gp.State
+    _record_dims: ClassVar[Mapping[str, tuple[str, ...]]] = dict.fromkeys(
+        ("log_relevance", "log_relevance_sd"), ("feature",)
+    )
+
+    def __init__(
+        self,
+        kernel: pm.gp.cov.BaseCovariance | str | None = None,
+        *,
+        drift: float | None = None,
+        learn_kernel: bool = True,
+        n_inducing: int = 80,
+        particles: int = 24,
+        label_window: int = 10,
+        history: int = 1000,
+        random_state: Any = None,
+    ) -> None:
+        self.kernel = kernel
+        self.drift = drift
+        self.learn_kernel = learn_kernel
+        self.n_inducing = n_inducing
+        self.particles = particles
+        self.label_window = label_window
+        self.history = history
+        self.random_state = random_state
+
+    @property
+    def drift_(self) -> float:
+        check_is_fitted(self)
+        return float(self._records[-1]["drift"])
+
+    @property
+    def relevance_(self) -> NDArray[np.float64]:
+        check_is_fitted(self)
+        return np.exp(self._records[-1]["log_relevance"])
+
+    @property
+    def inducing_points_(self) -> Matrix:
+        check_is_fitted(self)
+        state = self._steps[-1].state
+        return state.settings.centre + state.settings.scale * state.points
+
+    def _fit(self, X: Any, y: Any) -> Matrix:
+        vars(self).pop("_prior", None)  # a new stream takes the parameters as they are now
+        return super()._fit(X, y)
+
+    def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[online_gp.State]:
+        if not hasattr(self, "_prior"):
+            drift = None if self.drift is None else float(self.drift)
+            form = kernels.KernelForm.of(self.kernel, X.shape[1])
+            self._prior = online_gp.Prior.of(form, drift, bool(self.learn_kernel))
+        scaling = Scaling.of(X)
+        settings = online_gp.Settings(
+            int(self.particles), int(self.n_inducing), seed, scaling.centre, scaling.scale
+        )
+        _check_size(settings, labels)
+        return self._absorbed(*online_gp.start(self._prior, settings, X, labels), X)
+
+    def _advance(
+        self, state: online_gp.State, X: Matrix, labels: Codes, dt: float
+    ) -> Absorbed[online_gp.State]:
+        _check_size(state.settings, labels)
+        return self._absorbed(*online_gp.advance(self._prior, state, X, labels, dt), X)
+
+    def _probabilities(self, state: online_gp.State, X: Matrix, steps_ahead: float) -> Matrix:
+        return online_gp.probabilities(self._prior, state, X, steps_ahead)
+
+    def _model(self, state: online_gp.State, rows: Rows) -> pm.Model:
+        return drifting_softmax_gp(
+            replace(rows, x=online_gp.complete(state, rows.x)),
+            self._prior.form.kernel(),
+            drift=self._prior.drift,
+            learn_kernel=self._prior.learn_kernel,
+            inducing_points=state.points,
+            standardize=False,
+        )
+
+    def _absorbed(
+        self, state: online_gp.State, diagnostics: online_gp.Diagnostics, X: Matrix
+    ) -> Absorbed[online_gp.State]:
+        particles = self._prior.decode(state.scores)
+        log_relevance = np.log(particles.relevance)
+        record = {
+            "feature": np.arange(X.shape[1]),
+            "log_relevance": log_relevance.mean(axis=0),
+            "log_relevance_sd": log_relevance.std(axis=0),
+            "drift": particles.drift.mean(),
+            "drift_sd": particles.drift.std(),
+            "no_drift": np.mean(particles.drift == 0),
+            "level_drift": particles.level_drift.mean(),
+            **diagnostics._asdict(),
+        }
+        return Absorbed(state, self._probabilities(state, X, 0.0), record)
+
+    def _parameters_to_tree(self) -> Tree:
+        parameters = super()._parameters_to_tree()
+        if not isinstance(self.kernel, str | None):
+            parameters["kernel"] = None
+        return parameters
+
+    def _to_tree(self) -> Tree:
+        tree, form = super()._to_tree(), self._prior.form
+        tree["prior"] = {
+            "kernel": form.tree if form.key else None,
+            "kernel_is_object": not isinstance(self.kernel, str | None),
+            "kernel_probe": self._probe_kernel(),
+            "drift": self._prior.drift,
+            "learn_kernel": self._prior.learn_kernel,
+        }
+        return tree
+
+    @classmethod
+    def _from_tree(cls, tree: Tree, **code: Any) -> Self:
+        saved, width = tree["prior"], tree["features"]
+        if saved["kernel"]:
+            form = kernels.KernelForm(saved["kernel"], width)
+        elif "kernel" in code:
+            form = kernels.KernelForm.of(code.pop("kernel"), width)
+        else:
+            raise CheckpointError(
+                "This classifier's kernel is your own code. Pass it again: load(path, kernel=...)."
+            )
+        self = super()._from_tree(tree, **code)
+        self._prior = online_gp.Prior.of(form, saved["drift"], saved["learn_kernel"])
+        same_scores = len(self._prior.is_rate) == self._steps[-1].state.scores.shape[1]
+        if not (same_scores and np.allclose(self._probe_kernel(), saved["kernel_probe"])):
+            raise CheckpointError("The kernel that was passed is not the one that was fitted.")
+        if saved["kernel_is_object"]:
+            self.kernel = form.kernel()
+        return self
+
+    def _probe_kernel(self) -> Matrix:
+        """Return a few of the kernel's values, by which a checkpoint recognises it."""
+        state = self._steps[-1].state
+        return self._prior.kernel(self._prior.decode(state.scores), 0).among(state.points[:4])
+
+
+def _check_size(settings: online_gp.Settings, labels: Codes) -> None:
+    classes = int(labels.max(initial=1)) + 1
+    if (entries := settings.particles * classes * settings.n_inducing**2) > MAX_COVARIANCE_ENTRIES:
+        raise LimitError(
+            f"particles x classes x n_inducing^2 = {entries:,} is past the limit of "
+            f"{MAX_COVARIANCE_ENTRIES:,}. Use fewer inducing points or particles."
+        )
