@@ -21,6 +21,7 @@ from .threads import map_in_threads
 Array = NDArray[np.float64]
 
 _VARIANCE_FLOOR = 1e-6  # as a share of the feature's variance in the first batch
+_ABSENT = 0.1  # of a class's usual share
 _FAR = 1e100  # standardised values are clipped here, so that their squares stay finite
 
 
@@ -116,6 +117,11 @@ def advance(state: State, X: Array, labels: NDArray[np.int64], dt: float) -> tup
     """Run one round of Algorithm 3. Return the new state and the lowest effective sample size."""
     classes, features = state.mean.shape
     assigned = np.where(labels == UNLABELLED, probabilities(state, X).argmax(axis=1), labels)
+    # A class that wins almost none of its usual share is absent. What it wins are other classes' tails, and
+    # following them would draw it into those classes.
+    usual = len(X) * state.labelled / state.labelled.sum()
+    absent = np.flatnonzero(np.bincount(assigned, minlength=classes)[:classes] < _ABSENT * usual)
+    assigned[np.isin(assigned, absent) & (labels == UNLABELLED)] = UNLABELLED
     x = _standardise(state, X)
     new = replace(
         state,

@@ -43,7 +43,7 @@ def drifting_gaussians(
     mean_drift, variance_drift, velocity_drift, share_drift : float or None
         Standard deviations of one unit of time's step: of a mean and of its velocity (in within-class standard
         deviations), of a log-variance, and of a log class share. None gives the scale a prior. With 0 a mean or
-        a variance is an unknown constant, there is no velocity, and the shares are the first labelled rows'.
+        a variance is an unknown constant, there is no velocity, and the class shares are the first labelled rows'.
     common_drift : float
         The share, from 0 to 1, of the variance of the means' and velocities' steps that all classes have in common.
     covariance : {"diagonal", "spherical", "full", "pooled"}
@@ -170,10 +170,14 @@ def _covariances(
 
 def _log_shares(start: Mixture, part: str, dt: Any, share_drift: float | None) -> Any:
     log_weight = np.log(start.weight)[:, None] + pt.zeros_like(dt)
-    if share_drift == 0:
+    same_class = start.owner[:, None] == start.owner
+    if share_drift == 0 and part == "class":
         return log_weight
     drift = drift_scale("share_drift", share_drift, typical=0.1)
     log_weight += random_walk("log_share_change", start_sd=1.0, drift=drift, dt=dt, dims=(part, "time"))
+    if share_drift == 0:  # only the components' shares of their own class are unknown
+        class_weight = (same_class[..., None] * pt.exp(log_weight)).sum(axis=1)
+        log_weight += np.log(same_class @ start.weight)[:, None] - pt.log(class_weight)
     log_share = log_weight - pt.logsumexp(log_weight, axis=0, keepdims=True)
     pm.Deterministic("share", pt.exp(log_share), dims=(part, "time"))
     return log_share

@@ -44,15 +44,10 @@ def check_features(estimator: BaseEstimator, X: Any, *, first: bool = False) -> 
         if not first and names is not None and X.columns.is_unique and set(X.columns) == set(names):
             X = X[names]
         X = _numeric_frame(X)
-    matrix = validate_data(
-        estimator,
-        X,
-        reset=first,
-        dtype=np.float64,
-        order="C",
-        ensure_all_finite="allow-nan",
-        ensure_min_samples=int(first),
-    )
+    with np.errstate(invalid="ignore", over="ignore"):  # scikit-learn looks for infinities by summing
+        matrix = validate_data(
+            estimator, X, reset=first, dtype=np.float64, order="C", ensure_all_finite="allow-nan", ensure_min_samples=int(first)
+        )
     check_limit("features", matrix.shape[1])
     return matrix
 

@@ -41,7 +41,7 @@ def from_model(model: "pm.Model", *, draws: int = 1, random_seed: Any = None) ->
     ]
 
     rng = np.random.default_rng(random_seed)
-    draw = pm.compile([], outputs, random_seed=int(rng.integers(2**32)))
+    draw = pm.compile([], outputs, random_seed=int(rng.integers(2**32)), mode="FAST_COMPILE")
     ends = np.searchsorted(model["step"].get_value(), np.arange(1, len(model.coords["time"])))
     dims = model.named_vars_to_dims["mean"]
     coords = {dim: list(model.coords[dim]) for dim in (*dims, "class")}

@@ -11,6 +11,7 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import xlogy
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
 
@@ -23,16 +24,17 @@ from .rows import LABEL_ERROR, Blocks, standard_blocks
 from .update import absorb
 
 _FIRST_DYNAMICS = (
-    Dynamics(0.25, 0.0, 0.06, 0.03, 0.0),
-    Dynamics(0.03, 0.03, 0.03, 0.003, 0.0),
-    Dynamics(0.25, 0.01, 0.03, 0.003, 0.95),
-    Dynamics(0.01, 0.0, 0.01, 0.003, 0.0),
+    Dynamics(0.25, 0.0, 0.06, 0.0, 0.0),
+    Dynamics(0.03, 0.03, 0.03, 0.0, 0.0),
+    Dynamics(0.25, 0.01, 0.03, 0.0, 0.95),
+    Dynamics(0.01, 0.0, 0.01, 0.0, 0.0),
 )
 _HEAVY_TAILS = 4.0
 # (shrinkage, ridge). The second and third are tried only where classes have few rows for their features.
 _REGULARISERS = ((1.0, 1e-8), (10.0, 1e-8), (1e-3, 1e-2))
 _MOST_ROWS = 4000  # that are used to compare structures
 _FOLDS = 4
+_WILD = 20  # times as far from its class's median as most rows are, and in standard deviations of all rows
 _MOST_DISAGREEMENT = 0.08  # the share of rows whose class a rehearsal may change
 _ENTANGLED = (
     1 / 3
@@ -53,7 +55,7 @@ def first_hypotheses(
     x: Array, labels: Codes, pins: Pins, rng: np.random.Generator
 ) -> tuple[list[Hypothesis], bool]:
     """Return hypotheses for the standardised rows ``x``, best first, and whether they must be used with caution."""
-    x, labels = x[labels != UNLABELLED], labels[labels != UNLABELLED]
+    x, labels = _tame(x, labels)
     # Rows go to folds, and to the sample that is marked, evenly within each class.
     order = rng.permutation(len(x))
     order = order[np.argsort(labels[order], kind="stable")]
@@ -95,11 +97,17 @@ def first_hypotheses(
         densest = max(candidates, key=lambda candidate: candidate.hypothesis.log_weight)
         trusted = trusted if densest.well_specified else []
     cautious = not trusted if pins.cautious is None else pins.cautious
-    kept = good if cautious else trusted or good
+    if cautious:
+        # No structure is right, so average all that get at least a third as far beyond guessing as the best.
+        guessing = xlogy(marked, marked / max(marked.sum(), 1)).sum()
+        enough = min(guessing + (best.label_scores.sum() - guessing) / 3, best.label_scores.sum())
+        ranked = sorted(candidates, key=lambda candidate: -candidate.label_scores.sum())
+        return [candidate.hypothesis for candidate in ranked if candidate.label_scores.sum() >= enough], True
+    kept = trusted or good
     hypotheses = sorted(
         (candidate.hypothesis for candidate in kept), key=lambda hypothesis: -hypothesis.log_weight
     )
-    return hypotheses, cautious
+    return hypotheses, False
 
 
 def with_first_dynamics(hypotheses: list[Hypothesis], pins: Pins) -> list[Hypothesis]:
@@ -115,10 +123,21 @@ def with_first_dynamics(hypotheses: list[Hypothesis], pins: Pins) -> list[Hypoth
 
 def first_mixture(x: Array, labels: Codes, hypothesis: Hypothesis, seed: int) -> Mixture:
     """Fit the structure of ``hypothesis`` to labelled, standardised rows."""
+    x, labels = _tame(x, labels)
     pins = Pins(components=tuple(np.bincount(hypothesis.moments.owner)))
     ((membership, owner),) = _partitions(x, labels, pins, np.random.default_rng(seed))
     moments = _fit_groups(x, membership, owner, hypothesis.shape, shrinkage=1.0)
     return Mixture(owner, moments.weight, moments.mean, moments.covariance)
+
+
+def _tame(x: Array, labels: Codes) -> tuple[Array, Codes]:
+    """Return the labelled rows, less those that are wildly far from the rest of their class."""
+    keep = labels != UNLABELLED
+    for code in range(labels.max() + 1):
+        own = np.ma.masked_invalid(x[labels == code])
+        distance = np.ma.filled(np.abs(own - np.ma.median(own, axis=0)), 0.0).max(axis=1)
+        keep[labels == code] = distance <= _WILD * max(np.quantile(distance, 0.75, method="lower"), 1.0)
+    return x[keep], labels[keep]
 
 
 def _as_good(candidate: Candidate, best: Candidate, errors: float) -> bool:

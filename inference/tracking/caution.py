@@ -18,7 +18,6 @@ from .hypothesis import Hypothesis, Pins, update_all
 from .moments import STILL, Dynamics
 from .rows import Blocks
 
-COMMITTEE = 4  # structures
 _WITH_LABELS = Dynamics(0.06, 0.0, 0.03, 0.03, 0.0)  # the drift allowed for when a batch has labels
 _RIGID_ROWS = 4.0  # an unlabelled batch counts as this many rows
 _RIGID_DRIFT = 0.4
@@ -28,7 +27,7 @@ _HOLDING_POWERS = (0.01, 0.03, 0.1)
 def rigid_committee(hypotheses: Sequence[Hypothesis], pins: Pins) -> list[Hypothesis]:
     return [
         hypothesis._replace(dynamics=pins.apply(_WITH_LABELS), log_weight=0.0)
-        for hypothesis in hypotheses[:COMMITTEE]
+        for hypothesis in hypotheses
     ]
 
 

@@ -142,7 +142,8 @@ def _screen(watch: Watch, X: Array, membership: Array) -> Watch:
     directions, sizes, _ = np.linalg.svd(membership - membership.mean(axis=0), full_matrices=False)
     directions = directions[:, sizes > 0.5]
     # Measuring from one of a column's own values keeps a constant column at exactly zero.
-    x = X - np.fmax.reduce(X, axis=0)
+    x = np.clip(X, -1e100, 1e100)
+    x -= np.fmax.reduce(x, axis=0)
     present = ~np.isnan(x)
     x = np.where(present, x - np.nansum(x, axis=0) / np.maximum(present.sum(axis=0), 1), 0.0)
     total = (x**2).sum(axis=0)

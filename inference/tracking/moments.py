@@ -98,7 +98,7 @@ class Moments(NamedTuple):
     def frozen(self) -> "Moments":
         """Return a copy so certain that no batch moves it."""
         rows = np.full_like(self.covariance_rows, 1e9)
-        return self._replace(spread=np.zeros_like(self.spread), covariance_rows=rows)
+        return self._replace(spread=np.zeros_like(self.spread), covariance_rows=rows, weight_rows=1e9)
 
     def with_unknown_velocity(self, common: float, only: int | None = None) -> "Moments":
         """Return a copy in which velocities, or ``only`` one, are as uncertain as at the start of a stream."""

@@ -41,15 +41,20 @@ def evolve(
         new = (child for child in switched if child.dynamics not in present)
         candidates += [child for _, child in zip(range(_SWITCHES), new, strict=False)]
         candidates += proposals.restructure(parent, shapes, pins, rng)
-    outcomes = update_all(candidates, data, dt)
+    unlabelled = np.count_nonzero(data.count * (data.label == UNLABELLED))
+
+    def weigh(candidates: list[Hypothesis]) -> list[Outcome]:
+        return update_all([Hypothesis(*one[:3], one.log_weight - proposals.rent(one, unlabelled)) for one in candidates], data, dt)
+
+    outcomes = weigh(candidates)
 
     # Costly proposals wait until the batch shows that they may be needed.
     best = max(outcomes, key=_log_weight)
     rescues = list(proposals.shocks(parent, pins)) if best.strained else []
     if data.labelled:
-        rescues += _repairs(parent, best.hypothesis, data)
+        rescues += _repairs(parent, pins, best.hypothesis, data)
     if rescues:
-        outcomes += update_all(rescues, data, dt)
+        outcomes += weigh(rescues)
     outcomes.sort(key=_log_weight, reverse=True)
     return prune([outcome.hypothesis for outcome in outcomes]), outcomes[0]
 
@@ -75,7 +80,7 @@ def _log_weight(outcome: Outcome) -> float:
     return outcome.hypothesis.log_weight
 
 
-def _repairs(parent: Hypothesis, updated: Hypothesis, data: Blocks) -> list[Hypothesis]:
+def _repairs(parent: Hypothesis, pins: Pins, updated: Hypothesis, data: Blocks) -> list[Hypothesis]:
     """Propose repairs of ``parent`` if, even after the update, most of some class's labels are contradicted."""
     known = data.label != UNLABELLED
     x, labels = data.x.transpose(0, 2, 1)[known], data.label[known]
@@ -85,4 +90,4 @@ def _repairs(parent: Hypothesis, updated: Hypothesis, data: Blocks) -> list[Hypo
         return []
     count = len(parent.moments.owner)
     by_component = parent.child(0.0, moments=parent.moments._replace(owner=np.arange(count)))
-    return list(proposals.repairs(parent, x, labels, classify([by_component], blocks, len(x), count, 1.0)[0]))
+    return list(proposals.repairs(parent, pins, x, labels, classify([by_component], blocks, len(x), count, 1.0)[0]))

@@ -19,10 +19,13 @@ LADDERS = {
     "mean_drift": (0.003, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1.0),
     "velocity_drift": (0.0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3),
     "variance_drift": (0.003, 0.01, 0.03, 0.06, 0.12, 0.25),
-    "share_drift": (0.003, 0.03, 0.1, 0.3, 1.0),
+    "share_drift": (0.0, 0.03, 0.1, 0.3, 1.0),
     "common_drift": (0.0, 0.6, 0.95, 0.999),
 }
-_SWITCH, _RESHAPE, _SHOCK, _RELABEL = 2.0, 5.0, 6.0, 10.0  # costs
+_SWITCH, _RESHAPE, _SHOCK, _RELABEL = 2.0, 4.0, 6.0, 10.0  # costs
+_SPLIT = 8.0
+_SHARE_RENT = 0.005  # per unlabelled row
+_COMPONENT_RENT = 1.0
 
 
 def dynamics_moves(parent: Hypothesis, pins: Pins) -> list[tuple[str, float]]:
@@ -32,7 +35,24 @@ def dynamics_moves(parent: Hypothesis, pins: Pins) -> list[tuple[str, float]]:
         if getattr(pins, name) is None:
             rung = ladder.index(value)
             moves += [(name, ladder[other]) for other in (rung - 1, rung + 1) if 0 <= other < len(ladder)]
-    return moves
+    # Shares that have once left the labelled ones have no reason to stand still again.
+    return [move for move in moves if move != ("share_drift", 0.0)]
+
+
+def rent(hypothesis: Hypothesis, unlabelled: float) -> float:
+    """Return what a hypothesis pays, in nats, to keep its freedoms for one more batch.
+
+    Spare components and drifting shares are how one class takes another's rows. No model is exactly right, so they
+    always gain a little density, and must gain more than this.
+    """
+    shares = _SHARE_RENT * unlabelled if hypothesis.dynamics.share_drift else 0.0
+    return shares + _COMPONENT_RENT * len(hypothesis.moments.owner)
+
+
+def free_shares(parent: Hypothesis, pins: Pins, cost: float, moments: Moments) -> Hypothesis:
+    """Return a child whose class shares are to be learned afresh, unless they are pinned."""
+    dynamics = pins.apply(parent.dynamics._replace(share_drift=parent.dynamics.share_drift or LADDERS["share_drift"][1]))
+    return parent.child(cost, dynamics=dynamics, moments=moments._replace(weight_rows=float(len(moments.owner))))
 
 
 def switch_dynamics(parent: Hypothesis, name: str, value: float) -> Hypothesis:
@@ -46,23 +66,24 @@ def restructure(
     parent: Hypothesis, shapes: Sequence[Shape], pins: Pins, rng: np.random.Generator
 ) -> list[Hypothesis]:
     """Propose one of: another of the trusted ``shapes``, a split of a component, or a merger of two."""
-    moments = parent.moments
-    chosen = int(rng.integers(len(moments.owner)))
-    siblings = np.flatnonzero(moments.owner == moments.owner[chosen])
-    move = rng.random()
-    if move < 0.25:
-        shape = shapes[rng.integers(len(shapes))]
-        return (
-            [parent.child(_RESHAPE, shape=shape, moments=reshape(moments, shape))]
-            if shape != parent.shape
-            else []
-        )
+    moments, move = parent.moments, rng.random()
+    if move < 0.4:
+        near = [shape for shape in shapes if (shape.covariance == parent.shape.covariance) != (shape.tail_df == parent.shape.tail_df)]
+        if not near:
+            return []
+        shape = near[rng.integers(len(near))]
+        return [parent.child(_RESHAPE, shape=shape, moments=reshape(moments, shape))]
     if pins.components is not None:
         return []
-    if move < 0.5 and len(siblings) > 1:
-        return [parent.child(_SWITCH, moments=reshape(_merge(moments, chosen, siblings), parent.shape))]
-    if len(siblings) < MOST_COMPONENTS:
-        return [parent.child(_RESHAPE, moments=reshape(_split(moments, chosen), parent.shape))]
+    siblings = np.bincount(moments.owner)[moments.owner] - 1
+    if move < 0.55 and siblings.any():
+        chosen = rng.choice(np.flatnonzero(siblings))
+        return [parent.child(_SWITCH, moments=reshape(_merge(moments, chosen), parent.shape))]
+    # Modes that are parting show first as a component that has grown long.
+    length = np.einsum("kii->k", np.linalg.solve(moments.unit, moments.covariance))
+    chosen = (np.log(moments.weight) + 8 * np.log(length) + rng.gumbel(size=len(length))).argmax()
+    if siblings[chosen] + 1 < MOST_COMPONENTS:
+        return [parent.child(_SPLIT, moments=reshape(_split(moments, int(chosen)), parent.shape))]
     return []
 
 
@@ -81,13 +102,13 @@ def shocks(parent: Hypothesis, pins: Pins) -> Iterator[Hypothesis]:
         yield parent.child(_SHOCK, moments=turned)
     if pins.share_drift is None:
         weight = 0.9 * moments.weight + 0.1 / count
-        yield parent.child(_SHOCK, moments=moments._replace(weight=weight, weight_rows=float(count)))
+        yield free_shares(parent, pins, _SHOCK, moments._replace(weight=weight))
     if pins.variance_drift is None:
         rows = np.minimum(moments.covariance_rows, 10.0 * len(moments.unit))
         yield parent.child(_SHOCK, moments=moments._replace(covariance_rows=rows))
 
 
-def repairs(parent: Hypothesis, x: Array, labels: Codes, membership: Array) -> Iterator[Hypothesis]:
+def repairs(parent: Hypothesis, pins: Pins, x: Array, labels: Codes, membership: Array) -> Iterator[Hypothesis]:
     """Propose that tracks have been swapped or lost, given labelled rows that contradict them.
 
     ``membership``, of shape (component, row), is where the rows ``x`` would go without their labels.
@@ -114,13 +135,11 @@ def repairs(parent: Hypothesis, x: Array, labels: Codes, membership: Array) -> I
         motion[count + own] = 0
         spread[own, own] += 1.0
         weight[own] = np.maximum(weight[own], 0.5 * labelled[:, code].mean() / len(own))
-    found = moments._replace(
-        motion=motion, spread=spread, weight=weight / weight.sum(), weight_rows=float(count)
-    )
-    yield parent.child(_RELABEL, moments=found)
+    found = moments._replace(motion=motion, spread=spread, weight=weight / weight.sum())
+    yield free_shares(parent, pins, _RELABEL, found)
 
 
-def add_class(parent: Hypothesis, x: Array, share: float) -> Hypothesis:
+def add_class(parent: Hypothesis, pins: Pins, x: Array, share: float) -> Hypothesis:
     """Add a class at its first labelled rows ``x``, shaped like the average component until it knows better."""
     moments, count = parent.moments, len(parent.moments.owner)
     grown = moments.select(np.append(np.arange(count), 0))
@@ -132,8 +151,8 @@ def add_class(parent: Hypothesis, x: Array, share: float) -> Hypothesis:
     grown.spread[count, count] = 1.0
     if parent.shape.covariance != POOLED:
         grown.covariance[count], grown.covariance_rows[count] = average, len(average) + 2.0
-    grown = grown._replace(weight=np.append((1 - share) * moments.weight, share), weight_rows=count + 1.0)
-    return parent.child(0.0, moments=grown.with_unknown_velocity(0.0, only=count))
+    grown = grown._replace(weight=np.append((1 - share) * moments.weight, share))
+    return free_shares(parent, pins, 0.0, grown.with_unknown_velocity(0.0, only=count))
 
 
 def reshape(moments: Moments, shape: Shape) -> Moments:
@@ -158,6 +177,7 @@ def _split(moments: Moments, k: int) -> Moments:
     offset = 0.6 * np.sqrt(lengths[-1]) * axes[:, -1]
     halves = [k, k + 1]
     parted = moments.select(np.insert(np.arange(count), k, k))
+    parted = parted._replace(weight_rows=min(moments.weight_rows, 100.0 * count))
     parted.weight[halves] /= 2
     parted.motion[halves] += [offset, -offset]
     parted.covariance[halves] -= np.outer(offset, offset)
@@ -167,9 +187,9 @@ def _split(moments: Moments, k: int) -> Moments:
     return parted
 
 
-def _merge(moments: Moments, k: int, siblings: Codes) -> Moments:
+def _merge(moments: Moments, k: int) -> Moments:
     """Join component ``k`` to the nearest of its class, keeping their joint mean and covariance."""
-    count, others = len(moments.owner), siblings[siblings != k]
+    count, others = len(moments.owner), np.setdiff1d(np.flatnonzero(moments.owner == moments.owner[k]), k)
     other = others[((moments.mean[others] - moments.mean[k]) ** 2).sum(axis=1).argmin()]
     pair, apart = np.array([k, other]), moments.mean[k] - moments.mean[other]
     share = moments.weight[pair] / moments.weight[pair].sum()

@@ -11,13 +11,14 @@ from driftbayes.models import UNLABELLED
 from . import caution, proposals
 from .beginning import first_hypotheses, with_first_dynamics
 from .hypothesis import Hypothesis, Pins, classify
-from .moments import Array, Codes, Shape
+from .moments import Array, Codes, Moments, Shape
 from .population import evolve
 from .rows import FAR, Blocks, to_blocks
 
 _VOTES = 3  # hypotheses averaged in a prediction, at most
 _NEGLIGIBLE = 3.0  # nats behind the leader
 _UNUSUAL = 0.01  # a row this far into every component's tail fits no class
+_MOST_STRETCH = 2.0  # nor does one whose squared distance the update of the covariances shrank by more than this
 _MOST_UNEXPLAINED = 0.3  # a batch fits no class if more than this share of its rows do
 _CALM_STEPS = 3  # batches in a row that must fit before the tracks are trusted again
 _AGREEMENT = (
@@ -96,15 +97,7 @@ def advance(tracker: Tracker, X: Array, labels: Codes, dt: float) -> tuple[Track
     returns = [holding[0]._replace(dynamics=before[0].dynamics, log_weight=-_RETURN_COST)] if holding else []
     hypotheses, best = evolve([*before, *returns], data, dt, shapes, pins, rng)
     tracker = Tracker(seed, step + 1, pins, view, shapes, tuple(hypotheses), rigid)
-    found = _diagnose(tracker, data, rows, best.evidence)
-    if best.strained:
-        # Judge the fit by the new means but the old covariances, which a bad batch has not stretched.
-        judged = hypotheses[0].child(
-            0.0, moments=hypotheses[0].moments._replace(covariance=best.prior.covariance)
-        )
-        found = found._replace(
-            unexplained=_unexplained(judged, data, classify([judged], data, rows, classes, 0.0)[1])
-        )
+    found = _diagnose(tracker, data, rows, best.evidence, best.prior if best.strained else None)
     fits = not fits_no_class(found.unexplained, rows)
     if pins.cautious is False or (fits and not holding):
         return tracker, found
@@ -153,16 +146,20 @@ def _blocks(tracker: Tracker, X: Array, labels: Codes | None = None) -> Blocks:
     return to_blocks(X, labels, *tracker.view, moments.weight @ moments.mean)
 
 
-def _diagnose(tracker: Tracker, data: Blocks, rows: int, evidence: float) -> Diagnostics:
+def _diagnose(tracker: Tracker, data: Blocks, rows: int, evidence: float, prior: Moments | None = None) -> Diagnostics:
+    """Classify a batch that has been absorbed. Given the leader's ``prior``, also see what the batch did to it."""
     voters = tracker.voters
+    leader = voters[0]
     probabilities, nearest = classify(voters, data, rows, tracker.classes, 0.0)
-    return Diagnostics(probabilities, evidence / max(rows, 1), _unexplained(voters[0], data, nearest))
-
-
-def _unexplained(hypothesis: Hypothesis, data: Blocks, nearest: Array) -> float:
-    limits = _unusual_distances(data.x.shape[1], hypothesis.shape.tail_df)
-    limit = limits[-1] if data.complete else limits[data.width.reshape(-1)[: len(nearest)].astype(int)]
-    return np.count_nonzero(nearest > limit) / max(len(nearest), 1)
+    limits = _unusual_distances(data.x.shape[1], leader.shape.tail_df)
+    limit = limits[-1] if data.complete else limits[data.width.reshape(-1)[:rows].astype(int)]
+    if prior is not None:
+        # A bad batch stretches the covariances until it fits, so it is judged by the new means and the old ones.
+        unstretched = leader.child(0.0, moments=leader.moments._replace(covariance=prior.covariance))
+        limit = np.minimum(limit, _MOST_STRETCH * (nearest + 2))
+        nearest = classify([unstretched], data, rows, tracker.classes, 0.0)[1]
+    unexplained = np.count_nonzero(nearest > limit) / max(rows, 1)
+    return Diagnostics(probabilities, evidence / max(rows, 1), unexplained)
 
 
 @cache
@@ -177,7 +174,7 @@ def _add_classes(tracker: Tracker, X: Array, labels: Codes) -> Tracker:
         x = tracker.view.standardise(X[labels == code])
         share = min(max(len(x) / np.count_nonzero(labels != UNLABELLED), 0.05), 1 / (code + 1))
         tracker = tracker._replace(
-            hypotheses=tuple(proposals.add_class(member, x, share) for member in tracker.hypotheses),
-            holding=tuple(proposals.add_class(member, x, share) for member in tracker.holding),
+            hypotheses=tuple(proposals.add_class(member, tracker.pins, x, share) for member in tracker.hypotheses),
+            holding=tuple(proposals.add_class(member, tracker.pins, x, share) for member in tracker.holding),
         )
     return tracker

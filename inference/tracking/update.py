@@ -66,12 +66,9 @@ def absorb(
                 penalty += prior.covariance_rows[k] * (
                     stein / 2 + prior_log_determinant[k] - log_determinant[k]
                 )
-            if not fixed_shares:
-                weight = np.empty(count)
-                for k in range(count):
-                    pseudo_rows = prior.weight_rows * prior.weight[k]
-                    weight[k] = (pseudo_rows + sums.rows[k]) / (prior.weight_rows + _total(sums.rows))
-                    penalty += pseudo_rows * math.log(prior.weight[k] / weight[k])
+            weight = _weights(prior, sums.rows, fixed_shares)
+            for k in range(count):
+                penalty += prior.weight_rows * prior.weight[k] * math.log(prior.weight[k] / weight[k])
         sums = sum_rows(
             data, Components(prior.owner, weight, motion, whitening, log_determinant, shape.tail_df)
         )
@@ -97,8 +94,8 @@ def absorb(
         if k == 0 or shape.covariance != POOLED:
             occam += parameters / 2 * math.log(covariance_rows[k] / prior.covariance_rows[k])
     weight_rows = prior.weight_rows + _total(on_mean)
-    if not fixed_shares:
-        occam += (count - 1) / 2 * math.log(weight_rows / prior.weight_rows)
+    free_weights = count - 1 - (prior.owner.max() if fixed_shares else 0)
+    occam += free_weights / 2 * math.log(weight_rows / prior.weight_rows)
     posterior = Moments(
         prior.owner, weight, weight_rows, motion, spread, prior.unit, covariance, covariance_rows
     )
@@ -114,6 +111,22 @@ def _total(values: Array) -> float:
     for value in values:
         total += value
     return total
+
+
+@compiled
+def _weights(prior: Moments, rows: Array, fixed_shares: bool) -> Array:
+    """Update the Dirichlet weights; with ``fixed_shares``, only within each class."""
+    count = len(rows)
+    weight, before, after = np.empty(count), np.zeros(count), np.zeros(count)
+    for k in range(count):
+        group = prior.owner[k] if fixed_shares else 0
+        weight[k] = prior.weight_rows * prior.weight[k] + rows[k]
+        before[group] += prior.weight[k]
+        after[group] += weight[k]
+    for k in range(count):
+        group = prior.owner[k] if fixed_shares else 0
+        weight[k] *= before[group] / after[group]
+    return weight
 
 
 @compiled
