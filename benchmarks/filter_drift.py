@@ -1,8 +1,7 @@
 """The filter on drifting Gaussians: its ESS, its distance from NUTS, and what it costs.
 
 python benchmarks/filter_drift.py ess        # guided beside bootstrap, over several streams
-python benchmarks/filter_drift.py nuts       # validate_filter
-    python benchmarks/filter_drift.py refit      # one update beside NUTS on all the data
+python benchmarks/filter_drift.py nuts       # validate_filter, and one update beside a refit
 python benchmarks/filter_drift.py compile    # from a model to its first steps, in new processes
 """
 
@@ -41,27 +40,21 @@ def ess():
 
 
 def nuts():
-    report = db.validate_filter(drift_model(), particles=PARTICLES, random_seed=0)
+    names = ["mean", "log_variance", "mean_drift", "variance_drift"]
+    report = db.validate_filter(
+        drift_model(), particles=PARTICLES, steps=[9], var_names=names, draws=600, tune=300, random_seed=0
+    )
     print(report)
-    paths = report.table[report.table["variable"].isin(["mean", "log_variance"])]
+    paths = report.table
     single = np.hypot(paths["difference_sd"], paths["noise_sd"]).groupby([paths["kind"], paths["variable"]])
     print("\nTypical error of one filter's mean, in posterior SDs:", single.median().round(2), sep="\n")
     for step, tree in report.references.items():
         print(step, tree.attrs)
-
-
-def refit():
-    model = drift_model()
-    pf = db.ParticleFilter(model, particles=PARTICLES, random_seed=0)
+    pf = db.ParticleFilter(drift_model(), particles=PARTICLES, random_seed=0)
     start = time.perf_counter()
     pf.run()
-    update, start = (time.perf_counter() - start) / pf.steps, time.perf_counter()
-    trace = db.sample_reference(model, random_seed=0)
-    seconds = time.perf_counter() - start
-    print(
-        f"An update takes {update:.3f} s and a refit {seconds:.0f} s, {seconds / update:.0f} times as long."
-    )
-    print(trace.attrs)
+    update, refit = (time.perf_counter() - start) / pf.steps, report.references[29].attrs["sampling_time"]
+    print(f"An update takes {update:.3f} s and a refit {refit:.0f} s, {refit / update:.0f} times as long.")
 
 
 def first_steps(name):
@@ -86,7 +79,7 @@ def compile_times():
 
 
 if __name__ == "__main__":
-    parts = {"ess": ess, "nuts": nuts, "refit": refit, "compile": compile_times}
+    parts = {"ess": ess, "nuts": nuts, "compile": compile_times}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

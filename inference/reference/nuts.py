@@ -1,6 +1,7 @@
 """NUTS through nutpie, started where the filter is, with its convergence checked."""
 
 import math
+import time
 import warnings
 from collections.abc import Mapping
 from functools import cache
@@ -73,11 +74,14 @@ def sample_nuts(
     shapes = [part.shape[:-1] for part in points]
     compiled = _compile(model, shapes, np.concatenate([part.reshape(-1, part.shape[-1]) for part in points]))
     for length, accept in (draws, target_accept), (3 * draws, (3 + target_accept) / 4):
+        began = time.perf_counter()
         sampled = nutpie.sample(
             compiled, draws=length, tune=tune, chains=chains, seed=seed, target_accept=accept,
             cores=1, save_warmup=False, progress_bar=False,
         )  # fmt: skip
+        seconds = time.perf_counter() - began
         tree = _label(model, sampled, shapes)
+        tree.attrs["sampling_time"] = seconds
         tree.attrs |= diagnose(tree, [variable.name for variable in model.free_RVs])
         if tree.attrs["converged"]:
             break

@@ -39,7 +39,8 @@ def sample_paths(
 
     Following particles' parents gives valid paths that soon all merge. With ``backward``, each path instead
     redraws its parent at every step from among its own and some others, in proportion to the transition
-    density. That leaves the smoothing posterior unchanged and takes time linear in the particles. A step whose transition has no density keeps its own parent.
+    density. That leaves the smoothing posterior unchanged and takes time linear in the particles. A step
+    whose transition has no density keeps its own parent.
     """
     chosen = equal_weight(history[-1].weights, draws, rng)
     path = [history[-1].particles[:, chosen]]

@@ -76,7 +76,7 @@ def test_kalman(options):
 
 def test_a_sharp_likelihood_is_guided_without_being_asked():
     means, _, _, evidence = kalman(y := series(1) / 3, 1.0, 0.25, 1e-8)
-    tree = db.ParticleFilter(local_level(y, noise=1e-4), random_seed=0).run(replicates=8)
+    tree = db.ParticleFilter(local_level(y, noise=1e-4), ess_threshold=1, random_seed=0).run(replicates=8)
     assert tree["filter_stats"]["ess"].min() > 500
     assert_agrees(tree["filtered"]["h"].mean("draw").values, means[:, 0])
     assert_evidence_agrees(tree, evidence)
@@ -142,11 +142,12 @@ def test_grid_filter(family, proposal):
     )
     y = given(1 + np.sin(np.arange(T) / 4)).rvs(random_state=rng)
     mass, means, evidence = stats.norm.pdf(grid) * 0.01, [], 0.0
+    transition = stats.norm(0.9 * grid, 0.4).pdf(grid[:, None]) * 0.01
     for value in y:
         mass = mass * (given(grid).pmf(value) if family == "counts" else given(grid).pdf(value))
         evidence += np.log(mass.sum())
         means.append(grid @ mass / mass.sum())
-        mass = stats.norm(0.9 * grid, 0.4).pdf(grid[:, None]) @ mass / mass.sum() * 0.01
+        mass = transition @ mass / mass.sum()
     with pm.Model(coords=TIME) as model:
         h = pm.AR("h", [0.9], sigma=0.4, init_dist=pm.Normal.dist(), dims="time")
         if family == "counts":

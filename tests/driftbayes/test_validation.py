@@ -26,7 +26,7 @@ def level(scale=0.5, y=Y, **shape):
 
 @pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
 @pytest.mark.parametrize(
-    ("options", "length"), [({}, 5), ({"steps": 11}, 12), ({"y": np.where(np.arange(12) == 2, np.nan, Y)}, 5)]
+    ("options", "length"), [({}, 5), ({"shape": 12}, 12), ({"y": np.where(np.arange(12) == 2, np.nan, Y)}, 5)]
 )
 def test_a_truncated_model_knows_only_the_early_data(options, length):
     model = level(**options)

@@ -71,7 +71,7 @@ def log_densities(values: dict[Variable, Variable], given: Iterable[Variable]) -
     """
     given = set(given) - set(values)
     hidden = {v: v.type() for v in ancestors(list(values), blockers=given) if v in given}
-    points = [variable.type() for variable in values]
+    points = [value.type() for value in values.values()]
     variables = substitute(list(values), hidden)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Random variables detected")

@@ -115,7 +115,7 @@ class StageBuilder:
     def _slots(self, number: int) -> list[Variable]:
         step = self.unrolled.steps[number]
         kept = self.carried(number) | set(map(self._base, step.paths.values()))
-        # The likelihood and the reports are functions of the state alone, so it keeps any past that they read.
+        # The likelihood and reports are functions of the state alone, so it keeps any past that they read.
         blockers = kept | {v for v, born in self.unroller.born.items() if born < number} | set(step.sites)
         kept |= {self._base(v) for v in ancestors(self.unrolled.roots(step), blockers) if v in blockers}
         order = {self._base(variable): place for place, variable in enumerate(self.unroller.born)}
