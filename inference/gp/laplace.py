@@ -32,6 +32,25 @@ def invert(matrix: Array) -> tuple[Array, float]:
     return inverse, log_determinant
 
 
+def exact_mode(kernel_matrix: Array, targets: Array, start: Array | None = None) -> tuple[Array, Array, float]:
+    """Find the mode as ``kernel_matrix @ coefficients``, with no factorisation; see :func:`find_mode`."""
+
+    def newton_step(coefficients: Array, probabilities: Array) -> Array:
+        return conjugate_gradients(
+            lambda direction, image: direction + times_curvature(probabilities, image),
+            kernel_matrix.__matmul__,
+            targets - probabilities - coefficients,
+        )
+
+    return find_mode(
+        targets,
+        np.zeros_like(targets) if start is None else start,
+        kernel_matrix.__matmul__,
+        lambda coefficients, latent: -0.5 * float(np.vdot(coefficients, latent)),
+        newton_step,
+    )
+
+
 class ExactLaplace:
     """The Gaussian at the mode of the latent values.
 
@@ -53,21 +72,7 @@ class ExactLaplace:
 
     def __init__(self, kernel_matrix: Array, targets: Array, start: Array | None = None) -> None:
         self._kernel, self._targets = kernel_matrix, targets
-
-        def newton_step(coefficients: Array, probabilities: Array) -> Array:
-            return conjugate_gradients(
-                lambda direction, image: direction + times_curvature(probabilities, image),
-                kernel_matrix.__matmul__,
-                targets - probabilities - coefficients,
-            )
-
-        self.coefficients, latent, height = find_mode(
-            targets,
-            np.zeros_like(targets) if start is None else start,
-            kernel_matrix.__matmul__,
-            lambda coefficients, latent: -0.5 * float(np.vdot(coefficients, latent)),
-            newton_step,
-        )
+        self.coefficients, latent, height = exact_mode(kernel_matrix, targets, start)
         self.probabilities = softmax(latent)
 
         n_rows, n_classes = targets.shape

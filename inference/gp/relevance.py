@@ -12,12 +12,14 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import log_softmax
 
 from driftbayes.models import kernels
 
 from . import screening
 from .covariance import Covariance, Hyperparameters
 from .evidence import Evidence, Labels, maximise
+from .laplace import exact_mode
 from .softmax import Array
 
 type Columns = NDArray[np.int64]
@@ -81,6 +83,30 @@ def learn_hyperparameters(
         price = _price(len(usable), len(at.columns)) * len(np.setdiff1d(at.columns, certain))
         if exact(dense) > exact(at) - price:
             return dense
+    if evidence is exact and len(X) > 1.5 * exact_rows:
+        return _sharpen(evidence_on(_SCREENED_ROWS), at)
+    return at
+
+
+def _sharpen(rows: Evidence, at: Hyperparameters) -> Hyperparameters:
+    """Shorten all length scales for as long as that predicts held-out rows clearly better.
+
+    With many classes the evidence can afford only a few rows of each, and settles on too smooth a function.
+    """
+    X, targets, split = rows.X[:, at.columns], rows.labels.one_hot, len(rows.X) * 2 // 3
+
+    def losses(trial: Hyperparameters) -> Array:
+        coefficients, *_ = exact_mode(rows.covariance(trial, X[:split]), targets[:split])
+        latent = rows.covariance(trial, X[split:], X[:split]) @ coefficients
+        return -np.sum(targets[split:] * log_softmax(latent, axis=1), axis=1)
+
+    current = losses(at)
+    for _ in range(4):
+        finer = replace(at, relevance=1.6 * at.relevance, typical_relevance=1.6 * at.typical_relevance)
+        gains = current - (after := losses(finer))
+        if gains.mean() <= gains.std() / np.sqrt(len(gains)):
+            break
+        at, current = finer, after
     return at
 
 
@@ -128,8 +154,13 @@ def _search(
         proposals = propose(at.columns, at.relevance)
         if len(proposals) == 0:
             break
+        columns = np.append(at.columns, proposals)
         relevance = np.append(at.relevance, np.full(len(proposals), at.typical_relevance))
-        at = replace(at, columns=np.append(at.columns, proposals), relevance=relevance)
+        # A fit that has found little has a tiny amplitude, from which no gradient leads to an interaction.
+        if at.amplitude < prior.amplitude / 2:
+            at = _start(evidence, prior, columns)
+        else:
+            at = replace(at, columns=columns, relevance=relevance)
     else:
         at = _prune(evidence, maximise(evidence, prior, at, True, _ROUGH), certain, len(usable))
     return maximise(evidence, prior, _keeping(at, np.argsort(at.columns)), True, _FINE)
