@@ -5,6 +5,7 @@ are nearly Gaussian, so they are integrated out and never sampled. A step moves 
 new hyperparameters, weights each particle by its evidence for the labels, and resamples.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -28,6 +29,7 @@ type Codes = NDArray[np.int64]
 
 _FIRST_DRAWS = 4  # for each particle: the first batch meets the whole prior, later ones only a step from it
 _SWEEPS = 3
+_FEW_LABELS = 100  # with more, past the first batch, one sweep is enough
 _BLOCK = 512  # rows at a time, which keeps the kernel's temporary arrays in the cache
 _FARTHEST = 1e4  # standard deviations; beyond, squared distances would lose their precision
 _ADVANCE, _FORECAST = range(2)  # streams of random numbers
@@ -112,17 +114,15 @@ def probabilities(prior: Prior, state: State, X: Array, steps_ahead: float) -> A
     ahead = prior.decode(prior.move(state.scores, steps_ahead, prior.draw(len(state.scores), rng)))
     rates = np.square([ahead.drift, ahead.level_drift]).T * steps_ahead
     total = np.zeros((len(X), state.classes))
-    for position, (belief, basis) in enumerate(_families(prior, state)):
-        steps, copies = np.unique(
-            belief.walks_per_logit * rates[state.family == position], axis=0, return_counts=True
-        )
-        for block in _blocks(len(X)):
-            weights, reach = basis.at(X[block])
+    basis = Basis(prior.kernel(prior.decode(state.scores.mean(axis=0, keepdims=True)), 0), state.points)
+    for block in _blocks(len(X)):
+        weights, reach = basis.at(X[block])
+        for position, belief in enumerate(state.beliefs):
             mean, variance = belief.logits(weights)
-            for (value_step, level_step), share in zip(steps, copies, strict=True):
-                total[block] += share * expected_softmax(
-                    mean, variance + (value_step * reach + level_step)[:, None]
-                )
+            steps = Counter(map(tuple, belief.walks_per_logit * rates[state.family == position]))
+            for (value_step, level_step), copies in steps.items():
+                added = value_step * reach + level_step
+                total[block] += copies * expected_softmax(mean, variance + added[:, None])
     return total / len(state.scores)
 
 
@@ -164,25 +164,24 @@ def _select(
     # One sweep depends on the order of the rows, and rows that come sorted by class are its worst case.
     order = rng.permutation(np.flatnonzero(labels != UNLABELLED))
     X, labels = X[order], labels[order]
+    sweeps = _SWEEPS if state.step == 0 or len(X) <= _FEW_LABELS else 1
     particles = prior.decode(state.scores)
-    bases = [Basis(prior.kernel(particles, index), state.points) for index in range(len(state.scores))]
-
-    def absorb(index: int, sweeps: int) -> tuple[Belief, float]:
-        belief = state.beliefs[state.family[index]]
-        belief, total = belief.widened(bases[index], variances[0][index], variances[1][index]), 0.0
+    beliefs, evidence = [], np.zeros(len(state.scores))
+    for index, parent in enumerate(state.family):
+        basis = Basis(prior.kernel(particles, index), state.points)
+        belief = state.beliefs[parent].widened(basis, variances[0][index], variances[1][index])
         for block in _blocks(len(X)):
-            belief, log_evidence = belief.conditioned(bases[index].at(X[block])[0], labels[block], sweeps)
-            total += log_evidence
-        return belief, total
+            belief, log_evidence = belief.conditioned(basis.at(X[block])[0], labels[block], sweeps)
+            evidence[index] += log_evidence
+        beliefs.append(belief)
 
-    evidence = np.array([absorb(index, 1)[1] for index in range(len(bases))])
     weights, log_total, ess = normalise(log_weights + evidence)
     if not ess:
         raise ImpossibleObservationError("No particle can explain these labels. Check the kernel and dt.")
     ancestors = systematic(weights, rng.random(count)) if len(X) else np.arange(count)
     survivors, family = np.unique(ancestors, return_inverse=True)
-    beliefs = tuple(absorb(index, _SWEEPS)[0] for index in survivors)
-    state = replace(state, scores=state.scores[ancestors], family=family, beliefs=beliefs)
+    kept = tuple(beliefs[index] for index in survivors)
+    state = replace(state, scores=state.scores[ancestors], family=family, beliefs=kept)
     return state, log_total - normalise(log_weights)[1], ess
 
 

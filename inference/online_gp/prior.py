@@ -1,6 +1,7 @@
 """What :func:`driftbayes.models.drifting_softmax_gp` assumes, taken from its graph so that it is stated once."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,9 @@ from scipy.special import stdtrit
 
 from driftbayes.models import drifting_softmax_gp, kernels
 
-from ..gp.covariance import Covariance, Hyperparameters, interpret
+from ..gp.covariance import interpret
 from ..gp.softmax import Array
+from .evaluation import as_numpy
 
 _LEAP_SHARE = 0.25  # of the particles, whose drift rates take a long step, in case the stream has jumped
 _LEAP_LENGTH = 5.0
@@ -40,7 +42,7 @@ class Prior:
                 learn_kernel=learn_kernel,
             )
         self.form, self.drift, self.learn_kernel = form, drift, learn_kernel
-        self.level_sd, self._unit, self._nugget = (
+        self.level_sd, unit, self._nugget = (
             float(model[name].get_value()) for name in ("level_sd", "kernel_unit", "nugget")
         )
         names = model.coords.get("hyperparameter", ())
@@ -54,7 +56,10 @@ class Prior:
         self._decode = interpret(
             [scores], graph_replace(outputs, {model["score"]: scores}) if names else outputs
         )
-        self._covariance = Covariance.of(form)
+        shape, rows, points = [pt.dvector(), pt.dvector()], pt.dmatrix(), pt.dmatrix()
+        covariance = form.covariance(np.float64(unit), *shape, np.arange(form.n_features))
+        self._among = as_numpy([*shape, points], pt.cast(covariance(points), "float64"))
+        self._between = as_numpy([*shape, rows, points], pt.cast(covariance(rows, points), "float64"))
 
     @classmethod
     def of(cls, form: kernels.KernelForm, drift: float | None, learn_kernel: bool) -> "Prior":
@@ -92,28 +97,20 @@ class Prior:
 
     def kernel(self, particles: Particles, index: int) -> "Kernel":
         """Return one particle's kernel."""
-        columns = np.arange(self.form.n_features)
-        at = Hyperparameters(
-            columns, particles.relevance[index], 1.0, self._unit, particles.parameters[index]
-        )
-        return Kernel(self._covariance, at, self._nugget)
+        shape = particles.relevance[index], particles.parameters[index]
+
+        def among(points: Array) -> Array:
+            matrix = self._among(*shape, points)
+            return matrix + (self._nugget * matrix.trace() / len(points) + 1e-100) * np.eye(len(points))
+
+        return Kernel(among, partial(self._between, *shape))
 
 
 class Kernel(NamedTuple):
     """A kernel at fixed hyperparameters."""
 
-    covariance: Covariance
-    at: Hyperparameters
-    nugget: float
-
-    def among(self, points: Array) -> Array:
-        """Return the covariance of the values at inducing points."""
-        matrix = self.covariance(self.at, points)
-        return matrix + (self.nugget * matrix.diagonal().mean() + 1e-100) * np.eye(len(points))
-
-    def between(self, rows: Array, points: Array) -> Array:
-        """Return the covariance of shape (rows, points)."""
-        return self.covariance(self.at, rows, points)
+    among: Callable[[Array], Array]  # the covariance of the values at inducing points, with the nugget
+    between: Callable[[Array, Array], Array]  # of shape (rows, points)
 
 
 class _Keyed:

@@ -11,7 +11,7 @@ from ..gp.softmax import Array
 from .softmax import softmax_moments
 
 _compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
-_NEGLIGIBLE = 1e-4  # a relative change in a logit's variance that is not worth a pass over the covariance
+_BLOCK = 16  # rows whose changes to the covariance are gathered into one matrix product
 
 
 @_compiled
@@ -29,40 +29,60 @@ def propagate(mean: Array, covariance: Array, basis: Array, labels: NDArray[np.i
     labels : ndarray of shape (rows,)
     sweeps : int
     """
-    logits, size = mean.shape
-    site_precision, site_shift = np.zeros((len(basis), logits)), np.zeros((len(basis), logits))
-    gain, work = np.empty((logits, size)), np.empty((3, logits))
-    centre, spread = np.empty(logits), np.empty(logits)
-    cavity_mean, cavity_variance = np.empty(logits), np.empty(logits)
+    site_precision, site_shift = np.zeros((len(basis), len(mean))), np.zeros((len(basis), len(mean)))
     log_evidence = 0.0
     for sweep in range(sweeps):
-        for row in range(len(basis)):
-            precision, shift = site_precision[row], site_shift[row]
-            for logit in range(logits):
-                _multiply(covariance[logit], basis[row], gain[logit])
-                centre[logit] = _dot(mean[logit], basis[row])
-                spread[logit] = max(_dot(gain[logit], basis[row]), 0.0)
-                left = max(1 - precision[logit] * spread[logit], 1e-9)
-                cavity_mean[logit] = (centre[logit] - spread[logit] * shift[logit]) / left
-                cavity_variance[logit] = spread[logit] / left
-
-            log_mass = softmax_moments(cavity_mean, cavity_variance, labels[row], work)
+        for first in range(0, len(basis), _BLOCK):
+            rows = slice(first, first + _BLOCK)
+            log_mass = _visit(mean, covariance, basis[rows], labels[rows], site_precision[rows], site_shift[rows])
             log_evidence += log_mass if sweep == 0 else 0.0
-
-            for logit in range(logits):
-                slope, curvature = work[0, logit], work[1, logit]
-                added = curvature / max(1 - curvature * cavity_variance[logit], 1e-3) - precision[logit]
-                if abs(added) * spread[logit] < _NEGLIGIBLE:
-                    added = 0.0
-                precision[logit] += added
-                matched = cavity_mean[logit] + cavity_variance[logit] * slope
-                pushed = slope + precision[logit] * matched - shift[logit]
-                shift[logit] += pushed
-                damping = 1 / max(1 + added * spread[logit], 1e-9)
-                _add(mean[logit], (pushed - added * centre[logit]) * damping, gain[logit])
-                if added:
-                    _add_outer(covariance[logit], -added * damping, gain[logit])
     return log_evidence
+
+
+@_compiled
+def _visit(
+    mean: Array, covariance: Array, basis: Array, labels: NDArray[np.int64], precision: Array, shift: Array
+) -> float:
+    """Refit, in turn, the Gaussian sites (``precision``, ``shift``) that stand for a few rows' labels."""
+    logits, size = mean.shape
+    gain, change = np.empty((logits, len(basis), size)), np.empty((logits, len(basis), size))
+    for logit in range(logits):
+        np.dot(basis, covariance[logit], gain[logit])
+    centre, spread, work = np.empty(logits), np.empty(logits), np.empty((3, logits))
+    cavity_mean, cavity_variance = np.empty(logits), np.empty(logits)
+
+    log_mass = 0.0
+    for row in range(len(basis)):
+        for logit in range(logits):
+            own = gain[logit, row]
+            for earlier in range(row):  # the covariance still lacks their terms, change' gain
+                overlap = _dot(change[logit, earlier], basis[row])
+                for index in range(size):
+                    own[index] += overlap * gain[logit, earlier, index]
+            centre[logit], spread[logit] = _dot(mean[logit], basis[row]), max(_dot(own, basis[row]), 0.0)
+            left = max(1 - precision[row, logit] * spread[logit], 1e-9)
+            cavity_mean[logit] = (centre[logit] - spread[logit] * shift[row, logit]) / left
+            cavity_variance[logit] = spread[logit] / left
+
+        log_mass += softmax_moments(cavity_mean, cavity_variance, labels[row], work)
+
+        for logit in range(logits):
+            slope, curvature = work[0, logit], work[1, logit]
+            new_precision = curvature / max(1 - curvature * cavity_variance[logit], 1e-3)
+            new_shift = slope + new_precision * (cavity_mean[logit] + cavity_variance[logit] * slope)
+            added, pushed = new_precision - precision[row, logit], new_shift - shift[row, logit]
+            precision[row, logit], shift[row, logit] = new_precision, new_shift
+            damping = 1 / max(1 + added * spread[logit], 1e-9)
+            step, shrink = (pushed - added * centre[logit]) * damping, -added * damping
+            for index in range(size):
+                mean[logit, index] += step * gain[logit, row, index]
+                change[logit, row, index] = shrink * gain[logit, row, index]
+
+    for logit in range(logits):
+        total, term = covariance[logit].ravel(), (change[logit].T @ gain[logit]).ravel()
+        for index in range(total.size):
+            total[index] += term[index]
+    return log_mass
 
 
 @_compiled
@@ -71,22 +91,3 @@ def _dot(left: Array, right: Array) -> float:
     for index in range(left.size):
         total += left[index] * right[index]
     return total
-
-
-@_compiled
-def _add(target: Array, factor: float, vector: Array) -> None:
-    for index in range(target.size):
-        target[index] += factor * vector[index]
-
-
-@_compiled
-def _multiply(matrix: Array, vector: Array, out: Array) -> None:
-    np.dot(matrix, vector, out)
-
-
-@_compiled
-def _add_outer(matrix: Array, factor: float, vector: Array) -> None:
-    for row in range(vector.size):
-        scaled = factor * vector[row]
-        for column in range(vector.size):
-            matrix[row, column] += scaled * vector[column]
