@@ -1,7 +1,7 @@
 """Measure the command line as an operator meets it: start-up, large files, kills, and many streams.
 
 Usage: python benchmarks/operations.py {startup,accuracy} DATA_FOLDER
-       python benchmarks/operations.py {large,kills,streams}
+       python benchmarks/operations.py {large,kills,streams,function}
 
 DATA_FOLDER holds streams/Keystroke.csv.gz and streams/UG_2C_2D.csv.gz. Every figure is for a whole process,
 from its start to its exit, with Numba's cache already filled. Linux only, for the measure of peak memory.
@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -124,12 +125,34 @@ def streams(_):
     one, two = (
         measure("classify", "in.csv", *options, "--workers", n, "--out", f"{n}.csv")[0] for n in (1, 2)
     )
-    same = filecmp.cmp("1.csv", "2.csv", shallow=False)
+    compare(one, two, filecmp.cmp("1.csv", "2.csv", shallow=False))
+
+
+def function(_):
+    """Streams of the same length through ``classify_streams``, with no files. The workers' start is inside the time."""
+    import driftbayes as db
+
+    fleet = {
+        n: db.simulate.rotating(steps=30, rows_per_class=50, rotation=0.6, random_seed=n).batches()
+        for n in range(500)
+    }
+    warnings.simplefilter("ignore", db.DriftWarning)
+    db.classify_streams({0: fleet[0]})
+    seconds, answers = [], []
+    for workers in (1, 2):
+        began = time.perf_counter()
+        results = db.classify_streams(fleet, workers=workers)
+        seconds.append(time.perf_counter() - began)
+        answers.append(np.array([result.probabilities for result in results.values()]))
+    compare(*seconds, np.array_equal(*answers))
+
+
+def compare(one, two, same):
     print(f"one worker {one:.1f} s, two {two:.1f} s: {one / two:.2f} times as fast; identical output: {same}")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (startup, accuracy, large, kills, streams)}
+    parts = {part.__name__: part for part in (startup, accuracy, large, kills, streams, function)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("data", nargs="?", type=lambda name: Path(name).resolve())

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -91,16 +92,24 @@ def _attempt(function: Callable[[Any], Any], item: Any) -> _Outcome:
 def _on_processes(
     task: Callable[[Any], _Outcome], jobs: list[Any], workers: int | None
 ) -> Iterator[_Outcome]:
-    count = min(workers or joblib.cpu_count(), len(jobs))
-    if count <= 1:
+    count = workers or joblib.cpu_count()
+    if count == 1 or len(jobs) <= 1:
         yield from map(task, jobs)
         return
+    with _submitted(task, jobs, count) as outcomes:
+        for _ in jobs:
+            yield next(outcomes)
+
+
+@contextmanager
+def _submitted(task: Callable[[Any], Any], jobs: list[Any], count: int) -> Iterator[Iterator[Any]]:
+    """Start the jobs on joblib's processes, which outlive the block and serve the next one."""
     # Large arrays are copied: joblib would otherwise map them read-only, which Numba compiles for afresh.
     pool = joblib.Parallel(count, backend="loky", return_as="generator", max_nbytes=None)
     outcomes = pool(joblib.delayed(task)(job) for job in jobs)
     try:
-        for outcome in outcomes:  # noqa: UP028 (yield from would close the generator before the filter below)
-            yield outcome
+        yield outcomes
+        list(outcomes)
     except TerminatedWorkerError as error:
         raise WorkerError(
             "A worker process was killed, perhaps for lack of memory. Use fewer workers."
@@ -108,6 +117,14 @@ def _on_processes(
     finally:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that jobs were cancelled
             outcomes.close()
+
+
+@contextmanager
+def starting_workers(needs: Any, workers: int | None, scheduler: Any) -> Iterator[None]:
+    """While the block runs, let local workers start and import the modules behind ``needs``."""
+    count = workers or joblib.cpu_count()
+    with _submitted(bool, [needs] * count, count) if count > 1 and scheduler is None else nullcontext():
+        yield
 
 
 def _on_dask(task: Callable[[Any], _Outcome], jobs: list[Any], scheduler: Any) -> Iterator[_Outcome]:

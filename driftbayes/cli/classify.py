@@ -73,8 +73,11 @@ def classify(
     check_output(report, stream, state, out)
     lasting = {"--method": method.value, "--seed": seed, "--stream-id": stream_id, "--id": id}
     lasting |= {"--time": time, "--every": every, "--batch-size": schedule.batch_size}
+    classifier = method.build(random_state=seed)
+    if state is None:
+        classifier.set_params(label_window=0)  # no later run can bring late labels, so keep no batches
 
-    with open_state(state, method.build(random_state=seed), lasting) as kept:
+    with open_state(state, classifier, lasting) as kept:
         roles = {"id": id, "time": time, "stream": stream_id, "trained_on": kept.features}
         columns = options.columns(label, features, ignore, **roles)
         notation = options.notation(encoding, decimal, time_format)

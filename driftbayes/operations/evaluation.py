@@ -50,8 +50,8 @@ def score_steps(
                 continue
             classes = classifier.classes_.tolist()
             forecasts = {
-                (type(classifier).__name__, BEFORE): (classifier.predict_proba(rows.frame, dt), classes),
-                (type(classifier).__name__, AFTER): (classifier.update(rows.frame, None, dt), classes),
+                (type(classifier).__name__, BEFORE): (classifier.predict_proba(rows.X, dt), classes),
+                (type(classifier).__name__, AFTER): (classifier.update(rows.X, None, dt), classes),
             }
             on_the_way.append(np.where(rng.random(len(rows)) < fraction, rows.labels, np.array(None)))
             if len(on_the_way) > delay and not pd.isna(arrived := on_the_way.popleft()).all():

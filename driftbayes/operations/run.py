@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from driftbayes.files import remove_partial_files
 from driftbayes.limits import LimitError
-from driftbayes.parallel import map_in_order
+from driftbayes.parallel import map_in_order, starting_workers
 from driftbayes.tables import Chunk, Columns, TableError, TableReader, prediction_frame, write_table
 
 from .state import ONLY_STREAM, State
@@ -120,7 +120,8 @@ class Run:
         state.save()
 
     def _many_streams(self, workers: int | None, scheduler: str | None) -> None:
-        chunks = list(self.schedule.read(self.reader))
+        with starting_workers([self.state.tracker(ONLY_STREAM), _follow], workers, scheduler):
+            chunks = list(self.schedule.read(self.reader))
         if not chunks:
             return
         table = Chunk.join(chunks)

@@ -67,7 +67,9 @@ class Tracker:
         clock, dt = self.clock.advance(moment)
         known = self.classifier.classes_.tolist() if self.started else []
         with naming_the_rows(rows, name, first=not self.started):
-            probabilities = self.classifier.update(rows.frame, given_labels(rows), dt)
+            probabilities = self.classifier.update(
+                rows.X if self.started else rows.frame, given_labels(rows), dt
+            )
         self.clock, self.latest = clock, rows
         classes = self.classifier.classes_.tolist()
         _mention_new_classes(known, classes, self.classifier.step_)
@@ -111,7 +113,11 @@ def given_labels(rows: Chunk) -> NDArray[np.object_] | None:
 
 @contextmanager
 def naming_the_rows(rows: Chunk, name: str, *, first: bool) -> Iterator[None]:
-    """Add the file and the lines to an estimator's refusal of ``rows``, and check a first step's labels."""
+    """Add the file and the lines to an estimator's refusal of ``rows``, and check a first step's labels.
+
+    After the first step, pass plain arrays. The reader has matched the columns by name, and scikit-learn's
+    checks of a DataFrame take as long as a filtering step.
+    """
     if first and len(found := set(rows.labels.tolist()) - {None}) < 2:
         problem = f"only one class, {found.pop()!r}" if found else "no labelled rows"
         raise TableError(
@@ -119,7 +125,9 @@ def naming_the_rows(rows: Chunk, name: str, *, first: bool) -> Iterator[None]:
             "classes: label some, or make the steps longer with --batch-size or --every."
         )
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "X does not have valid feature names")
+            yield
     except ValueError as error:
         kind = LimitError if isinstance(error, LimitError) else TableError
         raise kind(f"{_where(rows, name)}: {error}") from error

@@ -18,7 +18,7 @@ from .times import TimeParser
 from .values import Notation, NumberParser, TableError, parse_labels, quote
 
 _BOOKKEEPING = {"", "id", "index", "row", "unnamed: 0", "time", "timestamp", "date", "step", "batch"}
-_COUNTER_ROWS = 20  # so many values that go up by one are not measurements
+_COUNTER_ROWS = 20  # so many whole numbers that only go up are not measurements
 
 
 @dataclass(frozen=True)
@@ -221,8 +221,9 @@ class TableReader:
 
     def _refuse_bookkeeping(self, chunk: Chunk) -> None:
         """Refuse row numbers and times among the features: they would be read as drift."""
-        steps = np.diff(chunk.X[:1000], axis=0)
-        counts = (steps == 1).all(axis=0) & (len(chunk) >= _COUNTER_ROWS)
+        start = chunk.X[:1000]
+        rising = (np.diff(start, axis=0) > 0).all(axis=0) & (start == start.round()).all(axis=0)
+        counts = rising & (len(chunk) >= _COUNTER_ROWS)
         for name, counter in zip(self.features, counts, strict=True):
             if counter or name_key(name) in _BOOKKEEPING or name_key(name).endswith(" id"):
                 raise TableError(

@@ -39,7 +39,7 @@ def prediction_frame(
 
 def check_output(path: Path | None, *inputs: str | os.PathLike[str] | None) -> None:
     """Refuse, before any work, a path that cannot be written or that is one of ``inputs``."""
-    if path is None:
+    if path is None or path == Path("-"):
         return
     if path.is_dir():
         raise TableError(f"Cannot write {path}: it is a folder. Give the name of a file.")
@@ -54,12 +54,12 @@ def check_output(path: Path | None, *inputs: str | os.PathLike[str] | None) -> N
 def write_table(rows: pd.DataFrame | Iterable[pa.Table], path: Path | None) -> None:
     """Write a frame, or tables with equal columns, in the format of the name's ending; by default, CSV.
 
-    A file appears whole or not at all. With no ``path``, each table goes to standard output as it comes.
+    A file appears whole or not at all. With no ``path``, or ``-``, each table goes to standard output as it comes.
     """
     tables = iter(
         [pa.Table.from_pandas(rows, preserve_index=False)] if isinstance(rows, pd.DataFrame) else rows
     )
-    if path is None:
+    if path is None or path == Path("-"):
         _write_text(tables, sys.stdout.buffer, ",")
         return
     with replacing(path) as file:

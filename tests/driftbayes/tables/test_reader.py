@@ -83,7 +83,11 @@ def test_same_rows_as_the_clean_file(read, name):
         ("a,label\n1,x\n1e999,y\n", {}, "'1e999' is infinite"),
         ("name,a,label\nS-1,1,x\n", {}, "column 'name': 'S-1' is not a number.*--ignore, --id"),
         ("sample_id,a,label\n7,1,x\n", {}, "column 'sample_id': this looks like an identifier"),
-        ("n,a,label\n" + "".join(f"{n},1,x\n" for n in range(30)), {}, "column 'n': this looks like an iden"),
+        (
+            "n,a,label\n" + "".join(f"{n * n},1,x\n" for n in range(30)),
+            {},
+            "column 'n': this looks like an iden",
+        ),
         (",a,label\n0,1,x\n", {}, "column 1: the column has values but no name"),
         ("a,b,class\n1,2,x\n", {}, "no column 'label'. Its header seems to be 'a', 'b', 'class'.*--label"),
         (CLEAN, {"ignore": ("c",)}, "no column 'c'"),
