@@ -236,7 +236,7 @@ def _rehearse(fitted: Hypothesis, hidden: Blocks, rows: int, classes: int) -> tu
         covariance_rows=moments.covariance_rows / 4,
         weight_rows=moments.weight_rows / 4,
     )
-    refitted = absorb(hidden, loose, shape, STILL._replace(share_drift=1.0), 50)[0]
+    refitted = absorb(hidden, loose, shape, STILL._replace(share_drift=1.0), 0.0, 50)[0]
     frozen = [fitted.child(0.0, moments=belief.frozen()) for belief in (moments, refitted)]
     before, after = (
         classify([hypothesis], hidden, rows, classes, 0.0)[0].argmax(axis=0) for hypothesis in frozen

@@ -26,8 +26,7 @@ _HOLDING_POWERS = (0.01, 0.03, 0.1)
 
 def rigid_committee(hypotheses: Sequence[Hypothesis], pins: Pins) -> list[Hypothesis]:
     return [
-        hypothesis._replace(dynamics=pins.apply(_WITH_LABELS), log_weight=0.0)
-        for hypothesis in hypotheses
+        hypothesis._replace(dynamics=pins.apply(_WITH_LABELS), log_weight=0.0) for hypothesis in hypotheses
     ]
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..threads import map_in_threads
-from .moments import Array, Dynamics, Moments, Shape, blurred_covariance, compiled, forecast, whiten
-from .rows import Blocks, Components, classify_rows
+from .moments import Array, Dynamics, Moments, Shape
+from .rows import Blocks, classify_rows
 from .update import PASSES, absorb
 
 
@@ -62,7 +62,7 @@ def update_all(hypotheses: Sequence[Hypothesis], data: Blocks, dt: float) -> lis
 
     def update(hypothesis: Hypothesis) -> Outcome:
         shape, dynamics, prior, log_weight = hypothesis
-        moments, evidence, strained = _forecast_and_absorb(data, prior, shape, dynamics, dt)
+        moments, evidence, strained = absorb(data, prior, shape, dynamics, dt, PASSES)
         return Outcome(Hypothesis(shape, dynamics, moments, log_weight + evidence), prior, evidence, strained)
 
     components = sum(len(hypothesis.moments.owner) for hypothesis in hypotheses)
@@ -81,31 +81,5 @@ def classify(
     weights = [np.exp(hypothesis.log_weight - hypotheses[0].log_weight) for hypothesis in hypotheses]
     probabilities, nearest, total = np.zeros((classes, rows)), np.empty(rows), sum(weights)
     for (shape, dynamics, moments, _), weight in zip(hypotheses[::-1], weights[::-1], strict=True):
-        _forecast_and_classify(
-            data, moments, shape, dynamics, steps_ahead, weight / total, probabilities, nearest
-        )
+        classify_rows(data, moments, shape, dynamics, steps_ahead, weight / total, probabilities, nearest)
     return probabilities, nearest
-
-
-@compiled
-def _forecast_and_absorb(
-    data: Blocks, moments: Moments, shape: Shape, dynamics: Dynamics, dt: float
-) -> tuple[Moments, float, bool]:
-    return absorb(data, forecast(moments, shape, dynamics, dt), shape, dynamics, PASSES)
-
-
-@compiled
-def _forecast_and_classify(
-    data: Blocks,
-    moments: Moments,
-    shape: Shape,
-    dynamics: Dynamics,
-    dt: float,
-    weight: float,
-    probabilities: Array,
-    nearest: Array,
-) -> None:
-    ahead = forecast(moments, shape, dynamics, dt)
-    whitening, log_determinant = whiten(blurred_covariance(ahead))
-    mixture = Components(ahead.owner, ahead.weight, ahead.motion, whitening, log_determinant, shape.tail_df)
-    classify_rows(data, mixture, weight, probabilities, nearest)

@@ -17,7 +17,10 @@ SPHERICAL, DIAGONAL, POOLED, FULL = (
 )
 LEAST_WEIGHT = 1e-3  # keeps an absent component within reach of the rows that bring it back
 
-compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc"})
+_OPTIONS = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}, "no_cfunc_wrapper": True}
+compiled = njit(cache=True, nogil=True, **_OPTIONS)
+private = njit(no_cpython_wrapper=True, **_OPTIONS)
+"""For functions that only compiled code may call. With no wrapper for Python, they compile sooner."""
 
 
 class Shape(NamedTuple):
@@ -205,8 +208,8 @@ def trace_against(whitening: Array, matrix: Array) -> float:
     total = 0.0
     for i in range(len(matrix)):
         for j in range(i + 1):
-            inner = 0.0
+            product = 0.0
             for m in range(i + 1):
-                inner += matrix[j, m] * whitening[i, m]
-            total += whitening[i, j] * inner
+                product += matrix[j, m] * whitening[i, m]
+            total += whitening[i, j] * product
     return total

@@ -44,7 +44,11 @@ def evolve(
     unlabelled = np.count_nonzero(data.count * (data.label == UNLABELLED))
 
     def weigh(candidates: list[Hypothesis]) -> list[Outcome]:
-        return update_all([Hypothesis(*one[:3], one.log_weight - proposals.rent(one, unlabelled)) for one in candidates], data, dt)
+        return update_all(
+            [Hypothesis(*one[:3], one.log_weight - proposals.rent(one, unlabelled)) for one in candidates],
+            data,
+            dt,
+        )
 
     outcomes = weigh(candidates)
 
@@ -90,4 +94,6 @@ def _repairs(parent: Hypothesis, pins: Pins, updated: Hypothesis, data: Blocks) 
         return []
     count = len(parent.moments.owner)
     by_component = parent.child(0.0, moments=parent.moments._replace(owner=np.arange(count)))
-    return list(proposals.repairs(parent, pins, x, labels, classify([by_component], blocks, len(x), count, 1.0)[0]))
+    return list(
+        proposals.repairs(parent, pins, x, labels, classify([by_component], blocks, len(x), count, 1.0)[0])
+    )

@@ -51,8 +51,12 @@ def rent(hypothesis: Hypothesis, unlabelled: float) -> float:
 
 def free_shares(parent: Hypothesis, pins: Pins, cost: float, moments: Moments) -> Hypothesis:
     """Return a child whose class shares are to be learned afresh, unless they are pinned."""
-    dynamics = pins.apply(parent.dynamics._replace(share_drift=parent.dynamics.share_drift or LADDERS["share_drift"][1]))
-    return parent.child(cost, dynamics=dynamics, moments=moments._replace(weight_rows=float(len(moments.owner))))
+    dynamics = pins.apply(
+        parent.dynamics._replace(share_drift=parent.dynamics.share_drift or LADDERS["share_drift"][1])
+    )
+    return parent.child(
+        cost, dynamics=dynamics, moments=moments._replace(weight_rows=float(len(moments.owner)))
+    )
 
 
 def switch_dynamics(parent: Hypothesis, name: str, value: float) -> Hypothesis:
@@ -68,7 +72,11 @@ def restructure(
     """Propose one of: another of the trusted ``shapes``, a split of a component, or a merger of two."""
     moments, move = parent.moments, rng.random()
     if move < 0.4:
-        near = [shape for shape in shapes if (shape.covariance == parent.shape.covariance) != (shape.tail_df == parent.shape.tail_df)]
+        near = [
+            shape
+            for shape in shapes
+            if (shape.covariance == parent.shape.covariance) != (shape.tail_df == parent.shape.tail_df)
+        ]
         if not near:
             return []
         shape = near[rng.integers(len(near))]
@@ -108,7 +116,9 @@ def shocks(parent: Hypothesis, pins: Pins) -> Iterator[Hypothesis]:
         yield parent.child(_SHOCK, moments=moments._replace(covariance_rows=rows))
 
 
-def repairs(parent: Hypothesis, pins: Pins, x: Array, labels: Codes, membership: Array) -> Iterator[Hypothesis]:
+def repairs(
+    parent: Hypothesis, pins: Pins, x: Array, labels: Codes, membership: Array
+) -> Iterator[Hypothesis]:
     """Propose that tracks have been swapped or lost, given labelled rows that contradict them.
 
     ``membership``, of shape (component, row), is where the rows ``x`` would go without their labels.

@@ -11,7 +11,18 @@ import numpy as np
 from driftbayes.models import UNLABELLED
 
 from ..smc import vector_exp, vector_log
-from .moments import Array, Codes, compiled, whiten
+from .moments import (
+    Array,
+    Codes,
+    Dynamics,
+    Moments,
+    Shape,
+    blurred_covariance,
+    compiled,
+    forecast,
+    private,
+    whiten,
+)
 
 LABEL_ERROR = 1e-3
 """The chance that a given label is wrong. It bounds what one mistaken label can do."""
@@ -68,7 +79,7 @@ def to_blocks(X: Array, labels: Codes, columns: Codes, centre: Array, scale: Arr
     count, width, log_wild = np.zeros((blocks, size)), np.zeros((blocks, size)), np.zeros((blocks, size))
     constant = np.empty(features + 1)
     for present in range(features + 1):
-        constant[present] = math.log(WILD_SHARE) + _log_student_constant(1.0, present)
+        constant[present] = math.log(WILD_SHARE) + _log_student_constant(1.0, float(present))
     complete, labelled = True, False
     for b in range(blocks):
         used = min(size, rows - b * size)
@@ -92,14 +103,14 @@ def to_blocks(X: Array, labels: Codes, columns: Codes, centre: Array, scale: Arr
     return Blocks(x, label, count, width, log_wild, complete, labelled)
 
 
-@compiled
+@private
 def _log_student_constant(df: float, width: float) -> float:
     if math.isinf(df):
         return -width / 2 * math.log(2 * math.pi)
     return math.lgamma((df + width) / 2) - math.lgamma(df / 2) - width / 2 * math.log(df * math.pi)
 
 
-@compiled
+@private
 def _missing_block(x: Array, i: int, precision: Array) -> tuple[Codes, Array, float]:
     """Return row ``i``'s missing features, their covariance given the rest, and half its log determinant."""
     missing, size = np.empty(len(x), np.int64), 0
@@ -115,7 +126,7 @@ def _missing_block(x: Array, i: int, precision: Array) -> tuple[Codes, Array, fl
     return missing[:size], _gram(root[0]), log_determinant[0]
 
 
-@compiled
+@private
 def _gram(lower: Array) -> Array:
     product = np.zeros_like(lower)
     for i in range(len(lower)):
@@ -125,7 +136,7 @@ def _gram(lower: Array) -> Array:
     return product
 
 
-@compiled
+@private
 def _evaluate(
     data: Blocks, b: int, mixture: Components, k: int, residual: Array, distance: Array, log_joint: Array
 ) -> None:
@@ -136,7 +147,9 @@ def _evaluate(
     x, width, whitening, df = data.x[b], data.width[b], mixture.whitening[k], mixture.tail_df
     features, size = x.shape
     base = math.log(mixture.weight[k]) + mixture.log_determinant[k]
-    log_joint[:] = base + _log_student_constant(df, features)
+    constant = base + _log_student_constant(df, float(features))
+    for i in range(size):
+        log_joint[i], distance[i] = constant, 0.0
     for j in range(features):
         mean = mixture.mean[k, j]
         for i in range(size):
@@ -156,7 +169,6 @@ def _evaluate(
                     for c in range(len(missing)):
                         residual[missing[c], i] -= conditional[c, a] * pull
 
-    distance[:] = 0.0
     if features >= _MATRIX_PRODUCTS_PAY:
         white = np.dot(whitening, residual)
         for j in range(features):
@@ -165,8 +177,9 @@ def _evaluate(
     else:
         partial = np.empty(size)
         for j in range(features):
-            partial[:] = 0.0
-            for m in range(j + 1):
+            for i in range(size):
+                partial[i] = whitening[j, j] * residual[j, i]
+            for m in range(j):
                 factor = whitening[j, m]
                 for i in range(size):
                     partial[i] += factor * residual[m, i]
@@ -181,7 +194,7 @@ def _evaluate(
             log_joint[i] -= (df + width[i]) / 2 * vector_log(1 + distance[i] * (1 / df))
 
 
-@compiled
+@private
 def _normalise_rows(log_joint: Array, log_other: Array, log_total: Array) -> None:
     """Turn each column into probabilities, in place, against one more outcome of log density ``log_other``."""
     count, size = log_joint.shape
@@ -206,7 +219,7 @@ def _normalise_rows(log_joint: Array, log_other: Array, log_total: Array) -> Non
             log_joint[k, i] *= total[i]
 
 
-@compiled
+@private
 def _dot(left: Array, right: Array) -> float:
     total = 0.0
     for i in range(len(left)):
@@ -264,7 +277,7 @@ def sum_rows(data: Blocks, mixture: Components) -> Sums:
     return Sums(log_likelihood, rows, mass, first, second, lost_on_mean, lost_on_covariance)
 
 
-@compiled
+@private
 def _add_moments(residual: Array, share: Array, weighted: Array, first: Array, second: Array) -> None:
     features, size = residual.shape
     for j in range(features):
@@ -281,7 +294,7 @@ def _add_moments(residual: Array, share: Array, weighted: Array, first: Array, s
             )
 
 
-@compiled
+@private
 def _add_hidden_spread(data: Blocks, b: int, precision: Array, soft: Array, second: Array) -> None:
     """Add the conditional covariance of the values that were filled in."""
     for i in range(len(soft)):
@@ -294,12 +307,22 @@ def _add_hidden_spread(data: Blocks, b: int, precision: Array, soft: Array, seco
 
 @compiled
 def classify_rows(
-    data: Blocks, mixture: Components, weight: float, probabilities: Array, nearest: Array
+    data: Blocks,
+    moments: Moments,
+    shape: Shape,
+    dynamics: Dynamics,
+    dt: float,
+    weight: float,
+    probabilities: Array,
+    nearest: Array,
 ) -> None:
-    """Add ``weight`` times each row's class probabilities to ``probabilities``, of shape (class, row).
+    """Add ``weight`` times the class probabilities forecast for ``dt`` ahead to ``probabilities`` (class, row).
 
     ``nearest`` gets each row's least squared Mahalanobis distance to a component.
     """
+    ahead = forecast(moments, shape, dynamics, dt)
+    whitening, log_determinant = whiten(blurred_covariance(ahead))
+    mixture = Components(ahead.owner, ahead.weight, ahead.motion, whitening, log_determinant, shape.tail_df)
     blocks, features, size = data.x.shape
     count = len(mixture.owner)
     residual, distance, soft = np.empty((features, size)), np.empty((count, size)), np.empty((count, size))
@@ -309,7 +332,8 @@ def classify_rows(
             _evaluate(data, b, mixture, k, residual, distance[k], soft[k])
         _normalise_rows(soft, nothing, log_total)
         least = nearest[b * size : (b + 1) * size]
-        least[:] = math.inf
+        for i in range(len(least)):
+            least[i] = distance[0, i]
         for k in range(count):
             target = probabilities[mixture.owner[k]][b * size : (b + 1) * size]
             for i in range(len(target)):

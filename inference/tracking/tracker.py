@@ -18,7 +18,9 @@ from .rows import FAR, Blocks, to_blocks
 _VOTES = 3  # hypotheses averaged in a prediction, at most
 _NEGLIGIBLE = 3.0  # nats behind the leader
 _UNUSUAL = 0.01  # a row this far into every component's tail fits no class
-_MOST_STRETCH = 2.0  # nor does one whose squared distance the update of the covariances shrank by more than this
+_MOST_STRETCH = (
+    2.0  # nor does one whose squared distance the update of the covariances shrank by more than this
+)
 _MOST_UNEXPLAINED = 0.3  # a batch fits no class if more than this share of its rows do
 _CALM_STEPS = 3  # batches in a row that must fit before the tracks are trusted again
 _AGREEMENT = (
@@ -146,7 +148,9 @@ def _blocks(tracker: Tracker, X: Array, labels: Codes | None = None) -> Blocks:
     return to_blocks(X, labels, *tracker.view, moments.weight @ moments.mean)
 
 
-def _diagnose(tracker: Tracker, data: Blocks, rows: int, evidence: float, prior: Moments | None = None) -> Diagnostics:
+def _diagnose(
+    tracker: Tracker, data: Blocks, rows: int, evidence: float, prior: Moments | None = None
+) -> Diagnostics:
     """Classify a batch that has been absorbed. Given the leader's ``prior``, also see what the batch did to it."""
     voters = tracker.voters
     leader = voters[0]
@@ -174,7 +178,9 @@ def _add_classes(tracker: Tracker, X: Array, labels: Codes) -> Tracker:
         x = tracker.view.standardise(X[labels == code])
         share = min(max(len(x) / np.count_nonzero(labels != UNLABELLED), 0.05), 1 / (code + 1))
         tracker = tracker._replace(
-            hypotheses=tuple(proposals.add_class(member, tracker.pins, x, share) for member in tracker.hypotheses),
+            hypotheses=tuple(
+                proposals.add_class(member, tracker.pins, x, share) for member in tracker.hypotheses
+            ),
             holding=tuple(proposals.add_class(member, tracker.pins, x, share) for member in tracker.holding),
         )
     return tracker

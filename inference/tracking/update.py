@@ -21,6 +21,8 @@ from .moments import (
     blurred_covariance,
     compiled,
     covariance_parameters,
+    forecast,
+    private,
     trace_against,
     whiten,
 )
@@ -33,13 +35,14 @@ _LEAST_INFORMATION = 0.05  # as a share of what the same rows would give if labe
 
 @compiled
 def absorb(
-    data: Blocks, prior: Moments, shape: Shape, dynamics: Dynamics, passes: int
+    data: Blocks, moments: Moments, shape: Shape, dynamics: Dynamics, dt: float, passes: int
 ) -> tuple[Moments, float, bool]:
-    """Update ``prior`` in at most ``passes`` passes over ``data``.
+    """Move ``moments`` on by ``dt``, and update them in at most ``passes`` passes over ``data``.
 
     Returns the posterior, the log evidence of ``data``, and whether the prior was strained: pulled much further
     than it allows for, or left with many rows that it takes for wild.
     """
+    prior = forecast(moments, shape, dynamics, dt)
     count, features = len(prior.owner), len(prior.unit)
     unit_whitening = whiten(prior.unit.reshape(1, features, features))[0][0]
     weight, motion, covariance = prior.weight, prior.motion, prior.covariance
@@ -94,18 +97,21 @@ def absorb(
         if k == 0 or shape.covariance != POOLED:
             occam += parameters / 2 * math.log(covariance_rows[k] / prior.covariance_rows[k])
     weight_rows = prior.weight_rows + _total(on_mean)
-    free_weights = count - 1 - (prior.owner.max() if fixed_shares else 0)
+    last_class = 0
+    for owner in prior.owner:
+        last_class = max(last_class, owner)
+    free_weights = count - 1 - (last_class if fixed_shares else 0)
     occam += free_weights / 2 * math.log(weight_rows / prior.weight_rows)
     posterior = Moments(
         prior.owner, weight, weight_rows, motion, spread, prior.unit, covariance, covariance_rows
     )
     moved = sums.log_likelihood - objective  # half a chi-squared, if the prior is right
-    wild = data.count.sum() - _total(sums.rows)
+    wild = _total(data.count.reshape(-1)) - _total(sums.rows)
     strained = moved > count * features + 5 or wild > 2 + 0.02 * _total(sums.rows)
     return posterior, objective - occam, strained
 
 
-@compiled
+@private
 def _total(values: Array) -> float:
     total = 0.0
     for value in values:
@@ -113,7 +119,7 @@ def _total(values: Array) -> float:
     return total
 
 
-@compiled
+@private
 def _weights(prior: Moments, rows: Array, fixed_shares: bool) -> Array:
     """Update the Dirichlet weights; with ``fixed_shares``, only within each class."""
     count = len(rows)
@@ -129,7 +135,7 @@ def _weights(prior: Moments, rows: Array, fixed_shares: bool) -> Array:
     return weight
 
 
-@compiled
+@private
 def _condition(
     prior: Moments, centre: Array, first: Array, mass: Array, precision: Array, unit_whitening: Array
 ) -> tuple[Array, Array, float, float]:
@@ -170,7 +176,7 @@ def _condition(
     return motion, spread, distance, occam
 
 
-@compiled
+@private
 def _covariances(
     prior: Moments, shape: Shape, sums: Sums, centre: Array, motion: Array, spread: Array, precision: Array
 ) -> Array:

@@ -36,7 +36,9 @@ def plain_sums(x, labels, mixture, df):
         log_joint = [
             np.log(weight * (rows.LABEL_ERROR if label not in (-1, owner) else 1))
             + stats.multivariate_t(mean[seen], covariance[np.ix_(seen, seen)], df).logpdf(row[seen])
-            for owner, weight, mean, covariance in zip(OWNER, mixture.weight, mixture.mean, mixture.covariance, strict=True)
+            for owner, weight, mean, covariance in zip(
+                OWNER, mixture.weight, mixture.mean, mixture.covariance, strict=True
+            )
         ]
         wild = stats.multivariate_t(np.zeros(seen.sum()), df=1).logpdf(row[seen])
         log_joint.append(wild + np.log(rows.WILD_SHARE * (1 if label == -1 else rows.LABEL_ERROR)))
@@ -49,7 +51,9 @@ def plain_sums(x, labels, mixture, df):
             filled = regression @ residual
             members[k] += soft
             first[k] += soft * precision * filled
-            second[k] += soft * (precision * np.outer(filled, filled) + covariance - regression @ covariance[seen])
+            second[k] += soft * (
+                precision * np.outer(filled, filled) + covariance - regression @ covariance[seen]
+            )
     return total, members, first, np.tril(second)
 
 
@@ -68,7 +72,11 @@ def test_the_e_step_matches_a_plain_one(seed, size, df, missing):
     labels = rng.integers(-1, 2, size[0])
     components = rows.Components(OWNER, mixture.weight, mixture.mean, *beliefs.whiten(mixture.covariance), df)
     sums = rows.sum_rows(rows.standard_blocks(x, labels), components)
-    for fast, plain in zip((sums.log_likelihood, sums.rows, sums.first, sums.second), plain_sums(x, labels, mixture, df), strict=True):
+    for fast, plain in zip(
+        (sums.log_likelihood, sums.rows, sums.first, sums.second),
+        plain_sums(x, labels, mixture, df),
+        strict=True,
+    ):
         np.testing.assert_allclose(fast, plain, rtol=1e-8, atol=1e-8)
 
 
@@ -81,8 +89,9 @@ def test_labelled_rows_with_a_known_pooled_covariance_give_kalmans_filter():
     prior = Moments.of(mixture, np.full(3, 5.0), shape).with_unknown_velocity(0.6)
     prior = prior._replace(covariance_rows=np.full(3, 1e9))
     x, source = draw(rng, mixture, 30)
-    ahead = beliefs.forecast(prior, shape, dynamics, dt)
-    posterior, evidence, _ = update.absorb(rows.standard_blocks(x, source), ahead, shape, dynamics, update.PASSES)
+    posterior, evidence, _ = update.absorb(
+        rows.standard_blocks(x, source), prior, shape, dynamics, dt, update.PASSES
+    )
 
     covariance, together = mixture.covariance[0], 0.6 + 0.4 * np.eye(3)
     transition = np.kron([[1, dt], [0, 1]], np.eye(3))
@@ -91,9 +100,16 @@ def test_labelled_rows_with_a_known_pooled_covariance_give_kalmans_filter():
     predicted = observe @ state @ observe.T + np.kron(np.eye(30), covariance)
     mean = (transition @ prior.motion).ravel()
     gain = state @ observe.T @ np.linalg.inv(predicted)
-    np.testing.assert_allclose(posterior.motion.ravel(), mean + gain @ (x.ravel() - observe @ mean), atol=1e-5)
-    np.testing.assert_allclose(np.kron(posterior.spread, covariance), state - gain @ observe @ state, atol=1e-5)
-    exact = stats.multivariate_normal(observe @ mean, predicted).logpdf(x.ravel()) + np.log(mixture.weight[source]).sum()
+    np.testing.assert_allclose(
+        posterior.motion.ravel(), mean + gain @ (x.ravel() - observe @ mean), atol=1e-5
+    )
+    np.testing.assert_allclose(
+        np.kron(posterior.spread, covariance), state - gain @ observe @ state, atol=1e-5
+    )
+    exact = (
+        stats.multivariate_normal(observe @ mean, predicted).logpdf(x.ravel())
+        + np.log(mixture.weight[source]).sum()
+    )
     assert evidence == pytest.approx(exact, abs=1e-3)
 
 
@@ -102,12 +118,14 @@ def test_soft_labels_reach_the_mode_and_evidence_of_a_grid_posterior():
     shape, dynamics = Shape(beliefs.POOLED, np.inf, 0.0), Dynamics(0.3, 0.0, 0.0, 0.0, 0.0)
     mixture = Mixture(np.arange(2), np.full(2, 0.5), np.array([[-1.5], [1.5]]), np.ones((2, 1, 1)))
     x = rng.normal(rng.choice([-1.2, 1.9], 200))
-    prior = beliefs.forecast(Moments.of(mixture, np.full(2, 9.0), shape).frozen(), shape, dynamics, 1.0)
+    prior = Moments.of(mixture, np.full(2, 9.0), shape).frozen()
     data = rows.standard_blocks(x[:, None], np.full(200, -1))
-    posterior, evidence, _ = update.absorb(data, prior, shape, dynamics, update.PASSES)
+    posterior, evidence, _ = update.absorb(data, prior, shape, dynamics, 1.0, update.PASSES)
 
     def log_joint(a, b):
-        likelihood = np.log((stats.norm.pdf(x - a[..., None]) + stats.norm.pdf(x - b[..., None])) / 2).sum(axis=-1)
+        likelihood = np.log((stats.norm.pdf(x - a[..., None]) + stats.norm.pdf(x - b[..., None])) / 2).sum(
+            axis=-1
+        )
         return likelihood + stats.norm(-1.5, 0.3).logpdf(a) + stats.norm(1.5, 0.3).logpdf(b)
 
     grid = np.meshgrid(np.linspace(-2.2, -0.2, 81), np.linspace(0.8, 2.8, 81))
@@ -125,7 +143,9 @@ def test_a_vague_prior_gives_the_sample_covariance_in_the_chosen_shape(covarianc
     shape = Shape(getattr(beliefs, covariance.upper()), np.inf, 0.0)
     centres = np.array([[0.0, 0], [20, 0]])
     groups = [centre + rng.normal(size=(50, 2)) @ rng.normal(size=(2, 2)) / 2 for centre in centres]
-    prior = Moments.of(Mixture(np.arange(2), np.full(2, 0.5), centres, np.array([np.eye(2)] * 2)), np.ones(2), shape)
+    prior = Moments.of(
+        Mixture(np.arange(2), np.full(2, 0.5), centres, np.array([np.eye(2)] * 2)), np.ones(2), shape
+    )
     prior = prior._replace(spread=np.diag([1e4, 1e4, 0, 0]), covariance_rows=np.full(2, 1e-6))
     data = rows.standard_blocks(np.vstack(groups), np.repeat([0, 1], 50))
     full = np.array([np.cov(group.T) for group in groups])
@@ -135,4 +155,8 @@ def test_a_vague_prior_gives_the_sample_covariance_in_the_chosen_shape(covarianc
         "pooled": np.array([full.mean(axis=0)] * 2),
         "full": full,
     }[covariance]
-    np.testing.assert_allclose(update.absorb(data, prior, shape, beliefs.STILL, 8)[0].covariance, expected, atol=1e-4)
+    np.testing.assert_allclose(
+        update.absorb(data, prior, shape, beliefs.STILL, 0.0, update.PASSES)[0].covariance,
+        expected,
+        atol=1e-4,
+    )
