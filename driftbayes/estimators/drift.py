@@ -277,8 +277,8 @@ def _assumptions(hypothesis: Any) -> dict[str, Any]:
 
 def _absorbed(state: DriftState, found: tracking.Diagnostics) -> Absorbed[DriftState]:
     tracker = state.tracker
-    leader, (classes, rows) = tracker.voters[0], found.probabilities.shape
-    tracks = tracking.class_tracks(leader.moments, leader.shape.tail_df, classes, *tracker.view[1:])
+    classes, rows = found.probabilities.shape
+    tracks = tracking.class_tracks(tracker.holding or tracker.hypotheses, classes, *tracker.view[1:])
     overlap = tracking.overlap(found.probabilities)
     record = dict(zip(TRACK_DIMS, tracks, strict=True)) | {
         "feature": tracker.view.columns,

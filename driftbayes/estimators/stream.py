@@ -353,7 +353,8 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
         # One step more than the window is kept: running a step again starts from the state before it.
         self._steps: tuple[Step[State], ...] = (steps + new_steps)[-self.label_window - 2 :]
         self._records: tuple[Record, ...] = (records + new_records)[-self.history :]
-        self._classes, self.classes_ = classes, class_array(classes)
+        if not before or classes != self._classes:
+            self._classes, self.classes_ = classes, class_array(classes)
         latest = self._records[-1]
         for flag, text in self._warnings.items():
             if latest[flag] and not any(record[flag] for record in before):

@@ -25,9 +25,9 @@ from .update import absorb
 
 _FIRST_DYNAMICS = (
     Dynamics(0.25, 0.0, 0.06, 0.0, 0.0),
-    Dynamics(0.03, 0.03, 0.03, 0.0, 0.0),
-    Dynamics(0.25, 0.01, 0.03, 0.0, 0.95),
-    Dynamics(0.01, 0.0, 0.01, 0.0, 0.0),
+    Dynamics(0.06, 0.03, 0.06, 0.0, 0.0),
+    Dynamics(0.25, 0.01, 0.06, 0.0, 0.95),
+    Dynamics(0.06, 0.0, 0.06, 0.0, 0.0),
 )
 _HEAVY_TAILS = 4.0
 # (shrinkage, ridge). The second and third are tried only where classes have few rows for their features.

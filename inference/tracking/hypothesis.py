@@ -1,5 +1,6 @@
 """A particle: one hypothesis about structure and drift, with the moments that it implies."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -57,6 +58,13 @@ class Outcome(NamedTuple):
     strained: bool  # the batch was far from what it had forecast
 
 
+def weights(hypotheses: Sequence[Hypothesis]) -> list[float]:
+    """Return normalised weights. The first hypothesis must be the best."""
+    relative = [math.exp(hypothesis.log_weight - hypotheses[0].log_weight) for hypothesis in hypotheses]
+    total = sum(relative)
+    return [weight / total for weight in relative]
+
+
 def update_all(hypotheses: Sequence[Hypothesis], data: Blocks, dt: float) -> list[Outcome]:
     """Move each hypothesis on by ``dt`` and update it with ``data``."""
 
@@ -78,8 +86,9 @@ def classify(
 
     Also returns each row's least squared distance to a component of the first hypothesis.
     """
-    weights = [np.exp(hypothesis.log_weight - hypotheses[0].log_weight) for hypothesis in hypotheses]
-    probabilities, nearest, total = np.zeros((classes, rows)), np.empty(rows), sum(weights)
-    for (shape, dynamics, moments, _), weight in zip(hypotheses[::-1], weights[::-1], strict=True):
-        classify_rows(data, moments, shape, dynamics, steps_ahead, weight / total, probabilities, nearest)
+    probabilities, nearest = np.zeros((classes, rows)), np.empty(rows)
+    for (shape, dynamics, moments, _), weight in zip(
+        hypotheses[::-1], weights(hypotheses)[::-1], strict=True
+    ):
+        classify_rows(data, moments, shape, dynamics, steps_ahead, weight, probabilities, nearest)
     return probabilities, nearest

@@ -53,8 +53,8 @@ def evolve(
     outcomes = weigh(candidates)
 
     # Costly proposals wait until the batch shows that they may be needed.
-    best = max(outcomes, key=_log_weight)
-    rescues = list(proposals.shocks(parent, pins)) if best.strained else []
+    best, origin = max(zip(outcomes, candidates, strict=True), key=lambda pair: _log_weight(pair[0]))
+    rescues = list(proposals.shocks(origin, pins)) if best.strained else []
     if data.labelled:
         rescues += _repairs(parent, pins, best.hypothesis, data)
     if rescues:

@@ -4,6 +4,7 @@ Each change has a cost in nats, the negative log of its prior probability in one
 evidence must repay it.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -22,8 +23,8 @@ LADDERS = {
     "share_drift": (0.0, 0.03, 0.1, 0.3, 1.0),
     "common_drift": (0.0, 0.6, 0.95, 0.999),
 }
-_SWITCH, _RESHAPE, _SHOCK, _RELABEL = 2.0, 4.0, 6.0, 10.0  # costs
-_SPLIT = 8.0
+_SWITCH, _RESHAPE, _SHOCK, _SPLIT, _RELABEL = 2.0, 4.0, 6.0, 8.0, 10.0  # costs
+_LEAN, _LEANING = 1.0, ("mean_drift", "variance_drift")  # a rung up costs this much less, and one down more
 _SHARE_RENT = 0.005  # per unlabelled row
 _COMPONENT_RENT = 1.0
 
@@ -63,7 +64,9 @@ def switch_dynamics(parent: Hypothesis, name: str, value: float) -> Hypothesis:
     moments = parent.moments
     if name == "velocity_drift" and parent.dynamics.velocity_drift == 0:
         moments = moments.with_unknown_velocity(parent.dynamics.common_drift)
-    return parent.child(_SWITCH, dynamics=parent.dynamics._replace(**{name: value}), moments=moments)
+    # Too much drift only widens the intervals, but too little leaves the truth outside them.
+    lean = math.copysign(_LEAN, value - getattr(parent.dynamics, name)) if name in _LEANING else 0.0
+    return parent.child(_SWITCH - lean, dynamics=parent.dynamics._replace(**{name: value}), moments=moments)
 
 
 def restructure(

@@ -55,7 +55,7 @@ class Tracker(NamedTuple):
 
     @property
     def classes(self) -> int:
-        return int(self.hypotheses[0].moments.owner.max()) + 1
+        return max(self.hypotheses[0].moments.owner.tolist()) + 1
 
     @property
     def voters(self) -> tuple[Hypothesis, ...]:

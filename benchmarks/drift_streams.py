@@ -1,0 +1,111 @@
+"""DriftClassifier on the public streams: the first batch is labelled, and every later row is scored.
+
+python benchmarks/drift_streams.py DATA_FOLDER accuracy     # beside the baselines
+python benchmarks/drift_streams.py DATA_FOLDER robustness   # other seeds and batch sizes
+"""
+
+import argparse
+import warnings
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from markdown_table import print_table
+from public_streams import read_stream, stream_names
+from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
+from sklearn.naive_bayes import GaussianNB
+from sklearn.neighbors import KNeighborsClassifier
+
+import driftbayes as db
+
+FLOOR = 1e-6  # on a probability in the log-loss
+
+
+def follow(classifier, X, y):
+    """Return the probabilities before and after each update, and the true classes' positions."""
+    classifier.fit(X[0], y[0])
+    before, after = zip(
+        *[(classifier.predict_proba(rows), classifier.update(rows)) for rows in X[1:]], strict=True
+    )
+    return np.vstack(before), np.vstack(after), np.searchsorted(classifier.classes_, np.concatenate(y[1:]))
+
+
+def accuracy(probabilities, truth):
+    return 100 * np.mean(probabilities.argmax(axis=1) == truth)
+
+
+def log_loss(probabilities, truth):
+    return -np.log(np.maximum(probabilities[np.arange(len(truth)), truth], FLOOR)).mean()
+
+
+def calibration_error(probabilities, truth):
+    """Return the mean gap, in points, between confidence and accuracy over ten bins of confidence."""
+    confidence, right = probabilities.max(axis=1), probabilities.argmax(axis=1) == truth
+    bins = np.minimum(10 * confidence, 9).astype(int)
+    return 100 * np.abs(np.bincount(bins, weights=confidence - right)).sum() / len(truth)
+
+
+def baselines(X, y):
+    """Return the best static accuracy, and the best when refitted to each previous batch with its labels."""
+    gaussian = QuadraticDiscriminantAnalysis(solver="eigen", shrinkage=1e-3, tol=0)
+    later, truth, batches = np.vstack(X[1:]), np.concatenate(y[1:]), list(zip(X, y, strict=True))
+    static = [
+        model.fit(X[0], y[0]).score(later, truth)
+        for model in (GaussianNB(), gaussian, KNeighborsClassifier(1))
+    ]
+    supervised = [
+        np.mean(np.concatenate([model.fit(*old).predict(new[0]) for old, new in pairwise(batches)]) == truth)
+        for model in (gaussian, KNeighborsClassifier(15))
+    ]
+    return 100 * max(static), 100 * max(supervised)
+
+
+def accuracy_row(folder, name):
+    X, y = read_stream(folder, name)
+    classifier = db.DriftClassifier(random_state=0)
+    before, after, truth = follow(classifier, X, y)
+    static, supervised = baselines(X, y)
+    paper = follow(db.KalmanParticleClassifier(random_state=0), X, y)[1]
+    return {
+        "Stream": name,
+        "After": f"{accuracy(after, truth):.2f}",
+        "Before": f"{accuracy(before, truth):.2f}",
+        "Static": f"{static:.1f}",
+        "Supervised": f"{supervised:.1f}",
+        "First paper": f"{accuracy(paper, truth):.1f}",
+        "Log-loss after, before": f"{log_loss(after, truth):.3f}, {log_loss(before, truth):.3f}",
+        "Calibration after, before": f"{calibration_error(after, truth):.1f}, {calibration_error(before, truth):.1f}",
+        "Steps with a warning": f"{np.mean(classifier.health_['warning'] != ''):.0%}",
+    }
+
+
+def robustness_row(folder, name):
+    def score(resize, seed):
+        _, after, truth = follow(db.DriftClassifier(random_state=seed), *read_stream(folder, name, resize))
+        return accuracy(after, truth)
+
+    seeds = [score(1, seed) for seed in (1, 2, 3)]
+    resized = ["", ""] if name == "GasDrift8" else [f"{score(resize, 0):.2f}" for resize in (0.5, 2)]
+    spread = f"{min(seeds):.2f} to {max(seeds):.2f}"
+    return dict(
+        zip(
+            ["Stream", "Seeds 1 to 3", "Half-size batches", "Double-size batches"],
+            [name, spread, *resized],
+            strict=True,
+        )
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("table", choices=["accuracy", "robustness"])
+    parser.add_argument("--streams", nargs="+")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore", db.DriftWarning)
+    row = accuracy_row if options.table == "accuracy" else robustness_row
+    print_table(row(options.folder, name) for name in options.streams or stream_names(options.folder))
+
+
+if __name__ == "__main__":
+    main()
