@@ -109,20 +109,20 @@ def wide(features=1000, useful=5, rows=300, steps=60):
     """Three classes circle in a random plane of five columns. The other columns are noise."""
     for seed in range(1000, 1005):
         rng = np.random.default_rng(seed)
-        columns, plane = (
-            rng.choice(features, useful, replace=False),
-            np.linalg.qr(rng.normal(size=(useful, 2)))[0],
-        )
+        columns = rng.choice(features, useful, replace=False)
+        plane = np.linalg.qr(rng.normal(size=(useful, 2)))[0]
         X, y = rng.normal(size=(steps, rows, features)), rng.integers(3, size=(steps, rows))
         angle = np.linspace(0, np.pi, steps)[:, None] + 2 * np.pi / 3 * y
         X[..., columns] += 2.2 * np.stack([np.cos(angle), np.sin(angle)], axis=-1) @ plane.T
         began, classifier = time.process_time(), db.DriftClassifier(random_state=seed)
         found, seconds = errors(classifier, X, y), time.process_time() - began
+        given = errors(db.DriftClassifier(random_state=seed), X[..., columns], y)
+        tracked = classifier.tracked_features_
         yield {
             "Seed": seed,
             "Accuracy": f"{100 - found[:, 1].mean():.2f}",
-            "Given the five columns": f"{100 - errors(db.DriftClassifier(random_state=seed), X[..., columns], y)[:, 1].mean():.2f}",
-            "Columns tracked at the end, useful of all": f"{np.isin(classifier.tracked_features_, columns).sum()} of {len(classifier.tracked_features_)}",
+            "Given the five columns": f"{100 - given[:, 1].mean():.2f}",
+            "Useful, of those tracked at the end": f"{np.isin(tracked, columns).sum()} of {len(tracked)}",
             "CPU seconds": f"{seconds:.0f}",
             "Peak MB of the process": f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f}",
         }

@@ -93,10 +93,8 @@ def width():
     rng = np.random.default_rng(0)
     for features in (8, 32, 128):
         y = np.arange(1000) % 4
-        centres, mixing = (
-            rng.normal(size=(4, features)),
-            np.eye(features) + rng.normal(size=(features, features)) / features**0.5,
-        )
+        centres = rng.normal(size=(4, features))
+        mixing = np.eye(features) + rng.normal(size=(features, features)) / features**0.5
         X = [(centres[y] + 0.05 * step + rng.normal(size=(1000, features))) @ mixing for step in range(11)]
         began = time.perf_counter()
         updates = seconds(db.DriftClassifier(random_state=0), X[0], y, X[1:])

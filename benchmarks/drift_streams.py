@@ -73,8 +73,8 @@ def accuracy_row(folder, name):
         "Static": f"{static:.1f}",
         "Supervised": f"{supervised:.1f}",
         "First paper": f"{accuracy(paper, truth):.1f}",
-        "Log-loss after, before": f"{log_loss(after, truth):.3f}, {log_loss(before, truth):.3f}",
-        "Calibration after, before": f"{calibration_error(after, truth):.1f}, {calibration_error(before, truth):.1f}",
+        "Log-loss": ", ".join(f"{log_loss(answers, truth):.3f}" for answers in (after, before)),
+        "Calibration": ", ".join(f"{calibration_error(answers, truth):.1f}" for answers in (after, before)),
         "Steps with a warning": f"{np.mean(classifier.health_['warning'] != ''):.0%}",
     }
 

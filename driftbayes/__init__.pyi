@@ -17,6 +17,9 @@ from .filtering import UnfilterableModelError as UnfilterableModelError
 from .limits import LimitError as LimitError
 from .models import Batch as Batch
 from .parallel import classify_streams as classify_streams
+from .validation import CalibrationReport as CalibrationReport
+from .validation import ReferenceWarning as ReferenceWarning
+from .validation import ValidationReport as ValidationReport
 from .validation import calibrate_filter as calibrate_filter
 from .validation import sample_reference as sample_reference
 from .validation import validate_filter as validate_filter

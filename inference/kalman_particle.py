@@ -1,4 +1,4 @@
-"""Algorithms 1 to 3 of Khan, Bouaynaya and Polikar: a Kalman filter for each mean, particles for each variance.
+"""Algorithms 1 to 3 of Khan, Bouaynaya and Polikar: Kalman filters for means, particles for variances.
 
 Each class and feature is a *track* of its own. Rows are given their most probable class, and each track then
 takes those rows as if they were labelled. ``docs/first-paper.md`` lists where this departs from the paper.
@@ -77,8 +77,9 @@ def filter_log_variance(
 ) -> float:
     """Run Algorithm 2 over ``half_sums``, in place, and return the lowest effective sample size that it met.
 
-    With ``z = log(s / 2)`` (eq. 7), the log of eq. 8 is ``z - t - exp(z - t)``. The leading ``z`` is the same for
-    every particle, and without it a pair of zeros needs no special case. With no pair, the particles only move.
+    With ``z = log(s / 2)`` (eq. 7), the log of eq. 8 is ``z - t - exp(z - t)``. The leading ``z`` is the same
+    for every particle, and without it a pair of zeros needs no special case. With no pair, the particles only
+    move.
     """
     size = particles.size
     noise, floor, lowest = np.empty(size), math.log(_VARIANCE_FLOOR), float(size)

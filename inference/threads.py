@@ -13,8 +13,8 @@ def map_in_threads[Item, Result](
 ) -> list[Result]:
     """Apply ``function`` to independent ``items``, on up to ``NUMBA_NUM_THREADS`` threads where that pays.
 
-    ``operations`` is a rough count of the arithmetic in all the items together. The threads last for one call,
-    so a process may fork, and may call this from several threads of its own.
+    ``operations`` is a rough count of the arithmetic in all the items together. The threads last for one
+    call, so a process may fork, and may call this from several threads of its own.
     """
     threads = min(numba.config.NUMBA_NUM_THREADS, len(items))
     if threads < 2 or operations < _WORTH_A_THREAD:

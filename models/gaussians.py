@@ -41,11 +41,13 @@ def drifting_gaussians(
     batches : iterable
         One for each time step: ``X``, ``(X, y)`` or ``(X, y, dt)``; see :class:`Batch`.
     mean_drift, variance_drift, velocity_drift, share_drift : float or None
-        Standard deviations of one unit of time's step: of a mean and of its velocity (in within-class standard
-        deviations), of a log-variance, and of a log class share. None gives the scale a prior. With 0 a mean or
-        a variance is an unknown constant, there is no velocity, and the class shares are the first labelled rows'.
+        Standard deviations of one unit of time's step: of a mean and of its velocity (in within-class
+        standard deviations), of a log-variance, and of a log class share. None gives the scale a prior. With
+        0 a mean or a variance is an unknown constant, there is no velocity, and the class shares are the
+        first labelled rows'.
     common_drift : float
-        The share, from 0 to 1, of the variance of the means' and velocities' steps that all classes have in common.
+        The share, from 0 to 1, of the variance of the means' and velocities' steps that all classes have in
+        common.
     covariance : {"diagonal", "spherical", "full", "pooled"}
         A variance for each class and feature, or one shared by a class's features; or correlated features,
         with a drifting covariance matrix for each class, or one for all.
@@ -59,8 +61,9 @@ def drifting_gaussians(
     Returns
     -------
     pm.Model
-        With ``mean`` and ``log_variance`` by (class, feature, time), the observed ``x`` by (row, feature), and
-        the data ``dt`` (time), ``step`` (row) and ``label`` (row; a position in ``class``, or -1 for none).
+        With ``mean`` and ``log_variance`` by (class, feature, time), the observed ``x`` by (row, feature),
+        and the data ``dt`` (time), ``step`` (row) and ``label`` (row; a position in ``class``, or -1 for
+        none).
 
     Examples
     --------
@@ -156,7 +159,8 @@ def _covariances(
     later, earlier = np.tril_indices(sd.shape[1], -1)
     if covariance in ("spherical", "diagonal") or not len(later):
         return log_variance, None
-    # Half the variance of a log-variance's step makes the walk equally fast in every direction of Fisher's metric.
+    # Half the variance of a log-variance's step makes the walk equally fast in every direction of Fisher's
+    # metric.
     pm.modelcontext(None).add_coord("pair", np.arange(len(later)))
     shear = random_walk(
         "shear", start_sd=0.5**0.5, drift=drift * 0.5**0.5, dt=dt, dims=(*whose, "pair", "time")

@@ -40,8 +40,8 @@ def describe_groups(
 ) -> Mixture:
     """Return the moments of groups of rows, shrunk so that they exist for any group and any width.
 
-    A group's covariance is shrunk towards the pooled one, and the pooled one towards its own diagonal, each by
-    ``shrinkage`` imaginary rows for every feature that a feature can be correlated with, and itself.
+    A group's covariance is shrunk towards the pooled one, and the pooled one towards its own diagonal, each
+    by ``shrinkage`` imaginary rows for every feature that a feature can be correlated with, and itself.
 
     Parameters
     ----------

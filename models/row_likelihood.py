@@ -1,4 +1,4 @@
-"""The distribution of one row: a mixture of Gaussians or Student-t's, less the classes that its label rules out."""
+"""The distribution of one row: a Gaussian or Student-t mixture, less the classes that its label rules out."""
 
 from functools import partial
 from typing import Any
@@ -58,7 +58,10 @@ def _log_density(
     x: Any, log_weight: Any, mean: Any, log_variance: Any, *rest: Any, tail_df: float, names: tuple[str, ...]
 ) -> Any:
     given = dict(zip(names, rest, strict=True))
-    present = given["present"][..., None, :] if "present" in given else pt.ones_like(x)[..., None, :]
+    present = given.get("present", pt.ones_like(x))
+    if "present" in given or "decorrelation" not in given:  # a filter's later rows mark their gaps with NaN
+        x, present = pt.switch(pt.isnan(x), 0.0, x), pt.switch(pt.isnan(x), 0.0, present)
+    present = present[..., None, :]
     residual = (x[..., None, :] - mean) * present
     if "decorrelation" not in given:
         distance = (residual**2 * pt.exp(-log_variance)).sum(axis=-1)

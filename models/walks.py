@@ -7,7 +7,7 @@ import pytensor.tensor as pt
 
 
 def drift_scale(name: str, value: float | None, typical: float) -> Any:
-    """Return ``value``, or where it is None a log-normal variable within a factor of 4 or so of ``typical``."""
+    """Return ``value``, or for None a log-normal variable within a factor of about 4 of ``typical``."""
     if value is None:
         return pm.LogNormal(name, mu=pt.log(typical), sigma=0.75)
     if not 0 <= value < float("inf"):

@@ -50,9 +50,10 @@ converter.register_structure_hook_factory(_is_state, namedtuple_dict_structure_f
 class DriftClassifier(StreamClassifier[DriftState]):
     """Follow drifting classes from one labelled batch, with nothing to tune.
 
-    The model is :func:`driftbayes.models.drifting_gaussians` with its structure and drift scales unknown. Each
-    particle is a hypothesis about those, carries Gaussian moments, learns from soft labels, and is weighted by its
-    evidence. Where unlabelled rows would mislead, the classifier turns cautious and says so in ``health_``.
+    The model is :func:`driftbayes.models.drifting_gaussians` with its structure and drift scales unknown.
+    Each particle is a hypothesis about those, carries Gaussian moments, learns from soft labels, and is
+    weighted by its evidence. Where unlabelled rows would mislead, the classifier turns cautious and says so
+    in ``health_``.
 
     Parameters
     ----------
@@ -63,8 +64,8 @@ class DriftClassifier(StreamClassifier[DriftState]):
         Pin a choice, with the meaning that it has in the model. What is not pinned is learned, and may change
         as the stream goes on. With all eight pinned there is one hypothesis, which is several times faster.
     cautious : bool, optional
-        True: unlabelled rows only move all classes together. False: they are always trusted. By default the first
-        batch decides, and any batch that fits no class is distrusted.
+        True: unlabelled rows only move all classes together. False: they are always trusted. By default the
+        first batch decides, and any batch that fits no class is distrusted.
     features : "auto", "all", or sequence of names or positions
         What to track. ``"auto"`` leaves out constant columns and, if features are many for the labelled rows,
         keeps those that a :class:`GPClassifier` finds relevant. It revisits the choice as the stream goes on.
@@ -103,8 +104,8 @@ class DriftClassifier(StreamClassifier[DriftState]):
     _state_type = DriftState
     _record_dims = TRACK_DIMS
     _warnings: ClassVar[Mapping[str, str]] = {
-        "may_swap": "Classes overlap enough for their tracks to swap. A few labels, once they part, will settle it.",
-        "fits_no_class": "Many rows fit no class. This may be a new class, a fault or a sudden change: label a few.",
+        "may_swap": "Classes overlap enough for their tracks to swap. Label a few rows once they part.",
+        "fits_no_class": "Many rows fit no class. Label a few: it may be a new class, a fault or a jump.",
         "rigid": "The labelled classes are not separate clusters, so unlabelled rows only move all classes "
         "together. Any other drift needs labels.",
     }
@@ -141,9 +142,9 @@ class DriftClassifier(StreamClassifier[DriftState]):
         self.random_state = random_state
 
     def novelty(self, X: Any, steps_ahead: float = 0) -> NDArray[np.float64]:
-        """Score how badly each row fits every class: at 2, one row in 100 of its nearest class lies as far out.
+        """Score each row by ``-log10`` of the share of its nearest class that lies as far out.
 
-        The score is ``-log10`` of that share. ``steps_ahead=0`` is for rows of the latest batch.
+        So 2 is one row in 100. ``steps_ahead=0`` is for rows of the latest batch.
         """
         X, steps_ahead = self._checked(X), self._checked_horizon(steps_ahead)
         return tracking.novelty(self._steps[-1].state.tracker, X, steps_ahead)

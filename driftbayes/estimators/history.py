@@ -20,7 +20,7 @@ TRACK_DIMS = dict.fromkeys(("mean", "mean_sd", "log_variance", "log_variance_sd"
 
 
 def summarise_probabilities(probabilities: NDArray[np.float64]) -> Record:
-    """Return a batch's expected ``share`` of each class, and the mean probability of its predicted classes."""
+    """Return each class's expected ``share`` of a batch, and the mean probability of the predictions."""
     rows, classes = probabilities.shape
     if not rows:
         return {"share": np.full(classes, np.nan), "confidence": np.nan}
@@ -46,7 +46,7 @@ def stack_records(
 
 
 def draw_posterior(filtered: xr.Dataset, draws: int, rng: np.random.Generator) -> xr.Dataset:
-    """Draw every ``name`` that has a ``name_sd`` from its Gaussian filtering marginal, each entry on its own."""
+    """Draw every ``name`` that has a ``name_sd`` from its Gaussian marginal, each entry on its own."""
     variables = {}
     for name, mean in filtered.items():
         if f"{name}_sd" in filtered:

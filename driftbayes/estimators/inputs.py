@@ -21,7 +21,7 @@ from driftbayes.models import UNLABELLED, encode_labels
 
 @contextmanager
 def all_or_nothing(estimator: BaseEstimator) -> Iterator[None]:
-    """Put the estimator's attributes back if the block raises. The block must rebind them, not mutate them."""
+    """Put the estimator's attributes back if the block raises. It must rebind them, not mutate them."""
     before = dict(vars(estimator))
     try:
         yield
@@ -46,7 +46,13 @@ def check_features(estimator: BaseEstimator, X: Any, *, first: bool = False) -> 
         X = _numeric_frame(X)
     with np.errstate(invalid="ignore", over="ignore"):  # scikit-learn looks for infinities by summing
         matrix = validate_data(
-            estimator, X, reset=first, dtype=np.float64, order="C", ensure_all_finite="allow-nan", ensure_min_samples=int(first)
+            estimator,
+            X,
+            reset=first,
+            dtype=np.float64,
+            order="C",
+            ensure_all_finite="allow-nan",
+            ensure_min_samples=int(first),
         )
     check_limit("features", matrix.shape[1])
     return matrix

@@ -22,7 +22,7 @@ _COLLAPSED = 1.5  # an effective sample size below this is one particle
 
 
 class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
-    """One axis-aligned Gaussian per class, with a Kalman filter for each mean and particles for each variance.
+    """One axis-aligned Gaussian per class: a Kalman filter for each mean, particles for each variance.
 
     This is Algorithm 3 of Khan, Bouaynaya and Polikar, which learns from its own hard labels.
     :class:`DriftClassifier` is more accurate and assumes less.
@@ -67,8 +67,8 @@ class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
     _state_type = kalman_particle.State
     _record_dims = TRACK_DIMS
     _warnings: ClassVar[Mapping[str, str]] = {
-        "collapsed": "A variance filter collapsed onto one particle, so a wild value or a sudden change may have "
-        "thrown a track. Remove wild rows, raise variance_walk, or use DriftClassifier."
+        "collapsed": "A variance filter collapsed onto one particle, so a wild value or a sudden change "
+        "may have thrown a track. Remove wild rows, raise variance_walk, or use DriftClassifier."
     }
 
     def __init__(

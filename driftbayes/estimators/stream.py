@@ -64,9 +64,7 @@ class Step[State]:
     X: Matrix
     labels: Codes  # positions in classes_
     state: State
-    slots: (
-        Codes  # the state's classes, in the order in which they were first labelled, as positions in classes_
-    )
+    slots: Codes  # the state's classes, which are in order of first label, as positions in classes_
 
 
 class Absorbed[State](NamedTuple):
@@ -93,13 +91,15 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
     label_window: int
     history: int
     random_state: Any
+    classes_: NDArray[Any]
+    _classes: list[Hashable]
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "label_window": [Interval(Integral, 0, None, closed="left")],
         "history": [Interval(Integral, 1, None, closed="left")],
         "random_state": ["random_state", np.random.Generator],
     }
-    _state_type: ClassVar[type]  # a frozen dataclass of arrays and numbers
+    _state_type: ClassVar[type]  # immutable, and made of arrays and numbers
     _record_dims: ClassVar[Mapping[str, tuple[str, ...]]]  # the dimensions of the records' arrays
     _warnings: ClassVar[Mapping[str, str]] = {}  # the records' boolean flags, and what each tells the user
 
@@ -149,7 +149,8 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
         dt : float
             Time since the last batch, in units of the usual gap.
         classes : array-like, optional
-            Classes to list in ``classes_`` ahead of time. They have probability 0 until a row has their label.
+            Classes to list in ``classes_`` ahead of time. They have probability 0 until a row has their
+            label.
         """
         self._partial_fit(X, y, dt, classes)
         return self
@@ -212,7 +213,7 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
         return self
 
     def query(self, X: Any, n: int = 10) -> NDArray[np.int64]:
-        """Return the positions of the ``n`` rows of the latest batch, ``X``, most worth labelling, best first.
+        """Return the positions of the ``n`` rows of the latest batch most worth labelling, best first.
 
         The predicted classes take turns, so that a few labels check every track.
         """
@@ -315,7 +316,7 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
             else:
                 probabilities = self._fit(X, y)
             if declared is not None:
-                self._classes: list[Hashable] = check_labels(declared, len(declared), self._classes)[1]
+                self._classes = check_labels(declared, len(declared), self._classes)[1]
                 self.classes_ = class_array(self._classes)
         return probabilities
 

@@ -36,14 +36,9 @@ def plot_tracks(
     if "mean" not in filtered:
         raise ValueError(f"A {type(classifier).__name__} has no class means to draw. Use plot_health.")
     if features is None:
-        separation = (filtered["mean"].var("class") / np.exp(filtered["log_variance"]).mean("class")).mean(
-            "time"
-        )
-        features = (
-            filtered["feature"]
-            .to_numpy()[np.sort(np.argsort(-separation.to_numpy())[:_MOST_FEATURES])]
-            .tolist()
-        )
+        separation = filtered["mean"].var("class") / np.exp(filtered["log_variance"]).mean("class")
+        best = np.argsort(-separation.mean("time").to_numpy())[:_MOST_FEATURES]
+        features = filtered["feature"].to_numpy()[np.sort(best)].tolist()
     tracked = filtered["feature"].to_numpy().tolist()
     if not features or set(features) - set(tracked):
         raise ValueError(f"features must be among those tracked, {tracked}; got {list(features)}.")
@@ -68,11 +63,7 @@ def plot_tracks(
                 )
                 ax.plot(time, show(centre), color=f"C{index}", lw=1.2, label=literal(label))
             if truth is not None:
-                true = (
-                    truth[name]
-                    .isel(feature=names.index(feature))
-                    .sel(time=slice(float(time[0]), float(time[-1])))
-                )
+                true = truth[name].isel(feature=names.index(feature)).sel(time=slice(*time.values[[0, -1]]))
                 ax.plot(true["time"], show(true), "k:", lw=1)
         row[0].set_ylabel(literal(feature) if isinstance(feature, str) else f"feature {feature}")
         row[1].set_yscale("log")

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 def from_model(model: "pm.Model", *, draws: int = 1, random_seed: Any = None) -> list[SimulatedStream]:
     """Draw whole streams from the prior of a :func:`driftbayes.models.drifting_gaussians` model.
 
-    Each has the model's times and batch sizes, with new parameters, labels and rows. The rows and the oracle both
-    come from the model's own graph, whatever its options.
+    Each has the model's times and batch sizes, with new parameters, labels and rows. The rows and the oracle
+    both come from the model's own graph, whatever its options.
 
     Examples
     --------

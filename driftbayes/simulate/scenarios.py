@@ -24,14 +24,15 @@ def rotating(
 ) -> SimulatedStream:
     """Simulate the experiment of Khan, Bouaynaya and Polikar (eqs. 13 and 14).
 
-    Means circle the origin at radius 3, jittered with variance 0.1. Each class's variance starts at 2 and takes
-    steps of variance 0.05, reflected at 0.25 so that it stays positive.
+    Means circle the origin at radius 3, jittered with variance 0.1. Each class's variance starts at 2 and
+    takes steps of variance 0.05, reflected at 0.25 so that it stays positive.
 
     Parameters
     ----------
     classes, steps, rows_per_class : int
     phase : float, optional
-        The angle between classes: ``2π / classes`` by default, as in the paper's text. Eq. 13 has ``π / classes``.
+        The angle between classes: ``2π / classes`` by default, as in the paper's text. Eq. 13 has ``π /
+        classes``.
     rotation : float
         The angle turned from the first step to the last.
     random_seed : int, Generator or None
@@ -95,8 +96,8 @@ def scenario(name: str, *, steps: int = 60, rows: int = 300, random_seed: Any = 
     name : str
         ``"still"``: no drift. ``"crossing"``: the classes pass through each other. ``"splitting"``: one class
         parts and goes round both sides of the other. ``"stopping"``: they circle, stop, and go on.
-        ``"jumping"``: both move at once by more than their distance. ``"unbalanced"``: one has 5% of the rows.
-        ``"shifting shares"``: only the class shares change.
+        ``"jumping"``: both move at once by more than their distance. ``"unbalanced"``: one has 5% of the
+        rows. ``"shifting shares"``: only the class shares change.
     steps, rows : int
         The number of batches, and their size.
     random_seed : int, Generator or None
@@ -123,7 +124,7 @@ def _sample(
     owner: NDArray[np.int64],
     rng: np.random.Generator,
 ) -> SimulatedStream:
-    """Draw spherical components; ``mean`` is (time, component, feature) and the rest are (time, component)."""
+    """Draw spherical components; ``mean`` is (time, component, feature), the rest (time, component)."""
     steps, components, features = mean.shape
     classes = np.unique(owner)
     X, y, oracle = [], [], []

@@ -1,7 +1,8 @@
 """The filter behind ``DriftClassifier``: sequential Monte Carlo over hypotheses that carry Gaussian moments.
 
 - ``moments``, ``rows``, ``update``: what one hypothesis believes, and its compiled update by one batch.
-- ``hypothesis``, ``proposals``, ``population``: particles, how they may change, and their weighting and pruning.
+- ``hypothesis``, ``proposals``, ``population``: particles, how they may change, and their weighting and
+  pruning.
 - ``beginning``: the hypotheses that the first labelled batch supports.
 - ``caution``: the fallbacks for when unlabelled rows cannot be trusted.
 - ``tracker``: one whole step. ``features`` chooses its columns, and ``summary`` reads its results.

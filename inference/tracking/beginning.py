@@ -1,8 +1,8 @@
-"""The hypotheses that a first labelled batch supports, and whether unlabelled rows can be trusted to move them.
+"""The hypotheses that a first labelled batch supports, and whether unlabelled rows may move them.
 
 Unlabelled rows reward a better density, which on real data is often a worse classifier. So each structure is
-*rehearsed*: its labels are hidden and it is refitted to the same rows. If it wanders off to other clusters than
-the classes, it would do the same on the stream, and it is not used.
+*rehearsed*: its labels are hidden and it is refitted to the same rows. If it wanders off to other clusters
+than the classes, it would do the same on the stream, and it is not used.
 """
 
 import warnings
@@ -36,9 +36,7 @@ _MOST_ROWS = 4000  # that are used to compare structures
 _FOLDS = 4
 _WILD = 20  # times as far from its class's median as most rows are, and in standard deviations of all rows
 _MOST_DISAGREEMENT = 0.08  # the share of rows whose class a rehearsal may change
-_ENTANGLED = (
-    1 / 3
-)  # classes are not clusters if held-out errors pass this share of always guessing the commonest
+_ENTANGLED = 1 / 3  # of the errors of guessing the commonest class; with more, classes are not clusters
 
 
 class Candidate(NamedTuple):
@@ -54,7 +52,7 @@ class Candidate(NamedTuple):
 def first_hypotheses(
     x: Array, labels: Codes, pins: Pins, rng: np.random.Generator
 ) -> tuple[list[Hypothesis], bool]:
-    """Return hypotheses for the standardised rows ``x``, best first, and whether they must be used with caution."""
+    """Return hypotheses for the standardised rows ``x``, best first, and whether they need caution."""
     x, labels = _tame(x, labels)
     # Rows go to folds, and to the sample that is marked, evenly within each class.
     order = rng.permutation(len(x))
@@ -141,7 +139,7 @@ def _tame(x: Array, labels: Codes) -> tuple[Array, Codes]:
 
 
 def _as_good(candidate: Candidate, best: Candidate, errors: float) -> bool:
-    """Is the held-out score of the labels within so many standard errors, or a negligible amount, of the best?"""
+    """Is the labels' held-out score within so many standard errors, or a trifle, of the best?"""
     gap = best.label_scores - candidate.label_scores
     return gap.sum() <= errors * np.sqrt((gap**2).sum()) + 0.02 * len(gap)
 
@@ -166,7 +164,7 @@ def _partitions(
 
 
 def _cluster(x: Array, counts: range, rng: np.random.Generator) -> Array:
-    """Return the rows' membership of the Gaussian mixture with the best BIC among those of ``counts`` components."""
+    """Return the rows' membership of the Gaussian mixture, of one of ``counts``, with the best BIC."""
     rows, features = x.shape
     best, best_bic = slice_classes(x, np.zeros(rows, dtype=np.int64), [counts[0]])[0], np.inf
     # A component needs several rows for each of its parameters, or it is a fit to outliers or to ties.
@@ -214,7 +212,7 @@ def _mark(
 
 
 def _fit_groups(x: Array, membership: Array, owner: Codes, shape: Shape, shrinkage: float) -> Moments:
-    """Return the belief that rows of known membership give. Heavy tails are fitted by reweighting the rows."""
+    """Return the belief that rows of known membership give. Heavy tails reweight the rows."""
     covariance = COVARIANCES[shape.covariance]
     rows = np.maximum(membership.sum(axis=0), 1e-3)
     moments = Moments.of(describe_groups(x, membership + 1e-9, owner, covariance, shrinkage), rows, shape)  # type: ignore[arg-type]
@@ -242,7 +240,8 @@ def _rehearse(fitted: Hypothesis, hidden: Blocks, rows: int, classes: int) -> tu
         classify([hypothesis], hidden, rows, classes, 0.0)[0].argmax(axis=0) for hypothesis in frozen
     )
     gain = np.diff([outcome.evidence for outcome in update_all(frozen, hidden, 0.0)])[0]
-    # If the model is right, twice the gain is at most chi-squared on the number of parameters (Hausman, 1978).
+    # If the model is right, twice the gain is at most chi-squared on the number of parameters (Hausman,
+    # 1978).
     covariances = 1 if shape.covariance == POOLED else count
     parameters = count * (features + 1) + covariances * covariance_parameters(shape, features)
     steady = np.count_nonzero(before != after) <= _MOST_DISAGREEMENT * rows

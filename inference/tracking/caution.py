@@ -1,10 +1,10 @@
 """What to do when unlabelled rows cannot be trusted to move each class on its own.
 
-Both fallbacks are committees with equal votes, since evidence is what has just proved unreliable. Both learn from
-labelled rows in full, and from unlabelled rows only under a power likelihood.
+Both fallbacks are committees with equal votes, since evidence is what has just proved unreliable. Both learn
+from labelled rows in full, and from unlabelled rows only under a power likelihood.
 
-- *Rigid*, for classes that are not clusters: unlabelled rows move all classes together and change nothing else,
-  so no length of stream can wear the boundary away.
+- *Rigid*, for classes that are not clusters: unlabelled rows move all classes together and change nothing
+  else, so no length of stream can wear the boundary away.
 - *Holding*, for batches that fit no class: the last trusted classes stay, and widen towards the new rows.
 """
 
@@ -15,7 +15,7 @@ import numpy as np
 from driftbayes.models import UNLABELLED
 
 from .hypothesis import Hypothesis, Pins, update_all
-from .moments import STILL, Dynamics
+from .moments import STILL, Array, Dynamics
 from .rows import Blocks
 
 _WITH_LABELS = Dynamics(0.06, 0.0, 0.03, 0.03, 0.0)  # the drift allowed for when a batch has labels
@@ -32,20 +32,27 @@ def rigid_committee(hypotheses: Sequence[Hypothesis], pins: Pins) -> list[Hypoth
 
 def update_rigid(committee: Sequence[Hypothesis], data: Blocks, dt: float) -> list[Hypothesis]:
     hidden = data.count * (data.label == UNLABELLED)
-    movers = []
-    for member in committee:
-        frozen, count = member.moments.frozen(), len(member.moments.owner)
-        frozen.spread[:count, :count] = _RIGID_DRIFT**2 * dt
-        movers.append(Hypothesis(member.shape, STILL, frozen, 0.0))
-    tempered = data._replace(count=hidden * min(_RIGID_ROWS / max(hidden.sum(), 1), 1))
-    moved = [
-        member.child(0.0, moments=member.moments._replace(motion=outcome.hypothesis.moments.motion))
-        for member, outcome in zip(committee, update_all(movers, tempered, 0.0), strict=True)
-    ]
+    shift = _common_shift(
+        committee, data._replace(count=hidden * min(_RIGID_ROWS / max(hidden.sum(), 1), 1)), dt
+    )
+    moved = [member.child(0.0, moments=member.moments.shifted(shift)) for member in committee]
     if hidden.sum() == data.count.sum() > 0:
         return moved
     outcomes = update_all(moved, data._replace(count=data.count - hidden), dt)
     return [outcome.hypothesis._replace(log_weight=0.0) for outcome in outcomes]
+
+
+def _common_shift(committee: Sequence[Hypothesis], data: Blocks, dt: float) -> Array:
+    """Ask the members with the fewest components. With more, one cluster can slide onto another."""
+    count = min(len(member.moments.owner) for member in committee)
+    movers = []
+    for member in committee:
+        if len(member.moments.owner) == count:
+            frozen = member.moments.frozen()
+            frozen.spread[:count, :count] = _RIGID_DRIFT**2 * dt
+            movers.append(Hypothesis(member.shape, STILL, frozen, 0.0))
+    outcomes = update_all(movers, data, 0.0)
+    return np.median([moved.moments.mean[0] - prior.mean[0] for moved, prior, *_ in outcomes], axis=0)
 
 
 def holding_committee(hypotheses: Sequence[Hypothesis]) -> list[Hypothesis]:

@@ -1,7 +1,8 @@
 """Which columns to track, when there are too many to track them all or some have been constant so far.
 
-Two things choose. A relevance model, which sees interactions, is fitted to recent labelled rows. And every batch
-is screened for columns that have come to differ between the classes as they are tracked, which needs no labels.
+Two things choose. A relevance model, which sees interactions, is fitted to recent labelled rows. And every
+batch is screened for columns that have come to differ between the classes as they are tracked, which needs no
+labels.
 """
 
 from collections.abc import Callable
@@ -47,7 +48,7 @@ class Watch(NamedTuple):
 
 
 def is_wide(features: int, labelled: int) -> bool:
-    """Are there so many features, for the labelled rows, that tracking them all would drown the useful ones?"""
+    """Are there so many features, for the labelled rows, that they would drown the useful ones?"""
     return features > 256 or features > max(20, labelled / 2)
 
 
@@ -76,7 +77,7 @@ def first_choice(X: Array, labels: Codes, relevance: Relevance) -> tuple[Codes, 
 def revisit(
     tracker: Tracker, watch: Watch, X: Array, labels: Codes, probabilities: Array, relevance: Relevance
 ) -> tuple[Watch, Codes | None, Array]:
-    """Reconsider after a batch. Return the watch, the columns to track if they change, and the rows' classes."""
+    """After a batch, return the watch, the columns to track if they change, and the rows' classes."""
     known = labels != UNLABELLED
     membership = probabilities.T.copy()
     membership[known] = np.eye(tracker.classes)[labels[known]]
@@ -104,7 +105,7 @@ def revisit(
 
 
 def retrack(tracker: Tracker, view: View, X: Array, membership: Array) -> Tracker:
-    """Move every hypothesis to the columns of ``view``. New ones start from their class's moments in ``X``."""
+    """Move every hypothesis to the columns of ``view``. New ones start from their moments in ``X``."""
     old = np.isin(view.columns, tracker.view.columns)
     source = np.searchsorted(tracker.view.columns, view.columns[old])
     view = View(view.columns, view.centre.copy(), view.scale.copy())

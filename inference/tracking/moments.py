@@ -12,9 +12,7 @@ from driftbayes.models import COVARIANCES, START_SPEED, Mixture
 Array = NDArray[np.float64]
 Codes = NDArray[np.int64]
 
-SPHERICAL, DIAGONAL, POOLED, FULL = (
-    COVARIANCES.index(name) for name in ("spherical", "diagonal", "pooled", "full")
-)
+SPHERICAL, DIAGONAL, POOLED, FULL = map(COVARIANCES.index, ("spherical", "diagonal", "pooled", "full"))
 LEAST_WEIGHT = 1e-3  # keeps an absent component within reach of the rows that bring it back
 
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}, "no_cfunc_wrapper": True}
@@ -49,7 +47,8 @@ class Moments(NamedTuple):
 
     Means and velocities are jointly Gaussian with covariance ``spread ⊗ unit``. That one Kronecker product
     lets components share drift at the cost of a Kalman filter on 2K numbers, however many features there are.
-    Covariances are inverse Wishart and weights are Dirichlet, each given by its centre and the rows it is worth.
+    Covariances are inverse Wishart and weights are Dirichlet, each given by its centre and the rows it is
+    worth.
     """
 
     owner: Codes  # (K,) each component's class
@@ -81,9 +80,7 @@ class Moments(NamedTuple):
             spread=np.diag(np.append(1 / (rows * precision + 1), np.zeros(count))),
             unit=unit,
             covariance=covariance,
-            covariance_rows=np.full(count, rows.sum()) + features
-            if shape.covariance == POOLED
-            else rows + features,
+            covariance_rows=features + (np.full(count, rows.sum()) if shape.covariance == POOLED else rows),
         )
 
     def select(self, components: Codes) -> "Moments":
@@ -98,13 +95,17 @@ class Moments(NamedTuple):
             covariance_rows=self.covariance_rows[components],
         )
 
+    def shifted(self, shift: Array) -> "Moments":
+        """Return a copy with every mean moved alike."""
+        return self._replace(motion=np.vstack([self.mean + shift, self.motion[len(self.owner) :]]))
+
     def frozen(self) -> "Moments":
         """Return a copy so certain that no batch moves it."""
         rows = np.full_like(self.covariance_rows, 1e9)
         return self._replace(spread=np.zeros_like(self.spread), covariance_rows=rows, weight_rows=1e9)
 
     def with_unknown_velocity(self, common: float, only: int | None = None) -> "Moments":
-        """Return a copy in which velocities, or ``only`` one, are as uncertain as at the start of a stream."""
+        """Return a copy in which velocities, or ``only`` one, are as uncertain as at a stream's start."""
         count = len(self.owner)
         which = np.ones(count) if only is None else np.eye(count)[only]
         spread = self.spread.copy()
@@ -124,7 +125,7 @@ def covariance_parameters(shape: Shape, features: int) -> int:
 
 @compiled
 def forecast(moments: Moments, shape: Shape, dynamics: Dynamics, dt: float) -> Moments:
-    """Return the belief after ``dt`` with no rows: Kalman's prediction, and its analogue for the other families."""
+    """Return the belief after ``dt`` with no rows: Kalman's prediction, and its analogues."""
     count, features = len(moments.owner), moments.motion.shape[1]
     motion, spread = moments.motion.copy(), moments.spread.copy()
     for k in range(count):

@@ -85,7 +85,7 @@ def _log_weight(outcome: Outcome) -> float:
 
 
 def _repairs(parent: Hypothesis, pins: Pins, updated: Hypothesis, data: Blocks) -> list[Hypothesis]:
-    """Propose repairs of ``parent`` if, even after the update, most of some class's labels are contradicted."""
+    """Propose repairs of ``parent`` if the update still contradicts most of some class's labels."""
     known = data.label != UNLABELLED
     x, labels = data.x.transpose(0, 2, 1)[known], data.label[known]
     blocks, classes = standard_blocks(x, labels), parent.moments.owner.max() + 1

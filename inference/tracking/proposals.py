@@ -13,7 +13,7 @@ from scipy.optimize import linear_sum_assignment
 from driftbayes.models import Mixture
 
 from .hypothesis import Hypothesis, Pins
-from .moments import DIAGONAL, POOLED, Array, Codes, Moments, Shape
+from .moments import DIAGONAL, POOLED, SPHERICAL, Array, Codes, Moments, Shape
 
 MOST_COMPONENTS = 8  # in one class
 LADDERS = {
@@ -43,8 +43,8 @@ def dynamics_moves(parent: Hypothesis, pins: Pins) -> list[tuple[str, float]]:
 def rent(hypothesis: Hypothesis, unlabelled: float) -> float:
     """Return what a hypothesis pays, in nats, to keep its freedoms for one more batch.
 
-    Spare components and drifting shares are how one class takes another's rows. No model is exactly right, so they
-    always gain a little density, and must gain more than this.
+    Spare components and drifting shares are how one class takes another's rows. No model is exactly right, so
+    they always gain a little density, and must gain more than this.
     """
     shares = _SHARE_RENT * unlabelled if hypothesis.dynamics.share_drift else 0.0
     return shares + _COMPONENT_RENT * len(hypothesis.moments.owner)
@@ -99,7 +99,7 @@ def restructure(
 
 
 def shocks(parent: Hypothesis, pins: Pins) -> Iterator[Hypothesis]:
-    """Propose sudden changes, for a batch that no hypothesis had forecast: jumps, turns, new shares and spreads."""
+    """For a batch that no hypothesis had forecast, propose jumps, turns, new shares and new spreads."""
     moments, count = parent.moments, len(parent.moments.owner)
     if pins.mean_drift is None:
         for common, own in ((100.0, 0.0), (1.0, 1.0)):
@@ -153,7 +153,7 @@ def repairs(
 
 
 def add_class(parent: Hypothesis, pins: Pins, x: Array, share: float) -> Hypothesis:
-    """Add a class at its first labelled rows ``x``, shaped like the average component until it knows better."""
+    """Add a class at its first labelled rows ``x``, shaped at first like the average component."""
     moments, count = parent.moments, len(parent.moments.owner)
     grown = moments.select(np.append(np.arange(count), 0))
     average = Mixture(moments.owner, moments.weight, moments.mean, moments.covariance).average_covariance
@@ -174,12 +174,10 @@ def reshape(moments: Moments, shape: Shape) -> Moments:
     if shape.covariance == POOLED:
         covariance = np.zeros_like(covariance) + np.einsum("k,kij->ij", moments.weight, covariance)
         rows = np.full_like(rows, rows.max())
-    elif shape.covariance <= DIAGONAL:
-        covariance = covariance * np.eye(covariance.shape[1])
-        if shape.covariance < DIAGONAL:
-            covariance = (
-                np.einsum("kii->k", covariance)[:, None, None] * np.eye(len(moments.unit)) / len(moments.unit)
-            )
+    elif shape.covariance == DIAGONAL:
+        covariance = covariance * np.eye(len(moments.unit))
+    elif shape.covariance == SPHERICAL:
+        covariance = np.einsum("kii->ki", covariance).mean(axis=1)[:, None, None] * np.eye(len(moments.unit))
     return moments._replace(covariance=covariance, covariance_rows=rows)
 
 
@@ -208,11 +206,8 @@ def _merge(moments: Moments, k: int) -> Moments:
     share = moments.weight[pair] / moments.weight[pair].sum()
     joined = moments.select(np.arange(count))
     joined.weight[k] = moments.weight[pair].sum()
-    joined.motion[k], joined.motion[count + k] = (
-        share @ moments.motion[pair],
-        share @ moments.motion[count + pair],
-    )
-    joined.covariance[k] = np.einsum("k,kij->ij", share, moments.covariance[pair]) + share.prod() * np.outer(
-        apart, apart
-    )
+    joined.motion[k] = share @ moments.motion[pair]
+    joined.motion[count + k] = share @ moments.motion[count + pair]
+    within = np.einsum("k,kij->ij", share, moments.covariance[pair])
+    joined.covariance[k] = within + share.prod() * np.outer(apart, apart)
     return joined.select(np.delete(np.arange(count), other))

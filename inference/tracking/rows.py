@@ -140,7 +140,7 @@ def _gram(lower: Array) -> Array:
 def _evaluate(
     data: Blocks, b: int, mixture: Components, k: int, residual: Array, distance: Array, log_joint: Array
 ) -> None:
-    """Fill in block ``b``'s residuals, squared Mahalanobis distances and weighted log densities for component ``k``.
+    """Fill in component ``k``'s residuals, squared distances and weighted log densities in block ``b``.
 
     A missing residual becomes its conditional mean, at which the full distance equals the marginal one.
     """
@@ -196,7 +196,7 @@ def _evaluate(
 
 @private
 def _normalise_rows(log_joint: Array, log_other: Array, log_total: Array) -> None:
-    """Turn each column into probabilities, in place, against one more outcome of log density ``log_other``."""
+    """Turn each column into probabilities, in place, against one more outcome, ``log_other``."""
     count, size = log_joint.shape
     total = np.empty(size)
     for i in range(size):
@@ -232,12 +232,8 @@ def sum_rows(data: Blocks, mixture: Components) -> Sums:
     """Give every row its soft label under ``mixture``, and sum: the E step."""
     blocks, features, size = data.x.shape
     count, df = len(mixture.owner), mixture.tail_df
-    rows, mass, lost_on_mean, lost_on_covariance = (
-        np.zeros(count),
-        np.zeros(count),
-        np.zeros(count),
-        np.zeros(count),
-    )
+    rows, mass = np.zeros(count), np.zeros(count)
+    lost_on_mean, lost_on_covariance = np.zeros(count), np.zeros(count)
     first, second = np.zeros((count, features)), np.zeros((count, features, features))
     residual, weighted = np.empty((count, features, size)), np.empty((features, size))
     distance, soft = np.empty((count, size)), np.empty((count, size))
@@ -316,7 +312,7 @@ def classify_rows(
     probabilities: Array,
     nearest: Array,
 ) -> None:
-    """Add ``weight`` times the class probabilities forecast for ``dt`` ahead to ``probabilities`` (class, row).
+    """Add ``weight`` times the forecast for ``dt`` ahead to ``probabilities``, of shape (class, row).
 
     ``nearest`` gets each row's least squared Mahalanobis distance to a component.
     """

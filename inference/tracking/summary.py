@@ -9,7 +9,8 @@ from .hypothesis import Hypothesis, weights
 from .moments import SPHERICAL, Array, Moments, Shape, compiled, trace_against, whiten
 
 _NEGLIGIBLE = 4.0  # nats behind the leader
-# In a steady Kalman filter of gain g, the rows' noise makes 1 / (2 - g) of the error: from a half to all of it.
+# In a steady Kalman filter of gain g, the rows' noise makes 1 / (2 - g) of the error: from a half to all of
+# it.
 _FROM_NOISE = 0.75
 
 
@@ -55,7 +56,8 @@ def _describe(moments: Moments, shape: Shape, tracks: Array) -> None:
                 variance += share[k] * (
                     heavy * moments.covariance[k, j, j] + (moments.motion[k, j] - mean) ** 2
                 )
-            # The Kalman filter takes the rows' noise to be shaped like `unit`. Its error has their true shape.
+            # The Kalman filter takes the rows' noise to be shaped like `unit`. Its error has their true
+            # shape.
             tracks[0, code, j] = mean
             tracks[1, code, j] = spread * (_FROM_NOISE * noise + (1 - _FROM_NOISE) * moments.unit[j, j])
             tracks[2, code, j] = math.log(variance)
@@ -82,10 +84,10 @@ def _mix(each: Array, weight: Array, centre: Array, scale: Array) -> Array:
 
 @compiled
 def overlap(probabilities: Array) -> float:
-    """Return how far the worst class is from having rows of its own: 0 if it is apart, 1 if it is a copy of the rest.
+    """Return the worst class's overlap with the rest: 0 if it is apart, 1 if it is a copy of them.
 
-    This is the share of the variance of membership that the features leave unexplained. For two equal Gaussian
-    classes it is 0.2 at three standard deviations apart, 0.45 at two and 0.8 at one.
+    This is the share of the variance of membership that the features leave unexplained. For two equal
+    Gaussian classes it is 0.2 at three standard deviations apart, 0.45 at two and 0.8 at one.
     """
     worst = 0.0
     for row in probabilities:

@@ -18,14 +18,10 @@ from .rows import FAR, Blocks, to_blocks
 _VOTES = 3  # hypotheses averaged in a prediction, at most
 _NEGLIGIBLE = 3.0  # nats behind the leader
 _UNUSUAL = 0.01  # a row this far into every component's tail fits no class
-_MOST_STRETCH = (
-    2.0  # nor does one whose squared distance the update of the covariances shrank by more than this
-)
+_MOST_STRETCH = 2.0  # nor does one whose squared distance the new covariances shrank by more than this
 _MOST_UNEXPLAINED = 0.3  # a batch fits no class if more than this share of its rows do
 _CALM_STEPS = 3  # batches in a row that must fit before the tracks are trusted again
-_AGREEMENT = (
-    0.98  # or one that fits, if the tracks and the committee give this share of its rows the same class
-)
+_AGREEMENT = 0.98  # or just one, if the tracks and the committee agree on this share of its rows
 _RETURN_COST = 5.0  # nats, for the hypothesis that the batches that fitted no class were a passing fault
 
 
@@ -124,7 +120,7 @@ def probabilities(tracker: Tracker, X: Array, steps_ahead: float) -> Array:
 
 
 def votes(tracker: Tracker, X: Array) -> tuple[Array, Array]:
-    """Return every hypothesis's probabilities, of shape (hypothesis, class, row), and the hypotheses' weights."""
+    """Return every hypothesis's probabilities, of shape (hypothesis, class, row), and their weights."""
     data, members = _blocks(tracker, X), tracker.holding + tracker.hypotheses
     weights = special.softmax([member.log_weight for member in members])
     return np.array(
@@ -133,7 +129,7 @@ def votes(tracker: Tracker, X: Array) -> tuple[Array, Array]:
 
 
 def novelty(tracker: Tracker, X: Array, steps_ahead: float) -> Array:
-    """Return ``-log10`` of the chance that a row of the nearest component would lie as far out as each row does."""
+    """Return ``-log10`` of the share of the nearest component that lies as far out as each row."""
     data, leader = _blocks(tracker, X), tracker.voters[0]
     nearest = classify([leader], data, len(X), tracker.classes, steps_ahead)[1]
     width, df = np.maximum(data.width.reshape(-1)[: len(X)], 1), leader.shape.tail_df
@@ -151,14 +147,15 @@ def _blocks(tracker: Tracker, X: Array, labels: Codes | None = None) -> Blocks:
 def _diagnose(
     tracker: Tracker, data: Blocks, rows: int, evidence: float, prior: Moments | None = None
 ) -> Diagnostics:
-    """Classify a batch that has been absorbed. Given the leader's ``prior``, also see what the batch did to it."""
+    """Classify a batch that has been absorbed. Given the leader's ``prior``, see what it did to that."""
     voters = tracker.voters
     leader = voters[0]
     probabilities, nearest = classify(voters, data, rows, tracker.classes, 0.0)
     limits = _unusual_distances(data.x.shape[1], leader.shape.tail_df)
     limit = limits[-1] if data.complete else limits[data.width.reshape(-1)[:rows].astype(int)]
     if prior is not None:
-        # A bad batch stretches the covariances until it fits, so it is judged by the new means and the old ones.
+        # A bad batch stretches the covariances until it fits, so it is judged by the new means and the old
+        # ones.
         unstretched = leader.child(0.0, moments=leader.moments._replace(covariance=prior.covariance))
         limit = np.minimum(limit, _MOST_STRETCH * (nearest + 2))
         nearest = classify([unstretched], data, rows, tracker.classes, 0.0)[1]
@@ -168,7 +165,7 @@ def _diagnose(
 
 @cache
 def _unusual_distances(features: int, df: float) -> Array:
-    """Return the squared distance past which a row is unusual, by its number of values from 0 to ``features``."""
+    """Return the squared distance past which a row is unusual, by its number of values, from 0 up."""
     width = np.maximum(np.arange(features + 1), 1)
     return special.chdtri(width, _UNUSUAL) if np.isinf(df) else width * special.fdtri(width, df, 1 - _UNUSUAL)
 

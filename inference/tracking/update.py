@@ -2,8 +2,8 @@
 
 Expectation-maximisation finds the mode of the forecast times the batch's mixture likelihood. The posterior is
 then taken to be in the forecast's own families, centred there, with the observed information; and Laplace's
-approximation at the same point gives the batch's evidence. With labelled Gaussian rows and a pooled covariance,
-the means' update is exactly Kalman's.
+approximation at the same point gives the batch's evidence. With labelled Gaussian rows and a pooled
+covariance, the means' update is exactly Kalman's.
 """
 
 import math
@@ -39,8 +39,8 @@ def absorb(
 ) -> tuple[Moments, float, bool]:
     """Move ``moments`` on by ``dt``, and update them in at most ``passes`` passes over ``data``.
 
-    Returns the posterior, the log evidence of ``data``, and whether the prior was strained: pulled much further
-    than it allows for, or left with many rows that it takes for wild.
+    Returns the posterior, the log evidence of ``data``, and whether the prior was strained: pulled much
+    further than it allows for, or left with many rows that it takes for wild.
     """
     prior = forecast(moments, shape, dynamics, dt)
     count, features = len(prior.owner), len(prior.unit)
@@ -141,8 +141,8 @@ def _condition(
 ) -> tuple[Array, Array, float, float]:
     """Run Kalman's update on each component's average, ``centre + first / mass``, one after another.
 
-    Returns the new ``motion`` and ``spread``; half the squared prior distance that the means have moved; and half
-    the log of the ratio of the prior's and the posterior's determinants.
+    Returns the new ``motion`` and ``spread``; half the squared prior distance that the means have moved; and
+    half the log of the ratio of the prior's and the posterior's determinants.
     """
     count, features = first.shape
     motion, spread = prior.motion.copy(), prior.spread.copy()

@@ -24,7 +24,10 @@ PINNED = {
 
 def follow(stream, **options):
     classifier = db.DriftClassifier(random_state=0, **options).fit(stream.X[0], stream.y[0])
-    errors = [np.mean(classifier.update(X).argmax(axis=1) != y) for X, y in zip(stream.X[1:], stream.y[1:], strict=True)]
+    errors = [
+        np.mean(classifier.update(X).argmax(axis=1) != y)
+        for X, y in zip(stream.X[1:], stream.y[1:], strict=True)
+    ]
     return classifier, np.array(errors)
 
 
@@ -112,7 +115,10 @@ def test_pins_hold_and_are_the_arguments_of_the_model():
     stream = db.simulate.rotating(steps=6, rotation=0.3, random_seed=7)
     classifier, _ = follow(stream, **PINNED)
     assert classifier.hypotheses_.to_dict("records") == [PINNED | {"weight": 1, "components": (1, 1)}]
-    assert [variable.name for variable in classifier.to_pymc(stream.batches()).free_RVs] == ["shift", "log_variance_change_step"]
+    assert [variable.name for variable in classifier.to_pymc(stream.batches()).free_RVs] == [
+        "shift",
+        "log_variance_change_step",
+    ]
     partly = follow(stream, components=[2, 1], velocity_drift=0.05)[0].hypotheses_
     assert len(partly) > 1
     assert set(partly["components"]) == {(2, 1)}
@@ -121,7 +127,11 @@ def test_pins_hold_and_are_the_arguments_of_the_model():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"components": [1, 2, 3]}, "each of the 2 classes"), ({"features": ["z"]}, "names or positions"), ({"covariance": "tied"}, "pooled")],
+    [
+        ({"components": [1, 2, 3]}, "each of the 2 classes"),
+        ({"features": ["z"]}, "names or positions"),
+        ({"covariance": "tied"}, "pooled"),
+    ],
 )
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
@@ -160,6 +170,7 @@ def test_a_wide_stream_tracks_the_useful_columns_and_finds_more_without_labels(t
     np.testing.assert_array_equal(db.load(tmp_path / "wide").update(X), classifier.update(X))
 
 
+@pytest.mark.slow
 def test_labels_revise_the_choice_of_columns():
     rng = np.random.default_rng(11)
     first, later = np.zeros((2, 2, 150))
@@ -180,19 +191,28 @@ def test_a_column_that_was_constant_is_tracked_once_it_matters():
     assert classifier.partial_fit(blobs(rng, [[-2, -3], [2, 3]])[0]).tracked_features_.tolist() == [0, 1]
 
 
-def test_intervals_cover_the_truth_on_draws_from_the_model():
+@pytest.mark.slow
+@pytest.mark.parametrize("pins", [PINNED | {"mean_drift": 0.1}, {}], ids=["pinned", "default"])
+def test_intervals_cover_the_truth_on_draws_from_the_model(pins):
     template = db.simulate.rotating(steps=15, random_seed=13).batches()
     model = db.models.drifting_gaussians(template, mean_drift=0.1, variance_drift=0.05)
     covered = []
     for stream in db.simulate.from_model(model, draws=30, random_seed=0):
-        filtered = follow(stream, **PINNED | {"mean_drift": 0.1})[0].to_datatree()["filtered"]
-        covered.append([(np.abs(filtered[name] - stream.truth[name]) < 1.645 * filtered[f"{name}_sd"]).mean() for name in ("mean", "log_variance")])
+        filtered = follow(stream, **pins)[0].to_datatree(draws=1)["filtered"]
+        covered.append(
+            [
+                (np.abs(filtered[name] - stream.truth[name]) < 1.645 * filtered[f"{name}_sd"]).mean()
+                for name in ("mean", "log_variance")
+            ]
+        )
     assert (np.abs(np.mean(covered, axis=0) - 0.9) < 3 * stats.sem(covered)).all()
 
 
 def test_plots_show_each_class_with_its_name_as_text():
     stream = db.simulate.rotating(steps=4, rotation=0.1, random_seed=14)
-    classifier = db.DriftClassifier().fit(stream.X[0], np.array(["$x^{$", "_b"])[stream.y[0]]).partial_fit(stream.X[1])
+    classifier = (
+        db.DriftClassifier().fit(stream.X[0], np.array(["$x^{$", "_b"])[stream.y[0]]).partial_fit(stream.X[1])
+    )
     tracks, health = db.plots.plot_tracks(classifier, stream.truth), db.plots.plot_health(classifier)
     tracks.canvas.draw()
     assert [text.get_text().strip() for text in tracks.legends[0].get_texts()] == [r"\$x^{\$", "_b", "truth"]

@@ -59,7 +59,9 @@ def test_update_is_partial_fit_then_predict_proba(new):
     first, (X, _) = batch(rng), batch(rng)
     other = clone(new).fit(*first)
     other.predict_proba(X)  # changes nothing
-    np.testing.assert_allclose(new.fit(*first).update(X), other.partial_fit(X).predict_proba(X, steps_ahead=0))
+    np.testing.assert_allclose(
+        new.fit(*first).update(X), other.partial_fit(X).predict_proba(X, steps_ahead=0)
+    )
 
 
 def test_a_missing_feature_is_skipped(generative):
@@ -179,7 +181,10 @@ def test_a_new_label_becomes_a_new_class(new):
     assert new.classes_.tolist() == ["m", "z", "a"]
     X, y = batch(rng, classes=(0, 1, 2), rows=90)
     assert new.score(X, names[y]) > 0.95
-    assert new.to_datatree()["filtered"]["share"].sel({"class": "a"}).isnull().values.tolist() == [True, False]
+    assert new.to_datatree()["filtered"]["share"].sel({"class": "a"}).isnull().values.tolist() == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("kind", ALL)
@@ -253,7 +258,10 @@ def test_columns_are_matched_by_name(new):
         (lambda classifier, X, y: classifier.predict(X, steps_ahead=-1), "steps_ahead"),
         (lambda classifier, X, y: classifier.fit(X[:, :1], 0 * y), "only one class"),
         (lambda classifier, X, y: classifier.fit(X, [None] * 60), "no labelled rows"),
-        (lambda classifier, X, y: classifier.update(np.tile(X, (4, 1)), np.arange(240)), "classes is past the limit"),
+        (
+            lambda classifier, X, y: classifier.update(np.tile(X, (4, 1)), np.arange(240)),
+            "classes is past the limit",
+        ),
     ],
 )
 def test_bad_input_is_named_and_changes_nothing(new, call, message):

@@ -34,7 +34,9 @@ def test_pairs_do_not_depend_on_where_batches_end(batches):
         pairs, unpaired = kalman_particle.pair_up(unpaired, np.array(values))
         half_sums += pairs.tolist()
     flat = [value for values in batches for value in values]
-    assert half_sums == pytest.approx([(a * a + b * b) / 2 for a, b in zip(flat[::2], flat[1::2], strict=False)])
+    assert half_sums == pytest.approx(
+        [(a * a + b * b) / 2 for a, b in zip(flat[::2], flat[1::2], strict=False)]
+    )
 
 
 @pytest.mark.parametrize("step_sd", [0.05, 1.0])
@@ -73,7 +75,9 @@ def test_it_follows_the_papers_experiment():
 def test_the_papers_literal_walk_tracks_the_variance_worse():
     stream = db.simulate.rotating(steps=30, rotation=1, random_seed=1)
     default, literal = (
-        np.abs(run(stream, **options)[0].to_datatree()["filtered"]["log_variance"] - stream.truth["log_variance"]).mean()
+        np.abs(
+            run(stream, **options)[0].to_datatree()["filtered"]["log_variance"] - stream.truth["log_variance"]
+        ).mean()
         for options in ({}, {"variance_walk": 1.0, "relative": False})
     )
     assert literal > 3 * default

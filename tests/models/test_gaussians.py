@@ -30,16 +30,20 @@ def random_point(model, rng):
 
 def evaluate(model, outputs, point):
     outputs = model.replace_rvs_by_values(outputs)
-    return model.compile_fn(outputs, inputs=model.value_vars, on_unused_input="ignore", mode="FAST_COMPILE")(point)
+    return model.compile_fn(outputs, inputs=model.value_vars, on_unused_input="ignore", mode="FAST_COMPILE")(
+        point
+    )
 
 
 def rows_log_density(batches, owner, log_weight, component):
-    """Sum over rows and the components that each row's label allows; ``component(k, t, present)`` is frozen."""
+    """Sum over rows and the components that each label allows; ``component(k, t, present)`` is frozen."""
     total = 0.0
     for t, (X, y, _) in enumerate(batches):
         for x, label in zip(X, y, strict=True):
             present, allowed = ~np.isnan(x), np.flatnonzero(np.isnan(label) | (owner == label))
-            total += logsumexp([log_weight[k, t] + component(k, t, present).logpdf(x[present]) for k in allowed])
+            total += logsumexp(
+                [log_weight[k, t] + component(k, t, present).logpdf(x[present]) for k in allowed]
+            )
     return total
 
 
@@ -47,7 +51,9 @@ def rows_log_density(batches, owner, log_weight, component):
 def test_the_papers_model(covariance):
     rng = np.random.default_rng(0)
     batches = ragged_batches(rng, missing=True)
-    start = Mixture(np.arange(2), np.array([0.4, 0.6]), rng.normal(size=(2, 2)), np.eye(2) * [[[2.0]], [[3.0]]])
+    start = Mixture(
+        np.arange(2), np.array([0.4, 0.6]), rng.normal(size=(2, 2)), np.eye(2) * [[[2.0]], [[3.0]]]
+    )
     model = drifting_gaussians(batches, covariance=covariance, variance_drift=0.2, start=start)
     point = random_point(model, rng)
 
@@ -74,10 +80,14 @@ def test_the_widened_model(covariance, share_drift):
     rng = np.random.default_rng(1)
     batches = ragged_batches(rng, features=3, missing=True)
     owner, weight = np.array([0, 0, 1]), np.array([0.2, 0.3, 0.5])
-    first = stats.wishart(6, np.eye(3)).rvs(3, random_state=rng)[[0, 1, 2] if covariance == "full" else [0, 0, 0]]
+    first = stats.wishart(6, np.eye(3)).rvs(3, random_state=rng)[
+        [0, 1, 2] if covariance == "full" else [0, 0, 0]
+    ]
     start = Mixture(owner, weight, rng.normal(size=(3, 3)), first)
     drifts = {"mean_drift": 0.4, "velocity_drift": 0.1, "variance_drift": 0.2, "share_drift": share_drift}
-    model = drifting_gaussians(batches, covariance=covariance, tail_df=5, common_drift=0.36, start=start, **drifts)
+    model = drifting_gaussians(
+        batches, covariance=covariance, tail_df=5, common_drift=0.36, start=start, **drifts
+    )
     point = random_point(model, rng)
 
     def walk(name, start_sd, drift):
@@ -136,8 +146,10 @@ def test_predictive_draws_and_pointwise_likelihood():
     quickly = {"compile_kwargs": {"mode": "FAST_COMPILE"}}
     with model:
         draws = pm.sample_prior_predictive(300, random_seed=0, **quickly)
-        draws["posterior"] = draws["prior"].isel(draw=[0] * 2000).assign({"draw": np.arange(2000)})
-        x = pm.sample_posterior_predictive(draws, random_seed=0, progressbar=False, **quickly).posterior_predictive["x"]
+        draws["posterior"] = draws["prior"].dataset.isel(draw=[0] * 2000).assign_coords(draw=np.arange(2000))
+        x = pm.sample_posterior_predictive(
+            draws, random_seed=0, progressbar=False, **quickly
+        ).posterior_predictive["x"]
         draws["posterior"] = draws["prior"].isel(draw=slice(3))
         pointwise = pm.compute_log_likelihood(draws, progressbar=False, **quickly).log_likelihood["x"]
     assert draws["prior_predictive"]["x"].shape == (1, 300, 24, 2)
