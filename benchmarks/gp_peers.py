@@ -1,8 +1,8 @@
 """GPClassifier beside its peers: held-out accuracy and log-loss, and the time and memory of a fit.
 
-Every fit runs in a fresh process on one thread, and is timed in CPU seconds after its imports. A fit that
-reaches ``--cap`` is stopped, so its time and memory are lower bounds. GPyTorch lives in an environment of its
-own::
+Each method meets each problem in a fresh process on one thread. Fits are timed in CPU seconds, after a
+start-up fit on 30 rows. One that reaches ``--cap`` is stopped, so its time and memory are lower bounds.
+GPyTorch lives in an environment of its own::
 
     python -m venv peers && peers/bin/pip install torch gpytorch scikit-learn
     python benchmarks/gp_peers.py iris wine --methods default gpytorch --gpytorch peers/bin/python
@@ -104,30 +104,38 @@ def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def measure(problem, method, seed, folder, cap):
+def measure(problem, method, seeds, folder, cap):
     def stop(*_):
         raise TimeoutError
 
-    X, queries, y, truth = load(problem, seed, folder, relevant_only=method == "oracle")
-    classifier, stopped = build(method, X.shape[1]), False
+    began = time.process_time()
+    if method != "gpytorch":  # whose fixed number of steps would make a small fit as slow as a real one
+        build(method, 2).fit(np.random.default_rng(0).normal(size=(30, 2)), np.arange(30) % 3)
+    warm_up = time.process_time() - began
+    splits = [load(problem, seed, folder, relevant_only=method == "oracle") for seed in seeds]
     signal.signal(signal.SIGPROF, stop)
-    loaded, began = peak_megabytes(), time.process_time()
-    signal.setitimer(signal.ITIMER_PROF, cap)
-    try:
-        classifier.fit(X, y)
-    except TimeoutError:
-        stopped = True
-    signal.setitimer(signal.ITIMER_PROF, 0)
-    cost = {
-        "seconds": time.process_time() - began,
-        "added_MB": peak_megabytes() - loaded,
-        "total_MB": peak_megabytes(),
-    }
-    if stopped:
-        return {"accuracy": np.nan, "log_loss": np.nan, **cost}
-    probabilities = classifier.predict_proba(queries)
-    accuracy = np.mean(classifier.classes_[probabilities.argmax(axis=1)] == truth)
-    return {"accuracy": accuracy, "log_loss": log_loss(truth, probabilities), **cost}
+    loaded, accuracies, losses, seconds = peak_megabytes(), [], [], []
+    for X, queries, y, truth in splits:
+        classifier, began = build(method, X.shape[1]), time.process_time()
+        signal.setitimer(signal.ITIMER_PROF, cap)
+        try:
+            classifier.fit(X, y)
+        except TimeoutError:
+            classifier = None
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        seconds.append(time.process_time() - began)
+        peak = peak_megabytes()
+        if classifier is not None:
+            probabilities = classifier.predict_proba(queries)
+            accuracies.append(float(np.mean(classifier.classes_[probabilities.argmax(axis=1)] == truth)))
+            losses.append(log_loss(truth, probabilities))
+    scores = "stopped"
+    if len(accuracies) == len(seeds):
+        scores = f"accuracy {np.mean(accuracies):.3f}  log-loss {np.mean(losses):.3f}"
+    print(
+        f"{problem:10}{method:12}{scores}  slowest {max(seconds):.1f} s  memory +{peak - loaded:.0f} MB, "
+        f"{peak:.0f} MB in all  start-up {warm_up:.1f} s  by seed {np.round(accuracies, 3).tolist()}"
+    )
 
 
 def main():
@@ -146,23 +154,13 @@ def main():
     )
     for problem in arguments.problems:
         for method in arguments.methods:
-            python, runs = arguments.gpytorch if method == "gpytorch" else sys.executable, []
-            for seed in arguments.seeds:
-                job = json.dumps([problem, method, seed, arguments.data, arguments.cap])
-                command = [python, "-W", "ignore", __file__, "--one-fit", job]
-                runs.append(json.loads(subprocess.check_output(command, env=environment)))
-            column = {name: [run[name] for run in runs] for name in runs[0]}
-            print(
-                f"{problem:10}{method:12}accuracy {np.mean(column['accuracy']):.3f}  "
-                f"log-loss {np.mean(column['log_loss']):.3f}  slowest {max(column['seconds']):.1f} s  "
-                f"memory +{max(column['added_MB']):.0f} MB, {max(column['total_MB']):.0f} MB in all  "
-                f"by seed {np.round(column['accuracy'], 3).tolist()}",
-                flush=True,
-            )
+            python = arguments.gpytorch if method == "gpytorch" else sys.executable
+            job = json.dumps([problem, method, arguments.seeds, arguments.data, arguments.cap])
+            subprocess.run([python, "-W", "ignore", __file__, "--job", job], env=environment, check=True)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--one-fit"]:
-        print(json.dumps(measure(*json.loads(sys.argv[2]))))
+    if sys.argv[1:2] == ["--job"]:
+        measure(*json.loads(sys.argv[2]))
     else:
         main()

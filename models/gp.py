@@ -73,7 +73,15 @@ def softmax_gp(
         raise ValueError(f"At least two classes are needed, but the labels show {len(classes)}.")
     rows = np.flatnonzero(codes != UNLABELLED)
     used = np.arange(X.shape[1]) if columns is None else np.asarray(columns)
+    if (
+        used.ndim != 1
+        or used.dtype.kind not in "iu"
+        or not 0 < len(used) == len({*used} & {*range(X.shape[1])})
+    ):
+        raise ValueError(f"columns must be different positions from 0 to {X.shape[1] - 1}, not {columns}.")
     form = KernelForm.of(kernel, X.shape[1])
+    if form.stationary:
+        X = X - X.mean(axis=0)  # distances between rows far from the origin drown in rounding error
     order = _coarse_to_fine(X[np.ix_(rows, used)])
     coords = {
         "row": rows,

@@ -21,7 +21,15 @@ from driftbayes.inference import gp
 from driftbayes.limits import LimitError
 from driftbayes.models import UNLABELLED, kernels, softmax_gp
 
-from .inputs import Scaling, all_or_nothing, check_features, check_training_labels, class_array, resolve_seed
+from .inputs import (
+    Scaling,
+    all_or_nothing,
+    check_features,
+    check_labels,
+    check_training_labels,
+    class_array,
+    resolve_seed,
+)
 
 MAX_ROWS = 250_000
 MAX_CLASSES = 100
@@ -29,13 +37,16 @@ MAX_NUTS_ROWS = 1_000
 MAX_INDUCING = 5_000
 _FARTHEST = 12.0
 """Standardised values are cut off here, so that one wild row cannot swamp an unbounded kernel."""
+_FARTHEST_RAW = 1e100
+"""Other values are cut off here, so that their squares do not overflow."""
 
 
 @dataclass(frozen=True)
 class _Fit:
     """Everything that ``fit`` learns, as plain data."""
 
-    scaling: Scaling | None
+    scaling: Scaling
+    standardize: bool
     fill: NDArray[np.float64]
     X: NDArray[np.float64]
     rows: NDArray[np.int64]
@@ -149,6 +160,15 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
 
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return the accuracy over the rows that have a label."""
+        best = self.predict_proba(X).argmax(axis=1)
+        codes, _ = check_labels(y, len(best), self.classes_.tolist())
+        if not (labelled := codes != UNLABELLED).any():
+            raise ValueError("There are no labelled rows to score.")
+        weights = None if sample_weight is None else np.asarray(sample_weight)[labelled]
+        return float(np.average((best == codes)[labelled], weights=weights))
+
     def predict_latent(self, X: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Return the latent functions' posterior mean and standard deviation, each (n_rows, n_classes).
 
@@ -248,7 +268,9 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
             if getattr(self, name) not in valid:
                 raise ValueError(f"{name} must be one of {valid}, not {getattr(self, name)!r}.")
         count = self.n_inducing
-        if count is not None and not (isinstance(count, Integral) and 1 <= count <= MAX_INDUCING):
+        if count is not None and (
+            isinstance(count, bool) or not isinstance(count, Integral) or not 1 <= count <= MAX_INDUCING
+        ):
             raise ValueError(f"n_inducing must be a whole number from 1 to {MAX_INDUCING:,}, not {count!r}.")
         if self.inference == "nuts" and (self.multi_class != "softmax" or count is not None):
             raise ValueError("NUTS samples the exact softmax model: leave multi_class and n_inducing alone.")
@@ -275,8 +297,11 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
     def _infer(self, X: NDArray[np.float64], rows: NDArray[np.int64], labels: gp.Labels) -> _Fit:
         rng = np.random.default_rng(resolve_seed(self.random_state))
         usual = Scaling.of(X)
-        scaling, fill = (usual, np.zeros(X.shape[1])) if self.standardize else (None, usual.centre)
-        X = _rescale(X[rows], scaling)
+        # Distances between rows far from zero drown in rounding error, so centre wherever that is harmless.
+        centre = usual.centre if self.standardize or self._form.stationary else np.zeros(X.shape[1])
+        scaling = Scaling(centre, usual.scale if self.standardize else np.ones(X.shape[1]))
+        fill = scaling(usual.centre)
+        X = _rescale(X[rows], scaling, self.standardize)
         missing = np.isnan(X)
         np.copyto(X, fill, where=missing)
         if self.learn_kernel:
@@ -294,17 +319,18 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
             rng=rng,
         )
         return _Fit(
-            scaling,
-            fill,
-            X,
-            rows,
-            labels,
-            bool(self.ard),
-            bool(self.learn_kernel),
-            at,
-            posterior,
-            log_evidence,
-            {},
+            scaling=scaling,
+            standardize=bool(self.standardize),
+            fill=fill,
+            X=X,
+            rows=rows,
+            labels=labels,
+            ard=bool(self.ard),
+            learn_kernel=bool(self.learn_kernel),
+            hyperparameters=at,
+            posterior=posterior,
+            log_evidence=log_evidence,
+            sample_stats={},
         )
 
     def _refit_by_nuts(self) -> _Fit:
@@ -334,7 +360,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         """Return new rows as the kernel sees them: scaled, complete, and only the kept columns."""
         check_is_fitted(self)
         fit, columns = self._fit, self._fit.hyperparameters.columns
-        matrix = _rescale(check_features(self, X), fit.scaling)[:, columns]
+        matrix = _rescale(check_features(self, X), fit.scaling, fit.standardize)[:, columns]
         missing = np.isnan(matrix)
         if not missing.any():
             return matrix
@@ -394,5 +420,6 @@ def _check_nuts_rows(n_rows: int) -> None:
         )
 
 
-def _rescale(X: NDArray[np.float64], scaling: Scaling | None) -> NDArray[np.float64]:
-    return X if scaling is None else np.clip(scaling(X), -_FARTHEST, _FARTHEST)
+def _rescale(X: NDArray[np.float64], scaling: Scaling, standardize: bool) -> NDArray[np.float64]:
+    farthest = _FARTHEST if standardize else _FARTHEST_RAW
+    return np.clip(scaling(X), -farthest, farthest)

@@ -17,7 +17,6 @@ import pytensor.tensor as pt
 from numpy.typing import NDArray
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.mode import Mode
-from pytensor.graph.replace import clone_replace
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
 from scipy.linalg import LinAlgError, cholesky, eigvalsh
@@ -136,7 +135,10 @@ def hyperprior_density(ard: bool) -> Callable[..., Any]:
 def check_semidefinite(matrix: Array) -> None:
     """Raise :class:`IndefiniteKernelError` unless ``matrix`` is a covariance, up to rounding error."""
     if not np.isfinite(matrix).all():
-        raise IndefiniteKernelError("The kernel matrix has values that are not finite. Scale the features.")
+        raise IndefiniteKernelError(
+            "The kernel matrix has values that are not finite. Standardise the features, and check the "
+            "kernel's parameters."
+        )
     slack = kernels.JITTER * np.abs(np.diag(matrix)).mean() + np.finfo(float).tiny
     try:
         cholesky(matrix + slack * np.eye(len(matrix)), overwrite_a=True, check_finite=False)
@@ -145,7 +147,8 @@ def check_semidefinite(matrix: Array) -> None:
         raise IndefiniteKernelError(
             f"The kernel matrix is not positive semi-definite: its eigenvalues run from {eigenvalues[0]:.3g} "
             f"to {eigenvalues[-1]:.3g}, so it is not a covariance. A periodic function of Euclidean "
-            "distance, as in K2, is one only for a single feature: kernels.Periodic suits any number."
+            "distance, as in K2, is one only for a single feature: kernels.Periodic suits any number. With a "
+            "valid kernel, the cause is rounding error in features far from zero: standardise them."
         ) from None
 
 
@@ -159,7 +162,7 @@ def _clip_by_ufuncs(fgraph: Any, node: Any) -> list[Any]:
 @node_rewriter([OpFromGraph])
 def _inline(fgraph: Any, node: Any) -> list[Any]:
     """A nested graph, such as that of ``pt.diag``, would call the compiler after all."""
-    return clone_replace(node.op.inner_outputs, dict(zip(node.op.inner_inputs, node.inputs, strict=True)))
+    return node.op.fgraph.bind(dict(zip(node.op.fgraph.inputs, node.inputs, strict=True)))
 
 
 def interpret(inputs: list[Any], outputs: list[Any]) -> Callable[..., Any]:

@@ -137,11 +137,13 @@ def maximise(
 ) -> Hyperparameters:
     """Find the posterior mode of the hyperparameters' logarithms, to about ``tolerance`` in log density.
 
+    Past 1,000 rows the tolerance is for each 1,000.
     On the log scale no relevance collapses to zero, so the mode is a fair stand-in for the posterior's bulk.
     """
     n_kept = len(start.columns)
     n_own = n_kept if ard else 0
     density = hyperprior_density(ard)
+    tolerance *= max(1.0, len(evidence.X) / 1000)
 
     # Relevance is measured from its typical value, so that one coordinate moves all the features together.
     def unpack(point: Array) -> Hyperparameters:

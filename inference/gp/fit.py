@@ -101,7 +101,7 @@ def _schedule(basis_shape: tuple[int, ...], n_classes: int) -> tuple[int, int, i
     n_rows, rank = basis_shape
     cost = n_rows * (rank + 100) * n_classes
     n_draws = int(np.clip(4e8 / cost, 16, 60))
-    return 2 * (16 if cost < 5e5 else 8 if cost < 4e7 else 4), max(n_draws // 3, 12), n_draws
+    return 2 * (16 if cost < 5e5 else 8 if cost < 1e7 else 4), max(n_draws // 3, 12), n_draws
 
 
 def _cluster_centres(X: Array, relevance: Array, n_points: int, rng: np.random.Generator) -> Array:

@@ -13,6 +13,7 @@ from scipy.linalg import helmert
 from .laplace import invert
 from .softmax import (
     Array,
+    Operator,
     conjugate_gradients,
     curvature_noise,
     find_mode,
@@ -61,36 +62,35 @@ class InducingLaplace:
 
     def __init__(self, basis: Array, targets: Array, start: Array | None = None) -> None:
         self._basis, self._targets = basis, targets
-        rank, n_classes = basis.shape[1], targets.shape[1]
+        n_classes = targets.shape[1]
+        self._contrasts = helmert(n_classes)
+        self._pairs = list(combinations_with_replacement(range(n_classes - 1), 2))
+        recent: tuple[Array, Operator] | None = None
 
         def newton_step(weights: Array, probabilities: Array) -> Array:
-            typical = (1 - np.square(probabilities).sum(axis=1)) / (n_classes - 1)
-            preconditioner, _ = invert(np.eye(rank) + weighted_gram(basis, typical))
-            return preconditioner @ conjugate_gradients(
-                # BLAS multiplies by a tall matrix twice as fast from the left.
-                lambda _, image: image + (times_curvature(probabilities, basis @ image).T @ basis).T,
-                preconditioner.__matmul__,
-                basis.T @ (targets - probabilities) - weights,
+            nonlocal recent
+            # A preconditioner serves until the curvature has changed by about a third.
+            if recent is None or np.abs(probabilities - recent[0]).sum() > _impurity(recent[0]).sum() / 3:
+                recent = probabilities, self._preconditioner(probabilities)
+            precondition = recent[1]
+            return precondition(
+                conjugate_gradients(
+                    # BLAS multiplies by a tall matrix twice as fast from the left.
+                    lambda _, image: image + (times_curvature(probabilities, basis @ image).T @ basis).T,
+                    precondition,
+                    basis.T @ (targets - probabilities) - weights,
+                )
             )
 
         self.coefficients, latent, height = find_mode(
             targets,
-            np.zeros((rank, n_classes)) if start is None else start,
+            np.zeros((basis.shape[1], n_classes)) if start is None else start,
             basis.__matmul__,
             lambda weights, _: -0.5 * float(np.vdot(weights, weights)),
             newton_step,
         )
         self.probabilities = softmax(latent)
-
-        self._contrasts = helmert(n_classes)
-        self._pairs = list(combinations_with_replacement(range(n_classes - 1), 2))
-        hessian = np.eye((n_classes - 1) * rank)
-        blocks = hessian.reshape(n_classes - 1, rank, n_classes - 1, rank)
-        for a, b in self._pairs:
-            blocks[a, :, b] += weighted_gram(basis, self._curvature(a, b))
-            blocks[b, :, a] = blocks[a, :, b]
-        covariance, log_determinant = invert(hessian)
-        self._covariance = covariance.reshape(blocks.shape)
+        self._covariance, log_determinant = self._invert_hessian(self.probabilities)
         self.log_evidence = float(height - 0.5 * log_determinant)
 
     def gradient(self) -> Array:
@@ -102,10 +102,12 @@ class InducingLaplace:
             block = self._covariance[a, :, b]
             product = basis @ (block + block.T)
             covariances[:, a, b] = covariances[:, b, a] = 0.5 * np.einsum("ij,ij->i", product, basis)
-            gradient -= product * ((0.5 if a == b else 1.0) * self._curvature(a, b))[:, None]
+            gradient -= (
+                product * ((0.5 if a == b else 1.0) * self._curvature(self.probabilities, a, b))[:, None]
+            )
 
         slope = log_determinant_slope(self.probabilities, self._contrasts.T @ covariances @ self._contrasts)
-        shift = self._times_covariance((basis.T @ slope)[..., None])[..., 0]
+        shift = self._times(self._covariance, (basis.T @ slope)[..., None])[..., 0]
         through_mode = slope - times_curvature(self.probabilities, basis @ shift)
         residuals = self._targets - self.probabilities
         return gradient + (residuals + through_mode) @ self.coefficients.T + residuals @ shift.T
@@ -116,15 +118,39 @@ class InducingLaplace:
         common = noise.mean(axis=1, keepdims=True)
         for rows in row_blocks(len(basis), noise[0].size):
             noise += np.tensordot(basis[rows].T, curvature_noise(self.probabilities[rows], n_pairs, rng), 1)
-        noise = self._times_covariance(noise) + common
+        noise = self._times(self._covariance, noise) + common
         return self.coefficients[..., None] + np.concatenate([noise, -noise], axis=2)
 
-    def _curvature(self, a: int, b: int) -> Array:
+    def _preconditioner(self, probabilities: Array) -> Operator:
+        """Return the Hessian's inverse or, where its many blocks cost too much, that of their average."""
+        if len(self._contrasts) <= 3:
+            covariance, _ = self._invert_hessian(probabilities)
+            return lambda values: self._times(covariance, values[..., None])[..., 0]
+        gram = weighted_gram(self._basis, _impurity(probabilities) / len(self._contrasts))
+        return invert(np.eye(len(gram)) + gram)[0].__matmul__
+
+    def _invert_hessian(self, probabilities: Array) -> tuple[Array, float]:
+        """Return the inverse, of shape (contrast, rank, contrast, rank), and the log determinant."""
+        n_contrasts, rank = len(self._contrasts), self._basis.shape[1]
+        hessian = np.eye(n_contrasts * rank)
+        blocks = hessian.reshape(n_contrasts, rank, n_contrasts, rank)
+        for a, b in self._pairs:
+            blocks[a, :, b] += weighted_gram(self._basis, self._curvature(probabilities, a, b))
+            blocks[b, :, a] = blocks[a, :, b]
+        covariance, log_determinant = invert(hessian)
+        return covariance.reshape(blocks.shape), log_determinant
+
+    def _curvature(self, probabilities: Array, a: int, b: int) -> Array:
         """Return each row's entry of W for the contrasts ``a`` and ``b``."""
-        first, second, probabilities = self._contrasts[a], self._contrasts[b], self.probabilities
+        first, second = self._contrasts[a], self._contrasts[b]
         return probabilities @ (first * second) - (probabilities @ first) * (probabilities @ second)
 
-    def _times_covariance(self, values: Array) -> Array:
-        """Multiply values of shape (rank, n_classes, n_vectors) by the contrasts' covariance."""
-        product = np.tensordot(self._covariance, (self._contrasts @ values).transpose(1, 0, 2), 2)
+    def _times(self, covariance: Array, values: Array) -> Array:
+        """Multiply values of shape (rank, n_classes, n_vectors) by a covariance of the contrasts."""
+        product = np.tensordot(covariance, (self._contrasts @ values).transpose(1, 0, 2), 2)
         return self._contrasts.T @ product.transpose(1, 0, 2)
+
+
+def _impurity(probabilities: Array) -> Array:
+    """Return the trace of each row's W."""
+    return 1 - np.square(probabilities).sum(axis=1)

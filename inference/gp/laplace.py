@@ -32,7 +32,9 @@ def invert(matrix: Array) -> tuple[Array, float]:
     return inverse, log_determinant
 
 
-def exact_mode(kernel_matrix: Array, targets: Array, start: Array | None = None) -> tuple[Array, Array, float]:
+def exact_mode(
+    kernel_matrix: Array, targets: Array, start: Array | None = None
+) -> tuple[Array, Array, float]:
     """Find the mode as ``kernel_matrix @ coefficients``, with no factorisation; see :func:`find_mode`."""
 
     def newton_step(coefficients: Array, probabilities: Array) -> Array:

@@ -113,7 +113,7 @@ def _sharpen(rows: Evidence, at: Hyperparameters) -> Hyperparameters:
 def _row_budgets(n_rows: int, n_classes: int) -> tuple[int, int]:
     """Return how many rows an evaluation of the evidence can afford: exactly, and with inducing points."""
     exact = max(int((2.2e8 / n_classes) ** (1 / 3)), 300)
-    inducing = int(np.clip(n_rows / 4, 2000, 6000) * 3 / max(n_classes * (n_classes - 1) / 2, 3))
+    inducing = int(np.clip(n_rows / 4, 2000, 4000) * 3 / max(n_classes * (n_classes - 1) / 2, 3))
     return min(exact, n_rows), min(inducing, n_rows)
 
 

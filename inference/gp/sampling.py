@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .inducing import row_blocks, weighted_gram
-from .softmax import Array, log_likelihood
+from .softmax import Array
 
 _TARGET_ACCEPTANCE = 0.75
 _MOST_STEPS = 24
@@ -49,48 +49,57 @@ def sample_weights(
     for rows in row_blocks(*basis.shape):
         turned[rows] = basis[rows] @ rotation
         mass += np.square(turned[rows]).T @ curvature[rows]
-    scale = (mass[..., None] ** -0.5).astype(np.float32)
-    one_hot = targets.astype(np.float32)
+    # Weights are (class, chain, rank) and latent values (class, chain, row): NumPy likes a long last axis.
+    scale = (mass.T[:, None] ** -0.5).astype(np.float32)
+    one_hot = np.ascontiguousarray(targets.T[:, None], dtype=np.float32)
+    n_chains = start.shape[2]
 
-    def to_latent(weights: Array) -> Array:
-        return (turned @ weights.reshape(len(weights), -1)).reshape(len(turned), *weights.shape[1:])
+    def shifted_latent(weights: Array) -> Array:
+        latent = (weights.reshape(n_classes * n_chains, -1) @ turned.T).reshape(n_classes, n_chains, -1)
+        latent -= latent.max(axis=0)
+        return latent
 
-    def force(weights: Array) -> Array:
-        latent = to_latent(weights)
+    def odds(latent: Array) -> Array:
         # Probabilities below single precision's normal range would slow the next product a hundredfold.
-        odds = np.exp(np.maximum(latent - latent.max(axis=1, keepdims=True), -40))
-        residuals = (one_hot[..., None] - odds / odds.sum(axis=1, keepdims=True)).reshape(len(turned), -1)
-        return scale * ((turned.T @ residuals).reshape(weights.shape) - weights)
+        return np.exp(np.maximum(latent, -40))
+
+    def force(weights: Array, latent: Array) -> Array:
+        unscaled = odds(latent)
+        residuals = (one_hot - unscaled / unscaled.sum(axis=0)).reshape(n_classes * n_chains, -1)
+        return scale * ((residuals @ turned).reshape(weights.shape) - weights)
 
     def half_square(values: Array) -> Array:
-        return 0.5 * np.square(values).sum(axis=(0, 1), dtype=np.float64)
+        return 0.5 * np.square(values).sum(axis=(0, 2), dtype=np.float64)
 
-    def log_density(weights: Array) -> Array:
-        return log_likelihood(to_latent(weights), one_hot) - half_square(weights)
+    def log_density(weights: Array, latent: Array) -> Array:
+        per_row = (one_hot * latent).sum(axis=0) - np.log(odds(latent).sum(axis=0))
+        return per_row.sum(axis=1, dtype=np.float64) - half_square(weights)
 
-    weights = np.tensordot(rotation.T, start, 1).astype(np.float32)
-    density, pull = log_density(weights), force(weights)
+    weights = np.tensordot(start, rotation, (0, 0)).astype(np.float32)
+    latent = shifted_latent(weights)
+    density, pull = log_density(weights, latent), force(weights, latent)
     step_size = 0.1
-    draws = np.empty((start.shape[2], n_draws, *start.shape[:2]), dtype=np.float32)
+    draws = np.empty((n_chains, n_draws, n_classes, len(rotation)), dtype=np.float32)
     for iteration in range(n_warmup + n_draws):
         momentum = rng.standard_normal(weights.shape, dtype=np.float32)
         before = density - half_square(momentum)
         # Each chain varies its step, so that none resonates or stays stuck where the curvature is high.
-        step = step_size * (0.4 + 0.9 * rng.random(start.shape[2], dtype=np.float32))
+        step = step_size * (0.4 + 0.9 * rng.random((n_chains, 1), dtype=np.float32))
         moved, moved_pull = weights, pull
         for _ in range(min(int(np.ceil(2.5 / step_size)), _MOST_STEPS)):
             momentum += 0.5 * step * moved_pull
             moved = moved + step * scale * momentum
-            moved_pull = force(moved)
+            latent = shifted_latent(moved)
+            moved_pull = force(moved, latent)
             momentum += 0.5 * step * moved_pull
-        moved_density = log_density(moved)
+        moved_density = log_density(moved, latent)
         chance = np.exp(np.minimum(moved_density - half_square(momentum) - before, 0))
-        accept = rng.random(len(chance)) < chance
-        weights, pull = np.where(accept, moved, weights), np.where(accept, moved_pull, pull)
+        accept = rng.random(n_chains) < chance
+        weights = np.where(accept[:, None], moved, weights)
+        pull = np.where(accept[:, None], moved_pull, pull)
         density = np.where(accept, moved_density, density)
         if iteration < n_warmup:
             step_size *= float(np.exp(2 * (chance.mean() - _TARGET_ACCEPTANCE) / np.sqrt(1 + iteration / 4)))
         else:
-            draws[:, iteration - n_warmup] = weights.transpose(2, 0, 1)
-    turned_back = np.tensordot(draws, rotation.astype(np.float32), (2, 1))
-    return turned_back.transpose(0, 1, 3, 2)
+            draws[:, iteration - n_warmup] = weights.transpose(1, 0, 2)
+    return np.tensordot(draws, rotation.astype(np.float32), (3, 1)).transpose(0, 1, 3, 2)

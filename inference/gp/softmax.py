@@ -22,11 +22,10 @@ def softmax(latent: Array, axis: int = 1) -> Array:
     return odds
 
 
-def log_likelihood(latent: Array, targets: Array) -> Array:
-    """Return the log likelihood summed over rows, for latent values of shape (n_rows, n_classes, ...)."""
+def log_likelihood(latent: Array, targets: Array) -> float:
+    """Return the log likelihood summed over rows."""
     shifted = latent - latent.max(axis=1, keepdims=True)
-    per_row = np.einsum("ic...,ic->i...", shifted, targets) - np.log(np.exp(shifted).sum(axis=1))
-    return per_row.sum(axis=0, dtype=np.float64)
+    return float(np.vdot(shifted, targets) - np.log(np.exp(shifted).sum(axis=1)).sum())
 
 
 def times_curvature(probabilities: Array, values: Array) -> Array:
@@ -89,7 +88,7 @@ def find_mode(
     """
 
     def height(coefficients: Array, latent: Array) -> float:
-        return float(log_likelihood(latent, targets)) + log_prior(coefficients, latent)
+        return log_likelihood(latent, targets) + log_prior(coefficients, latent)
 
     coefficients, latent = start, to_latent(start)
     if height(coefficients, latent) < height(0 * coefficients, 0 * latent):

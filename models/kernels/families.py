@@ -16,6 +16,8 @@ type Columns = Sequence[int] | None
 
 _COINCIDENT = 1e-12
 """Squared distances below this are rounding error."""
+_BELOW_ONE = np.float64(1 - 1e-14)
+"""Keeps rounding error from pushing the argument of an arcsine past 1."""
 
 
 class Linear(cov.Covariance):
@@ -77,11 +79,12 @@ class NeuralNetwork(Linear):
 
     def full(self, X: Tensor, Xs: Tensor = None) -> Tensor:
         left, right = (pt.sqrt(1 + self._self_product(rows)) for rows in (X, X if Xs is None else Xs))
-        return pt.arcsin(2 * (self.bias_variance + super().full(X, Xs)) / left[:, None] / right[None, :])
+        cosine = 2 * (self.bias_variance + super().full(X, Xs)) / left[:, None] / right[None, :]
+        return pt.arcsin(_BELOW_ONE * cosine)
 
     def diag(self, X: Tensor) -> Tensor:
         product = self._self_product(X)
-        return pt.arcsin(product / (1 + product))
+        return pt.arcsin(_BELOW_ONE * product / (1 + product))
 
     def _self_product(self, X: Tensor) -> Tensor:
         return 2 * (self.bias_variance + super().diag(X))

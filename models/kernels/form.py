@@ -120,6 +120,15 @@ class KernelForm:
         return max(lengths, default=1.0)
 
     @cached_property
+    def stationary(self) -> bool:
+        """Whether the kernel is known to depend on differences between rows alone."""
+        kinds = (_FAMILIES[node["kind"]].kind for node in _walk(self.tree) if node["kind"] in _FAMILIES)
+        own = (type(node["kernel"]) for node in _walk(self.tree) if node["kind"] == "own")
+        return all(
+            issubclass(kind, cov.Stationary | cov.Constant | cov.WhiteNoise) for kind in (*kinds, *own)
+        )
+
+    @cached_property
     def sensitivity(self) -> NDArray[np.float64]:
         """Each feature's inverse length scale in the first part of the kernel that uses it, or zero."""
         return _sensitivity(self.tree, self.n_features)
@@ -245,6 +254,11 @@ def _take_apart(kernel: Any) -> Node:
         relevance = _numbers(kernel.relevance, "relevance")
         return {"kind": "ARD", "relevance": relevance, "parts": [_take_apart(kernel.kernel)]}
     if type(kernel) not in _NAME_OF:
+        for method in ("full", "diag"):
+            if getattr(type(kernel), method) is getattr(cov.BaseCovariance, method) and not isinstance(
+                kernel, cov.Combination
+            ):
+                raise ValueError(f"The kernel {type(kernel).__name__} must define both full and diag.")
         return {"kind": "own", "kernel": kernel}
 
     name = _NAME_OF[type(kernel)]
@@ -257,6 +271,8 @@ def _take_apart(kernel: Any) -> Node:
             raise ValueError(f"{name}'s {argument} must be positive, not {np.min(numbers)}.")
         if argument == "variances" and np.min(numbers) < 0:
             raise ValueError(f"{name}'s variances cannot be negative, but one is {np.min(numbers)}.")
+        if argument == "d" and (np.mod(numbers, 1).any() or np.min(numbers) < 0):
+            raise ValueError(f"{name}'s degree d must be a whole number, not {numbers}.")
     if isinstance(kernel, cov.Covariance) and list(kernel.active_dims) != list(range(kernel.input_dim)):
         node["active_dims"] = kernel.active_dims.tolist()
     return {"kind": name, **node}

@@ -1,12 +1,10 @@
 """Kernels by name: each family at unit scale, and the six of Oloyede (2018)."""
 
 from collections.abc import Callable
-from functools import reduce
-from operator import add, mul
 
 from pymc.gp import cov
 
-from .families import GammaExponential, Linear, Matern, NeuralNetwork, Periodic, RadialPeriodic
+from .families import ARD, GammaExponential, Linear, Matern, NeuralNetwork, Periodic, RadialPeriodic
 
 _BUILDERS: dict[str, Callable[[int], cov.BaseCovariance]] = {
     # The second term carries trends beyond the data, where a stationary kernel forgets every label. A linear
@@ -59,4 +57,15 @@ def named(name: str, input_dim: int) -> cov.BaseCovariance:
     for factor in (factor for term in terms for factor in term):
         if factor not in _BUILDERS:
             raise ValueError(f"Unknown kernel {factor!r}. Choose from {', '.join(NAMES)}; join with + or *.")
-    return reduce(add, (reduce(mul, (_BUILDERS[factor](input_dim) for factor in term)) for term in terms))
+
+    def combine(kind: type[cov.Combination], parts: list[cov.BaseCovariance]) -> cov.BaseCovariance:
+        if len(parts) == 1:
+            return parts[0]
+        if not any(isinstance(part, cov.Covariance) for part in parts):
+            # PyMC cannot combine constants and noise alone, since none of them has an input_dim.
+            parts[0] = ARD(parts[0], [1.0] * input_dim)
+        return kind(parts)
+
+    return combine(
+        cov.Add, [combine(cov.Prod, [_BUILDERS[part](input_dim) for part in term]) for term in terms]
+    )

@@ -263,6 +263,28 @@ def test_units_do_not_matter(scale, offset):
     )
 
 
+def test_a_stationary_kernel_as_given_ignores_an_offset():
+    X, y = blobs()
+    classifier = quick(9.0 * kernels.SquaredExponential(3, 2.0), learn_kernel=False, standardize=False)
+    expected = classifier.fit(X, y).predict_proba(X)
+    np.testing.assert_allclose(classifier.fit(X + 1e9, y).predict_proba(X + 1e9), expected, atol=1e-4)
+
+
+def test_unstandardised_features_may_be_huge():
+    (X, y), (queries, truth) = blobs(), blobs(1)
+    classifier = quick(standardize=False).fit(1e9 * X, y)
+    assert classifier.score(1e9 * queries, truth) > 0.9
+    assert np.isfinite(classifier.predict_proba(1e200 * queries)).all()
+
+
+def test_score_skips_rows_without_a_label():
+    classifier, queries = quick().fit(*blobs()), 3 * np.eye(3)
+    assert classifier.score(queries, [0, None, "new"]) == 0.5
+    assert classifier.score(queries, [0, None, 1], sample_weight=[3, 9, 1]) == 0.75
+    with pytest.raises(ValueError, match="no labelled rows"):
+        classifier.score(queries, [None] * 3)
+
+
 def test_one_wild_row_does_no_harm():
     X, y = blobs()
     X[0] = 1e6
@@ -319,6 +341,7 @@ def test_labels_come_back_as_given(labels):
         ({"n_inducing": 5000}, np.zeros((10**5, 1)), np.arange(10**5) % 2, "several GB"),
         ({"inference": "exact"}, [[0.0], [1.0]], [0, 1], "'auto', 'laplace', 'nuts'"),
         ({"n_inducing": 0}, [[0.0], [1.0]], [0, 1], "n_inducing"),
+        ({"n_inducing": True}, [[0.0], [1.0]], [0, 1], "n_inducing"),
         ({"nuts_options": {"draws": 5}}, [[0.0], [1.0]], [0, 1], "no effect"),
         ({"inference": "nuts", "multi_class": "one_vs_rest"}, [[0.0], [1.0]], [0, 1], "softmax"),
         ({"kernel": kernels.Linear(2)}, [[0.0], [1.0]], [0, 1], "input_dim=2"),

@@ -98,6 +98,13 @@ def test_white_noise_ties_a_row_only_to_itself():
     np.testing.assert_allclose(value(kernel(X, X)), 0)
 
 
+def test_constants_and_noise_combine_by_name_without_a_compiler(caplog):
+    X, form = np.arange(6.0).reshape(3, 2), kernels.KernelForm.of("constant + constant * white_noise", 2)
+    matrix = gp.Covariance(form)(gp.Hyperparameters.as_given(form), X)
+    np.testing.assert_allclose(matrix, 1 + 0.3**2 * np.eye(3))
+    assert caplog.text == ""  # PyTensor logs a failed rewrite, and carries on
+
+
 def test_the_papers_presets_match_scikit_learn():
     expected = {
         "K1": 66**2 * sk.RBF(67),
@@ -156,6 +163,8 @@ def test_only_what_amplitude_and_relevance_cannot_express_is_learned():
         (lambda: kernels.KernelForm.of(kernels.Matern(2, 1.5, ls=-1.0), 2), "positive"),
         (lambda: kernels.KernelForm.of(kernels.Linear(2, -1.0), 2), "negative"),
         (lambda: kernels.KernelForm.of(kernels.Matern(2, 1.5, pm.HalfNormal.dist()), 2), "random variable"),
+        (lambda: kernels.KernelForm.of(kernels.Polynomial(2, c=0, d=1.5, offset=1), 2), "whole number"),
+        (lambda: kernels.KernelForm.of(pm.gp.cov.Covariance(2), 2), "full and diag"),
     ],
 )
 def test_bad_kernels_are_refused_with_the_cause(build, message):

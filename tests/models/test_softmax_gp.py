@@ -65,3 +65,9 @@ def test_options_remove_hyperparameters(options, free):
 def test_bad_data_is_refused(X, y, message):
     with pytest.raises(ValueError, match=message):
         softmax_gp(X, y)
+
+
+@pytest.mark.parametrize("columns", [[2], [-1], [0, 0], [], ["a"]])
+def test_bad_columns_are_refused(columns):
+    with pytest.raises(ValueError, match="positions from 0 to 1"):
+        softmax_gp(np.eye(2), [0, 1], columns=columns)
