@@ -1,4 +1,4 @@
-"""The filter on drifting Gaussians: its ESS, its distance from NUTS, and what it costs.
+"""The filter on drifting Gaussians: its ESS, its distance from NUTS, and its cost in CPU time.
 
 python benchmarks/filter_drift.py ess        # guided beside bootstrap, over several streams
 python benchmarks/filter_drift.py nuts       # validate_filter, and one update beside a refit
@@ -29,13 +29,13 @@ def drift_model(seed=0):
 def ess():
     for proposal in "auto", "bootstrap":
         medians, seconds = [], []
-        for seed in range(5):
+        for seed in range(3):
             pf = db.ParticleFilter(
                 drift_model(seed), particles=PARTICLES, proposal=proposal, random_seed=seed
             )
-            start = time.perf_counter()
+            start = time.process_time()
             medians.append(float(pf.run()["filter_stats"]["ess"].median()) / PARTICLES)
-            seconds.append((time.perf_counter() - start) / pf.steps)
+            seconds.append((time.process_time() - start) / pf.steps)
         print(f"{proposal}: median ESS share {np.round(medians, 3)}; {1e3 * min(seconds):.0f} ms a step")
 
 
@@ -45,15 +45,14 @@ def nuts():
         drift_model(), particles=PARTICLES, steps=[9], var_names=names, draws=600, tune=300, random_seed=0
     )
     print(report)
-    paths = report.table
-    single = np.hypot(paths["difference_sd"], paths["noise_sd"]).groupby([paths["kind"], paths["variable"]])
-    print("\nTypical error of one filter's mean, in posterior SDs:", single.median().round(2), sep="\n")
+    filtered = report.table.query("kind == 'filtered'")
+    print(filtered[["variable", "entry", "step", "difference_sd", "sd_ratio", "noise_sd"]].round(2))
     for step, tree in report.references.items():
         print(step, tree.attrs)
     pf = db.ParticleFilter(drift_model(), particles=PARTICLES, random_seed=0)
-    start = time.perf_counter()
+    start = time.process_time()
     pf.run()
-    update, refit = (time.perf_counter() - start) / pf.steps, report.references[29].attrs["sampling_time"]
+    update, refit = (time.process_time() - start) / pf.steps, report.references[29].attrs["sampling_time"]
     print(f"An update takes {update:.3f} s and a refit {refit:.0f} s, {refit / update:.0f} times as long.")
 
 
@@ -61,12 +60,12 @@ def first_steps(name):
     from filter_speed import simulate, volatility_model
 
     model = volatility_model(simulate(3)) if name == "volatility" else drift_model()
-    particle_filter, start = db.ParticleFilter, time.perf_counter()
+    particle_filter, start = db.ParticleFilter, time.process_time()
     pf = particle_filter(model, random_seed=0)
-    built = time.perf_counter()
+    built = time.process_time()
     for _ in range(3):
         pf.step(**{"y": 4.0} if name == "volatility" else {"dt": 1, "x": [[3, 0]], "label": [0]})
-    print(f"{built - start:.1f} s to derive and check, {time.perf_counter() - built:.1f} s for three steps")
+    print(f"{built - start:.1f} s to derive and check, {time.process_time() - built:.1f} s for three steps")
 
 
 def compile_times():
@@ -83,7 +82,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("part", choices=[*parts, "volatility", "drift"])
+    parser.add_argument("part", choices=[*parts, "volatility", "drift"], metavar="{ess,nuts,compile}")
     part = parser.parse_args().part
     warnings.simplefilter("ignore", db.CollapseWarning)
     parts[part]() if part in parts else first_steps(part)

@@ -3,10 +3,9 @@
 Every filter takes the observations one at a time, in float64, and resamples systematically below half the
 ESS. The peers need environments of their own, since `particles` pins an old NumPy:
 
-    python -m venv /tmp/peer-particles && /tmp/peer-particles/bin/pip install particles
-    python -m venv /tmp/peer-cuthbert && /tmp/peer-cuthbert/bin/pip install cuthbert
-    python benchmarks/filter_speed.py --particles /tmp/peer-particles/bin/python \
-        --cuthbert /tmp/peer-cuthbert/bin/python
+    python -m venv ../particles && ../particles/bin/pip install particles
+    python -m venv ../cuthbert && ../cuthbert/bin/pip install cuthbert
+    python benchmarks/filter_speed.py --particles ../particles/bin/python --cuthbert ../cuthbert/bin/python
 """
 
 import argparse
@@ -20,7 +19,7 @@ import numpy as np
 
 MEAN, PERSISTENCE, SCALE = -1.0, 0.97, 0.2
 START_SD = SCALE / np.sqrt(1 - PERSISTENCE**2)
-STEPS = {1_000: 1000, 10_000: 500, 100_000: 100}
+STEPS = {1_000: 400, 10_000: 200, 100_000: 50}
 REPEATS = 5
 
 
@@ -68,11 +67,8 @@ def numpy_by_hand(y, count):
             evidence += top + np.log(total) - log_total - 0.5 * np.log(2 * np.pi)
             log_total = top + np.log(total)
             if total * total < count / 2 * (weights @ weights):
-                h = h[
-                    np.searchsorted(
-                        weights.cumsum()[:-1], (np.arange(count) + rng.random()) * (total / count)
-                    )
-                ]
+                points = (np.arange(count) + rng.random()) * (total / count)
+                h = h[np.searchsorted(weights.cumsum()[:-1], points)]
                 log_weights[:], log_total = 0.0, np.log(count)
             h *= PERSISTENCE
             h += rng.normal(MEAN * (1 - PERSISTENCE), SCALE, count)

@@ -23,6 +23,7 @@ ImpossibleObservationError = smc.ImpossibleObservationError
 UnfilterableModelError = smc.UnfilterableModelError
 
 _LARGEST_SMOOTHING_BYTES = 8 * 2**30
+_LARGEST_DISAGREEMENT = 1.0  # in posterior SDs
 
 
 class ParticleFilter(Checkpointable):
@@ -140,9 +141,11 @@ class ParticleFilter(Checkpointable):
         CollapseWarning
         """
         state = self._states[-1]
-        state, info = smc.step(
-            self._space, self._settings, state, self._space.feeds.parse(data, state.steps), self._threads
-        )
+        given = self._space.feeds.parse(data, state.steps)
+        try:
+            state, info = smc.step(self._space, self._settings, state, given, self._threads)
+        except IndexError as error:
+            raise self._out_of_range(error) from error
         if self._settings.is_collapse(info.ess):
             self._warn_of_collapse(info, f"At step {state.steps - 1}")
         self._states.append(state)
@@ -180,6 +183,11 @@ class ParticleFilter(Checkpointable):
             ``summary`` (statistic, time, ...): its mean, SD, 89% interval, and the mean's Monte Carlo error;
             ``posterior``: given all the data, at the last step or with ``smooth`` at every step;
             ``filter_stats`` (chain, time); and ``observed_data``.
+
+        Warns
+        -----
+        CollapseWarning
+            Also if the replicates disagree, which the effective sample size may not show.
         """
         runs = self._replicate(draws, replicates, smooth, workers, scheduler)
         infos = [(info, now) for run in runs for now, info in enumerate(run.infos)]
@@ -188,6 +196,13 @@ class ParticleFilter(Checkpointable):
             count = len({now for _, now in collapsed})
             self._warn_of_collapse(
                 worst, f"At {count} of {self._space.steps} steps, and worst at step {when},"
+            )
+        elif apart := [name for name, gap in smc.disagreements(runs).items() if gap > _LARGEST_DISAGREEMENT]:
+            warnings.warn(
+                f"The replicates' means of {apart} differ by more than their posterior SDs, so each has lost "
+                "part of the posterior. Try more particles, or narrower priors for the static parameters.",
+                CollapseWarning,
+                stacklevel=2,
             )
         self._states = deque(runs[0].history, maxlen=self._states.maxlen)
         return smc.to_datatree(self._space, runs, self._settings, smooth)
@@ -216,6 +231,11 @@ class ParticleFilter(Checkpointable):
         return list(
             map(job, settings) if here else map_in_order(job, settings, workers=workers, scheduler=scheduler)
         )
+
+    def _out_of_range(self, error: IndexError) -> ValueError:
+        feeds = self._space.feeds.by_name
+        names = [name for name, feed in feeds.items() if feed.whole_numbers and feed.index != name]
+        return ValueError(f"One of {names} points past the end of an array in the model: {error}.")
 
     def _warn_of_collapse(self, info: smc.StepInfo, when: str) -> None:
         cure = (
@@ -259,8 +279,8 @@ class ParticleFilter(Checkpointable):
     def values(self, name: str, *, lag: int = 0) -> NDArray[Any]:
         """Return each particle's value of a variable, of shape (particles, ...), to go with :attr:`weights`.
 
-        With ``lag``, it is the value that many steps ago, given all the data so far. That needs ``history >=
-        lag``.
+        With ``lag``, it is the value that many steps ago, given all the data so far. That needs a ``history``
+        at least as long.
         """
         return np.moveaxis(self._values(name, lag), -1, 0).copy()
 
@@ -289,6 +309,7 @@ class ParticleFilter(Checkpointable):
             raise ValueError(
                 f"lag={lag} needs history={lag} and {lag + 1} steps; the filter holds {len(past)}."
             )
+        lag = 0 if self._space.variables[name].time_axis is None else lag  # a static parameter has no past
         then, chosen = past[-1 - lag], np.arange(self._settings.particles)
         for state in past[: -1 - lag : -1]:
             chosen = smc.parents(state, chosen)
@@ -340,7 +361,10 @@ class ParticleFilter(Checkpointable):
         state, feeds = self._states[-1], self._space.feeds
         times = range(state.steps, state.steps + steps)
         future = [feeds.parse(given, now) for given, now in zip(feeds.split(data, steps), times, strict=True)]
-        values = smc.forecast(self._space, state, future, draws, smc.export_rng(self._settings, state))
+        try:
+            values = smc.forecast(self._space, state, future, draws, smc.export_rng(self._settings, state))
+        except IndexError as error:
+            raise self._out_of_range(error) from error
         return xr.DataTree.from_dict(
             {"predictions": smc.draws_dataset(self._space, [values], np.array(times))}
         )
@@ -348,18 +372,15 @@ class ParticleFilter(Checkpointable):
     # Saving
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {
-            "_space": cloudpickle.dumps(self._space)
-        }  # PyTensor's graphs hold local functions
+        # PyTensor's graphs hold local functions.
+        return vars(self) | {"_space": cloudpickle.dumps(self._space)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _space=cloudpickle.loads(state["_space"]))
 
     def _to_tree(self) -> Tree:
         space = self._space
-        probe = [space.feeds.own(now) for now in range(min(space.steps, 3))] + list(
-            self._states[-1].recent[-1:]
-        )
+        probe = [*map(space.feeds.own, range(min(space.steps, 3))), *self._states[-1].recent[-1:]]
         return {
             "settings": asdict(self._settings),
             "time_dim": space.time_dim,

@@ -102,8 +102,7 @@ class ValidationReport:
         One row for each entry of each variable at each step compared. ``kind`` is "filtered" or "smoothed".
         ``difference_sd`` and ``difference_mcse`` are the replicates' mean less that of NUTS, in posterior
         standard deviations and in Monte Carlo errors. ``sd_ratio`` is a single filter's SD over that of NUTS,
-        and ``noise_sd`` is how far a single filter's mean moves between seeds, in posterior standard
-        deviations.
+        and ``noise_sd`` is how far a single filter's mean moves between seeds, in posterior SDs.
     references : dict from step to DataTree
         NUTS on the data up to each step compared.
     filtered : DataTree

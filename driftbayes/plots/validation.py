@@ -43,8 +43,8 @@ def plot_validation(report: "ValidationReport") -> Figure:
                 ax.scatter(x[failed], own[measure][failed], s=60, facecolors="none", edgecolors="black")
     if not table["passed"].all():
         axes[0, 0].scatter([], [], s=60, facecolors="none", edgecolors="black", label="failed")
-    axes[0, 0].set_title("Filtered: given the data up to the step")
-    axes[0, 1].set_title("Smoothed: given all the data")
+    axes[0, 0].set_title("Filtered: given the data so far", fontsize="medium")
+    axes[0, 1].set_title("Smoothed: given all the data", fontsize="medium")
     for ax in axes[1]:
         ax.set_xlabel("Step")
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -9,6 +9,7 @@ import pymc as pm
 import xarray as xr
 from scipy import stats
 
+from ..smc.errors import ImpossibleObservationError
 from ..smc.results import export_rng
 from ..smc.stage import Array
 from ..smc.state_space import StateSpace
@@ -42,8 +43,14 @@ def ranks_of_truth(
         simulated = np.moveaxis(truth[name], feeds[name].axis, 0)
         feeds[name] = replace(feeds[name], values=np.where(np.isnan(feeds[name].values), np.nan, simulated))
     data, state = replace(space.feeds, by_name=feeds), initial_state(settings)
-    for now in range(space.steps):
-        state, _ = step(space, settings, state, data.own(now))
+    try:
+        for now in range(space.steps):
+            state, _ = step(space, settings, state, data.own(now))
+    except ImpossibleObservationError as error:
+        raise ImpossibleObservationError(
+            f"No particle can explain step {now} of a data set drawn from the prior. Try more particles, or "
+            "narrower priors if these give absurd data."
+        ) from error
     ranks, weights, rng = {}, state.weights, export_rng(settings, state)
     for name in names:
         axis = space.variables[name].time_axis

@@ -63,8 +63,7 @@ def sample_nuts(
 ) -> xr.DataTree:
     """Sample, and once more with smaller steps and three times the draws if the checks fail.
 
-    ``starts`` may be longer along any axis than the model's variables. The result's ``attrs`` hold the
-    checks.
+    ``starts`` may be longer along any axis than the model's variables. The checks go in ``attrs``.
     """
     if discrete := [variable.name for variable in model.discrete_value_vars]:
         raise ValueError(
@@ -111,29 +110,30 @@ def _starting_points(model: pm.Model, starts: Mapping[str, Array], seed: int) ->
     return points
 
 
-def _split(flat: Array, shapes: list[tuple[int, ...]]) -> list[Array]:
-    ends = list(accumulate(map(math.prod, shapes), initial=0))
-    return [
-        flat[a:b].reshape(shape + flat.shape[1:])
-        for (a, b), shape in zip(pairwise(ends), shapes, strict=True)
-    ]
+def _parts(shapes: list[tuple[int, ...]]) -> list[tuple[slice, tuple[int, ...]]]:
+    """Return where each variable lies in a flat point, with its shape."""
+    ends = pairwise(accumulate(map(math.prod, shapes), initial=0))
+    return [(slice(*end), shape) for end, shape in zip(ends, shapes, strict=True)]
 
 
 def _compile(model: pm.Model, shapes: list[tuple[int, ...]], points: Array) -> Any:
     """Compile the density and its gradient, and nothing else.
 
     nutpie's own route writes the lengths of the variables into what it compiles, so validation would wait for
-    the compiler again at every step that it compares. This function is the same for all lengths, and is
-    cached.
+    the compiler again at every step that it compares. This one is the same for all lengths.
     """
     log_density = rewrite_pregrad(model.logp())
     slopes = pt.grad(log_density, model.value_vars, disconnected_inputs="ignore")
     outputs = [log_density, pt.concatenate([slope.ravel() for slope in slopes])]
     function = pm.compile(model.value_vars, outputs, trust_input=True, on_unused_input="ignore")
 
+    parts = _parts(shapes)
+
     def density(flat: Array) -> tuple[float, Array]:
-        value, gradient = function(*_split(flat, shapes))
+        value, gradient = function(*[flat[part].reshape(shape) for part, shape in parts])
         return float(value), gradient
+
+    density(points[:, 0].copy())  # Numba compiles at the first call, which is no part of the sampling time
 
     def start(chain_seed: int) -> Array:
         # The usual jitter of 1 can carry one class's path over to another's.
@@ -160,8 +160,10 @@ def _label(model: pm.Model, sampled: xr.DataTree, shapes: list[tuple[int, ...]])
         for variable in ancestors(graphs)
         if isinstance(variable, SharedVariable) and is_tensor(variable)
     ]
+    flat = points.reshape(-1, points.shape[-1]).T
     values = BatchedFunction(model.value_vars, data, graphs)(
-        *_split(points.reshape(-1, points.shape[-1]).T, shapes), *(shared.get_value() for shared in data)
+        *(flat[part].reshape(*shape, flat.shape[1]) for part, shape in _parts(shapes)),
+        *(shared.get_value() for shared in data),
     )
     posterior = {
         variable.name: np.moveaxis(value, -1, 0).reshape(*points.shape[:2], *value.shape[:-1]).copy()

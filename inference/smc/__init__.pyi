@@ -10,6 +10,7 @@ from .resampling import residual as residual
 from .resampling import stratified as stratified
 from .resampling import systematic as systematic
 from .results import Run as Run
+from .results import disagreements as disagreements
 from .results import draws_dataset as draws_dataset
 from .results import export_rng as export_rng
 from .results import moments as moments

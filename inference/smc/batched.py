@@ -99,8 +99,8 @@ class Program:
             with np.errstate(all="ignore"):
                 values = _plain_call(node)(1, *(self._constants[parent] for parent in node.inputs))
             self._constants.update(zip(node.outputs, values, strict=True))
-        else:
-            self._calls.append((node, _plain_call(node)))
+        else:  # PyTensor's own Python code is too slow to run at every step
+            self._calls.append((node, _plain_call(node, also=(Elemwise, CAReduce, DimShuffle))))
 
     @property
     def draws(self) -> bool:
@@ -137,9 +137,9 @@ def _spread(x: Array, count: int) -> Array:
     return x if x.shape[-1] == count else np.broadcast_to(x, (*x.shape[:-1], count))
 
 
-def _plain_call(node: Any) -> Rule:
-    """Return the call for a node that is the same in every particle."""
-    if isinstance(node.op, CheckAndRaise | Blockwise) and (rule := numpy_rule(node)):
+def _plain_call(node: Any, also: tuple[type, ...] = ()) -> Rule:
+    """Return the call for a node that is the same in every particle. ``also`` adds to those run by NumPy."""
+    if isinstance(node.op, (CheckAndRaise, Blockwise, *also)) and (rule := numpy_rule(node)):
         return lambda _, *inputs: [rule(*(np.asarray(x)[..., None] for x in inputs))[..., 0]]
     return lambda _, *inputs: perform(node, list(inputs))
 

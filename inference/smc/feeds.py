@@ -27,6 +27,7 @@ class Feed:
     whole_numbers: bool
     index: str | None = None  # the feed that gives each row's step; None if there is one entry for each step
     first_step: int = 0
+    labels: tuple[Any, ...] = ()  # the model's coordinates for the last axis of a step's value
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Feeds:
             feed = self.by_name.get(self.aliases.get(key, key))
             ragged = isinstance(value, list | tuple) and len(value) > 0
             depth = 1 + np.ndim(value[0]) if ragged else np.ndim(value)
-            several = feed is not None and depth > feed.values.ndim - (feed.index is None)
+            several = feed is not None and depth > _depth(feed)
             if several and len(value) != steps:
                 raise ValueError(f"{key!r} has values for {len(value)} steps, not {steps}.")
             entries = (value if ragged else np.asarray(value)) if several else [value] * steps
@@ -86,12 +87,11 @@ class Feeds:
 
     def _checked(self, feed: Feed, value: Any) -> Any:
         name, shape = feed.name, feed.values.shape[1:]
-        if (
-            isinstance(value, float)
-            and not (shape or feed.index or feed.whole_numbers)
-            and math.isfinite(value)
-        ):
+        plain = isinstance(value, float) and not (shape or feed.index)
+        if plain and (value.is_integer() if feed.whole_numbers else math.isfinite(value)):
             return value
+        if feed.labels and isinstance(value, pd.Series | pd.DataFrame) and value.ndim == _depth(feed):
+            value = _by_name(feed, value)
         try:
             array = _floats(value)
         except (TypeError, ValueError) as error:
@@ -130,6 +130,21 @@ class Feeds:
             if name not in self.observed and rows != (0,):
                 raise ValueError(f"The step needs a value for {name!r}, which varies in time.")
             data[name] = np.full((*rows, *feed.values.shape[1:]), np.nan)
+
+
+def _depth(feed: Feed) -> int:
+    """Return how many axes one step's value has."""
+    return feed.values.ndim - (feed.index is None)
+
+
+def _by_name(feed: Feed, value: Any) -> Any:
+    """Put a Series's entries or a DataFrame's columns in the model's order, if they are named."""
+    names = list(value.axes[-1])
+    if not all(isinstance(name, str) for name in (*names, *feed.labels)):
+        return value
+    if sorted(names) != sorted(feed.labels):
+        raise ValueError(f"{feed.name!r} has the names {names}, where the model has {list(feed.labels)}.")
+    return value[list(feed.labels)]
 
 
 def _floats(value: Any) -> NDArray[np.float64]:

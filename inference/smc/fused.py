@@ -12,10 +12,12 @@ import inspect
 import math
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from itertools import pairwise
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -121,14 +123,24 @@ class FusedStep:
         if threads == 1 or blocks < 2 * BLOCKS_PER_THREAD:
             self.move(*shared, 0, blocks)
         else:
-            threads = min(threads, blocks // BLOCKS_PER_THREAD)
-            ends = [blocks * part // threads for part in range(threads + 1)]
-            pool = _pool(os.getpid())
-            others = [pool.submit(self.move, *shared, *part) for part in pairwise(ends[1:])]
-            self.move(*shared, 0, ends[1])
-            for other in others:
-                other.result()
+            _share(partial(self.move, *shared), blocks, min(threads, blocks // BLOCKS_PER_THREAD))
         return state, new_log_weights, *weights.combine_blocks(sums)
+
+
+def _share(move: Callable[[int, int], None], blocks: int, threads: int) -> None:
+    """Let threads take parts as they come free, so that one with no core to run on holds nothing up."""
+    parts = deque(pairwise(blocks * part // (4 * threads) for part in range(4 * threads + 1)))
+
+    def work() -> None:
+        with suppress(IndexError):
+            while True:
+                move(*parts.popleft())
+
+    others = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
+    work()
+    for other in others:
+        if not other.cancel():
+            other.result()
 
 
 @cache
@@ -275,9 +287,9 @@ def _load(source: str) -> Callable[..., None]:
     path = Path(pytensor.config.base_compiledir, "driftbayes", f"{name}.py")
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile("w", dir=path.parent, delete=False) as partial:
-            partial.write(source)
-        Path(partial.name).replace(path)
+        with NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
+            draft.write(source)
+        Path(draft.name).replace(path)
     spec: Any = importlib.util.spec_from_file_location(name, path)
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

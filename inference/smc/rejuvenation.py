@@ -36,8 +36,20 @@ class StaticsGivenState:
         return cls(means, scale[:k, None] * directions * np.sqrt(np.maximum(variances, 1e-8)))
 
 
+def _kernel(statics: Array, means: Array, sample_size: float) -> tuple[Array, float]:
+    """Return the centre of each particle's kernel, and Silverman's bandwidth for a sample of this size."""
+    size = len(statics)
+    bandwidth = min((4 / ((size + 2) * sample_size)) ** (1 / (size + 4)), 0.7)
+    return means + np.sqrt(1 - bandwidth**2) * (statics - means), bandwidth
+
+
 def rejuvenate(statics: Array, means: Array, axes: Array, ess: float, noise: Array) -> Array:
     """Move each particle's ``statics`` part of the way to a fresh draw about its conditional mean."""
-    size = len(statics)
-    bandwidth = min((4 / ((size + 2) * ess)) ** (1 / (size + 4)), 0.7)  # Silverman's rule
-    return means + np.sqrt(1 - bandwidth**2) * (statics - means) + bandwidth * axes @ noise
+    centres, bandwidth = _kernel(statics, means, ess)
+    return centres + bandwidth * axes @ noise
+
+
+def log_kernel(moved: Array, statics: Array, means: Array, axes: Array, ess: float) -> Array:
+    """Return the log density, less a constant, that :func:`rejuvenate` takes ``statics`` to ``moved``."""
+    centres, bandwidth = _kernel(statics, means, ess)
+    return -((np.linalg.inv(bandwidth * axes) @ (moved - centres)) ** 2).sum(axis=0) / 2

@@ -107,6 +107,16 @@ def run_filter(
     return Run(history[len(history) - min(keep, len(history)) :], infos, means, sds, filtered, posterior)
 
 
+def disagreements(runs: Sequence[Run]) -> dict[str, float]:
+    """Return how far each variable's last mean differs between replicates, in their own posterior SDs."""
+    found = {}
+    for name in runs[0].means if len(runs) > 1 else ():
+        means, sds = np.stack([(run.means[name][-1], run.sds[name][-1]) for run in runs], axis=1)
+        rounding = 1e-12 * np.abs(means).max(axis=0) + np.finfo(float).tiny
+        found[name] = float(np.max(means.std(axis=0, ddof=1) / (sds.mean(axis=0) + rounding), initial=0.0))
+    return found
+
+
 def to_datatree(space: StateSpace, runs: Sequence[Run], settings: Settings, smooth: bool) -> xr.DataTree:
     """Gather replicate runs, each as one chain."""
     time = space.time_dim

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .feeds import StepData
-from .rejuvenation import StaticsGivenState
+from .rejuvenation import StaticsGivenState, log_kernel
 from .resampling import systematic
-from .stage import Array
+from .stage import Array, Stage
 from .state_space import StateSpace
 from .stepper import FilterState
 from .threads import one_blas_thread
@@ -52,7 +52,42 @@ def sample_paths(
                 chosen = _redraw_parents(space, earlier, later, path[-1], chosen, rng)
         path.append(earlier.particles[:, chosen])
         path[-1][: len(statics)] = statics
-    return path[::-1]
+    path.reverse()
+    with one_blas_thread():
+        for place, state in enumerate(history):
+            if place or state.steps == 1:
+                before = path[place - 1] if place else np.empty((0, draws))
+                path[place] = _rejoin(space.stage(state.steps - 1), before, path[place], state.recent)
+    return path
+
+
+def _rejoin(stage: Stage, before: Array, state: Array, recent: Sequence[StepData]) -> Array:
+    """Return ``state`` with the standardised steps that lead to it from ``before``.
+
+    A non-centred path carries its latest step, which belongs to its own parent and static parameters. Once
+    those are replaced, the steps no longer add up to the path. Newton's method finds the ones that do, where
+    the path determines them.
+    """
+    drawn = np.arange(0 if len(before) else stage.static_size)
+    rows, arguments = np.r_[drawn, stage.core_rows], stage.arguments(recent)
+    if len(rows) != stage.noise_size or stage.static_size + len(stage.core_rows) == stage.width:
+        return state
+    noise, nudges = np.zeros((len(rows), state.shape[1])), 1e-3 * np.eye(len(rows))[..., None]
+    with np.errstate(all="ignore"):
+        for _ in range(20):
+            (reached,) = stage.advance(before, noise, *arguments)
+            nudged = [stage.advance(before, noise + nudge, *arguments)[0] - reached for nudge in nudges]
+            slopes = np.stack(nudged)[:, rows].T / 1e-3  # (path, row, noise)
+            slopes[~np.isfinite(np.linalg.slogdet(slopes)[1])] = np.nan
+            change = np.linalg.solve(slopes, (state - reached)[rows].T[..., None])[..., 0].T
+            change[drawn] = change[drawn].clip(-1, 1)  # a whole step can overshoot a prior's tail
+            noise += change
+            if not (np.abs(change) > 1e-5).any():
+                break
+    (reached,) = stage.advance(before, noise, *arguments)
+    reached = np.where((np.abs(change) <= 1e-5).all(axis=0), reached, state)
+    reached[rows] = state[rows]
+    return reached
 
 
 def _redraw_parents(
@@ -71,10 +106,10 @@ def _redraw_parents(
     origins = earlier.particles.take(candidates.ravel(), axis=1)
     (scores,) = stage.transition_density(origins, repeated, *stage.arguments(later.recent))
     if size := stage.static_size:
-        # A path keeps its static parameters, so its parent must be likely given them too.
+        # A path keeps its static parameters, so its parent's must be near them.
         fitted = StaticsGivenState.fit(space.stage(earlier.steps - 1), earlier.particles, weights)
-        gaps = np.linalg.inv(fitted.axes) @ (repeated[:size] - fitted.means.take(candidates.ravel(), axis=1))
-        scores = scores - (gaps**2).sum(axis=0) / 2
+        means = fitted.means.take(candidates.ravel(), axis=1)
+        scores = scores + log_kernel(repeated[:size], origins[:size], means, fitted.axes, CANDIDATES)
     scores = np.where(np.isfinite(scores), scores, -np.inf).reshape(candidates.shape)
     return candidates[(scores + rng.gumbel(size=scores.shape)).argmax(axis=0), np.arange(len(own))]
 

@@ -12,6 +12,7 @@ from .counter_rng import normal_noise
 from .derive.check import check_joint_density
 from .derive.stages import StageBuilder
 from .derive.steps import UnrolledModel
+from .errors import UnfilterableModelError
 from .feeds import Feeds, StepData
 from .stage import Array, Stage
 
@@ -53,8 +54,11 @@ class StateSpace:
         if not isinstance(model, pm.Model):
             raise ValueError(f"Expected a pm.Model, not a {type(model).__name__}.")
         with pm.Model(model=None):  # so that nothing is added to a model whose block the caller is inside
-            unrolled = UnrolledModel(model, time_dim)
-            built = StageBuilder(unrolled).build()
+            try:
+                unrolled = UnrolledModel(model, time_dim)
+                built = StageBuilder(unrolled).build()
+            except NotImplementedError as error:  # outside any one variable
+                raise UnfilterableModelError(f"Cannot filter the model: {error}.") from error
             stages = tuple(stage for stage, _, _ in built)
             space = cls(
                 stages=stages,

@@ -187,4 +187,4 @@ def _impossible(space: StateSpace, data: StepData, now: int) -> str:
                 message
                 + f"If {name!r} is multivariate, its density may need a row to be all present or all NaN."
             )
-    return message + "Check the values and the likelihood's support, or pass NaN to skip them."
+    return message + "Check the covariates, and that the likelihood allows the values; NaN skips a value."

@@ -38,6 +38,13 @@ def rows_model():
     return model
 
 
+def several_series(likelihood):
+    with pm.Model(coords={"time": range(2), "series": ["a", "b", "c"]}) as model:
+        h = pm.Deterministic("h", pm.Normal("z", dims=("time", "series")).cumsum(0), dims=("time", "series"))
+        likelihood(h, observed=np.ones((2, 3)), dims=("time", "series"))
+    return model
+
+
 @pytest.fixture(scope="module")
 def pickled():
     return pickle.dumps(db.ParticleFilter(learning(), particles=300, random_seed=0))
@@ -100,6 +107,88 @@ def test_bad_data_is_named_and_changes_nothing(data, message):
 def test_bad_settings_are_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         db.ParticleFilter(level(), **option)
+
+
+def test_a_count_must_be_whole_and_an_index_in_range():
+    with pm.Model(coords={"time": range(3)}) as model:
+        effect = pm.Normal("effect", shape=2)[pm.Data("season", [0, 1, 0], dims="time")]
+        pm.Poisson("y", pm.math.exp(effect), observed=[1, 0, 2], dims="time")
+    pf = db.ParticleFilter(model, random_seed=0)
+    with pytest.raises(ValueError, match="'y' must be whole"):
+        pf.step(y=1.5, season=0)
+    with pytest.raises(ValueError, match=r"'season'.*past the end"):
+        pf.step(y=1, season=2)
+    with pytest.raises(ValueError, match=r"'season'.*past the end"):
+        pf.forecast(season=2)
+    assert pf.steps == 0
+
+
+def test_named_entries_are_matched_or_refused_by_name():
+    model = several_series(lambda h, **kw: pm.Normal("y", h, **kw))
+    pf, twin = (db.ParticleFilter(model, random_seed=0) for _ in range(2))
+    with pytest.raises(ValueError, match=r"'d'\], where the model has \['a', 'b', 'c'\]"):
+        pf.step(y=pd.Series({"a": 0, "b": 1, "d": 2}))
+    assert pf.step(y=pd.Series({"c": 2, "a": 0, "b": 1})) == twin.step(y=[0, 1, 2])
+
+
+def test_a_move_that_is_invalid_for_all_is_refused_even_with_nothing_observed():
+    pf = db.ParticleFilter(rows_model(), random_seed=0)
+    pf.step(dt=1)
+    with pytest.raises(db.ImpossibleObservationError, match="covariates"):
+        pf.step(dt=-1)
+    pf.step(dt=1)
+    assert np.isfinite(pf.mean("h"))
+
+
+def test_a_partly_missing_student_t_row_has_its_marginal_density():
+    scale = np.array([[1.0, 0.3, 0.2], [0.3, 2.0, -0.4], [0.2, -0.4, 1.5]])
+    model = several_series(lambda h, **kw: pm.MvStudentT("y", 4, mu=h, scale=scale, **kw))
+    for y in [0.5, -1, 2], [0.5, np.nan, 2]:
+        pf, seen = db.ParticleFilter(model, proposal="bootstrap", random_seed=0), ~np.isnan(y)
+        increment = pf.step(y=y).log_evidence_increment
+        density = stats.multivariate_t(shape=scale[np.ix_(seen, seen)], df=4).pdf
+        assert increment == pytest.approx(np.log(density((y - pf.values("h"))[:, seen]).mean()))
+
+
+@pytest.mark.parametrize(("unit", "origin"), [(1e-9, 0.0), (1e9, 0.0), (1.0, 1e9)])
+def test_units_and_origin_change_nothing(unit, origin):
+    def evidence(unit, origin):
+        with pm.Model(coords={"time": range(3)}) as model:
+            start = pm.Normal.dist(origin, unit)
+            h = pm.GaussianRandomWalk("h", sigma=unit, init_dist=start, dims="time")
+            pm.Normal("y", h, 0.1 * unit, observed=origin + unit * np.array([0.3, -1, 0.5]), dims="time")
+        pf = db.ParticleFilter(model, proposal="guided", ess_threshold=0, random_seed=0)
+        return pf.run()["filter_stats"]["log_evidence"].item() + 3 * np.log(unit)
+
+    # Rounding at 1e9 shifts the guide a little. The estimate's own Monte Carlo error is 0.02.
+    assert evidence(unit, origin) == pytest.approx(evidence(1.0, 0.0), abs=0.005)
+
+
+def test_replicates_that_disagree_are_reported_though_the_ess_is_high():
+    with pm.Model(coords={"time": range(12)}) as model:  # 30 particles cannot cover this prior
+        offset, spread = (
+            pm.DiscreteUniform("offset", 0, 10_000),
+            pm.Data("spread", 3e3 / 2 ** np.arange(12.0)),
+        )
+        pm.Normal("y", offset, spread, observed=np.full(12, 5000.0), dims="time")
+    with pytest.warns(db.CollapseWarning, match=r"means of \['offset'\] differ"):
+        db.ParticleFilter(model, particles=30, ess_threshold=1, random_seed=0).run(replicates=3)
+
+
+def test_smoothed_steps_add_up_to_their_path():
+    """PyMC recomputes a path from its steps, as for posterior predictive draws and LOO."""
+    with pm.Model(coords={"time": range(10)}) as model:
+        path = pm.Normal("start") + pm.HalfNormal("scale") * pm.Normal("z", dims="time").cumsum()
+        pm.Normal("y", pm.Deterministic("h", path, dims="time"), observed=np.arange(10) / 3, dims="time")
+    draws = db.ParticleFilter(model, random_seed=0).run(smooth=True)["posterior"]
+    rebuilt = draws["start"] + draws["scale"] * draws["z"].cumsum("time")
+    np.testing.assert_allclose(rebuilt, draws["h"], atol=1e-6)
+
+
+def test_a_static_parameter_is_the_same_at_any_lag():
+    pf = db.ParticleFilter(learning(), history=2, ess_threshold=1, random_seed=0)
+    pf.run()
+    assert pf.mean("scale", lag=2) == pf.mean("scale")
 
 
 def test_an_impossible_observation_leaves_no_trace():

@@ -11,6 +11,7 @@ from scipy import stats
 from typer.testing import CliRunner
 
 import driftbayes as db
+from driftbayes.cli import app
 from driftbayes.inference import reference, smc
 from driftbayes.validation import ReferenceWarning
 
@@ -107,19 +108,8 @@ def test_initial_values_choose_the_mode_even_where_no_filter_applies():
     assert trace["observed_data"]["y"] == 25
 
 
-def command():
-    import typer
-
-    from driftbayes.cli.console import plain_errors
-    from driftbayes.cli.validate import validate
-
-    app = typer.Typer()
-    app.command()(plain_errors(validate))
-    return app
-
-
 def test_the_command_refuses_a_plot_that_it_could_not_write(tmp_path):
-    result = CliRunner().invoke(command(), ["--plot", str(tmp_path / "plot.txt")])
+    result = CliRunner().invoke(app, ["validate", "--plot", str(tmp_path / "plot.txt")])
     assert result.exit_code == 1
     assert "--plot needs" in result.stderr
 
@@ -129,7 +119,7 @@ def test_the_command_validates_the_drift_model_of_a_file(tmp_path):
     frame = db.simulate.rotating(steps=30, rows_per_class=20, random_seed=0).to_frame().head(80)
     frame.to_csv(tmp_path / "stream.csv", index=False)
     outputs = ["--out", str(tmp_path / "table.csv"), "--plot", str(tmp_path / "plot.png")]
-    result = CliRunner().invoke(command(), [str(tmp_path / "stream.csv"), "--time", "time", *outputs])
+    result = CliRunner().invoke(app, ["validate", str(tmp_path / "stream.csv"), "--time", "time", *outputs])
     assert (result.exit_code, result.stdout.splitlines()[0]) == (0, "Verdict: passed")
     assert "smoothed" in (tmp_path / "table.csv").read_text()
     assert (tmp_path / "plot.png").stat().st_size

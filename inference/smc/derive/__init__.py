@@ -1,5 +1,6 @@
 """From a PyMC model's graph to the functions of one time step.
 
+``distributions`` refuses those that no filter can work with
 ``observations``  reads the likelihood terms off the model
 ``axes``          knows how each operation passes an axis on, and so which axes are time
 ``unroll``        rewrites variables as their slices at steps 0, 1, 2, ...

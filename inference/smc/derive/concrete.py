@@ -7,6 +7,7 @@ import numpy as np
 import pytensor.tensor as pt
 from numpy.typing import NDArray
 from pymc.distributions.distribution import SymbolicRandomVariable
+from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.sharedvalue import SharedVariable
@@ -108,6 +109,10 @@ class Concrete:
         node = variable.owner
         if None not in variable.type.shape:
             return variable.type.shape
+        if node is not None and isinstance(node.op, TruncatedRV):  # it may draw by rejection, in a loop
+            return self.shape(node.op.base_rv_op.make_node(*node.inputs[:-2]).default_output())
+        if node is not None and isinstance(node.op, Scan) and node.op.info.as_while:
+            raise NotImplementedError("it uses a loop whose length is not known beforehand")
         if node is not None and isinstance(node.op, OpFromGraph):
             return self.shape(self.inline(variable))
         if node is None or variable in self._values or not hasattr(node.op, "infer_shape"):

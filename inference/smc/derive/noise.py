@@ -3,8 +3,7 @@
 A step is then a plain function of the last state and a noise vector. The bootstrap filter feeds it fresh
 noise, and the guided filter feeds it noise that leans towards the observation; either way the prior density
 of the noise is known, so the weights are exact. A draw with no such form stays in the graph and comes from
-its
-prior.
+its prior.
 """
 
 import math

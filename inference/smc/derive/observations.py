@@ -107,10 +107,12 @@ def likelihood_term(observation: Observation, value: Variable, named: Container[
     if isinstance(distribution.owner.op, MvNormalRV):
         # A missing entry becomes an independent standard normal at its mean, which is then divided out.
         mean, covariance = distribution.owner.op.dist_params(distribution.owner)
-        apart = missing[..., None] | missing[..., None, :]
-        marginal = pm.MvNormal.dist(mean, pt.switch(apart, pt.eye(mean.shape[-1]), covariance))
+        marginal = pm.MvNormal.dist(mean, _set_apart(missing, covariance))
         term = density(marginal, pt.switch(missing, mean, value))
         return term + missing.sum(axis=-1) * (np.log(2 * np.pi) / 2)
+
+    if isinstance(distribution.owner.op, pm.MvStudentT.rv_type):
+        return _student_t_marginal(value, *distribution.owner.op.dist_params(distribution.owner))
 
     # A term that is switched off must still be finite, or its gradient would be NaN and not 0.
     seen = observation.values[~np.isnan(observation.values)]
@@ -122,3 +124,23 @@ def likelihood_term(observation: Observation, value: Variable, named: Container[
         absent = missing.all(axis=tuple(range(term.ndim, value.ndim)), keepdims=True)
         term = density(distribution, pt.switch(absent, filler, value))
     return pt.switch(absent.dimshuffle(*range(term.ndim)), 0.0, term)
+
+
+def _set_apart(missing: Variable, covariance: Variable) -> Variable:
+    """Give the missing entries the rows and columns of the identity matrix."""
+    return pt.switch(missing[..., None] | missing[..., None, :], pt.eye(covariance.shape[-1]), covariance)
+
+
+def _student_t_marginal(value: Variable, freedom: Variable, mean: Variable, scale: Variable) -> Variable:
+    """The entries that are present are Student-t too, with their own block of the scale matrix."""
+    missing = pt.isnan(value)
+    root, count = pt.linalg.cholesky(_set_apart(missing, scale)), pt.switch(missing, 0.0, 1.0).sum(axis=-1)
+    white = pt.linalg.solve_triangular(root, pt.switch(missing, mean, value) - mean, lower=True, b_ndim=1)
+    freedom = freedom.astype("float64")
+    return (
+        pt.gammaln((freedom + count) / 2)
+        - pt.gammaln(freedom / 2)
+        - count * pt.log(freedom * np.pi) / 2
+        - pt.log(pt.diagonal(root, axis1=-2, axis2=-1)).sum(axis=-1)
+        - (freedom + count) / 2 * pt.log1p((white**2).sum(axis=-1) / freedom)
+    )

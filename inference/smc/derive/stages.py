@@ -142,6 +142,8 @@ class _Cut:
         likelihood = pt.as_tensor(sum(self.step.terms.values()), dtype="float64")
         self.signals = {v for v in ancestors([likelihood], self.present) if v in self.present}
         (self.likelihood,) = substitute([likelihood], self.present)
+        if self.after.width:  # a move with an invalid parameter is fatal even where nothing is observed
+            self.likelihood = pt.switch(pt.isnan(self.after.vector).any(), -np.inf, self.likelihood)
         if number == 0:
             self.past = self._draw_statics()
             # A draw that its transform rules out, such as an unordered one, is outside the prior.

@@ -1,7 +1,7 @@
 """Ask the unroller for everything that each step needs, until the steps begin to repeat."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ from pymc.distributions.custom import CustomSymbolicDistRV
 from pytensor.graph.traversal import ancestors
 
 from ..errors import UnfilterableModelError
-from ..feeds import Feeds
+from ..feeds import Feed, Feeds
 from .axes import TIME, Axes, bare
 from .concrete import Concrete, Variable
+from .distributions import check_distributions
 from .observations import Observation, find_observations, likelihood_term, log_densities, parameters_of
 from .unroll import At, RowsAt, Unroller
 
@@ -58,7 +59,10 @@ def find_terms(model: Any, axes: Axes, data_names: dict[Variable, str]) -> list[
         axes.dims[value] = tuple(dim or "" for dim in dims)
         term = _timed(observation.name, likelihood_term(observation, value, named), observation, axes)
         if term.clock is None and axes.time_dim in dims:
-            raise UnfilterableModelError(f"Cannot filter {term.name!r}: its density does not split by time.")
+            raise UnfilterableModelError(
+                f"Cannot filter {term.name!r}: its density does not split by time. "
+                "Write it one step at a time, with any lagged values as pm.Data."
+            )
         terms.append(term)
     return terms
 
@@ -92,6 +96,7 @@ class UnrolledModel:
                 f"The model has no dimension {time_dim!r}; it has {list(model.dim_lengths)}. "
                 "Declare it in the model's coords, and name it in the dims of what varies in time."
             )
+        check_distributions(model)
         self.model, self.axes = model, Axes(model, time_dim, Concrete())
         data_names = {data: data.name for data in model.data_vars}
         self.terms = find_terms(model, self.axes, data_names)
@@ -187,7 +192,17 @@ class UnrolledModel:
         lagged = {name for name, step in used if step < last}  # a later step cannot do without these
         observed = {term.name for term in self.terms if term.observation} - lagged
         aliases = {data.name: name for data, name in data_names.items() if data.name not in (name, None)}
-        return Feeds(self.unroller.feeds, frozenset(observed), aliases)
+        feeds = {name: self._described(feed) for name, feed in self.unroller.feeds.items()}
+        return Feeds(feeds, frozenset(observed), aliases)
+
+    def _described(self, feed: Feed) -> Feed:
+        """Add what the model declares of a feed and the array of its values does not show."""
+        seen = next((term.observation for term in self.terms if term.name == feed.name), None)
+        if seen and not seen.distribution.dtype.startswith("float"):
+            feed = replace(feed, whole_numbers=True)
+        declared = self.model.named_vars_to_dims.get(feed.name, ())
+        dims = [dim for axis, dim in enumerate(declared) if axis != feed.axis]
+        return replace(feed, labels=self.model.coords.get(dims[-1]) or ()) if dims else feed
 
     @staticmethod
     def roots(step: Step) -> list[Variable]:

@@ -21,6 +21,12 @@ COV = np.array([[1.0, 0.6], [0.6, 2.0]])
 pytestmark = pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
 
 
+@pytest.fixture(autouse=True)
+def uncompiled(monkeypatch):
+    """The compiled loop has its own tests, so spare the compiler."""
+    monkeypatch.setattr("driftbayes.inference.smc.stage.Stage.fused", None)
+
+
 def walk(name="h", **options):
     return pm.GaussianRandomWalk(name, init_dist=pm.Normal.dist(), **{"sigma": 0.5, "dims": "time"} | options)
 
@@ -146,6 +152,10 @@ def censored():
     pm.Censored("y", pm.Normal.dist(walk()), lower=0, upper=None, observed=np.maximum(Y, 0), dims="time")
 
 
+def truncated_counts():
+    pm.Truncated("y", pm.Poisson.dist(pt.exp(walk())), lower=1, observed=1 + np.arange(T) % 3, dims="time")
+
+
 def custom_density():
     pm.CustomDist("y", walk(), logp=lambda y, h: -pt.log(pt.cosh(y - h) * np.pi), observed=Y, dims="time")
 
@@ -181,7 +191,7 @@ FILTERABLE = [
     laplace_innovations, mixture_innovations, second_order_autoregression, batch_of_autoregressions,
     non_centred, uneven_gaps, first_step_set_apart, lagged_velocity, regression, seasons, scanned,
     local_outliers, switching, counts, classes, mixture_likelihood, censored, custom_density, potential,
-    imputed, rows, rows_of_classes,
+    truncated_counts, imputed, rows, rows_of_classes,
 ]  # fmt: skip
 
 
@@ -193,11 +203,8 @@ def build(declare):
 
 @pytest.mark.filterwarnings("ignore:Scan return signature")
 @pytest.mark.parametrize("declare", FILTERABLE, ids=lambda declare: declare.__name__)
-def test_both_proposals_give_one_evidence(declare, monkeypatch):
+def test_both_proposals_give_one_evidence(declare):
     """Building runs the check of the joint density. Agreement then tests the guide's weights."""
-    monkeypatch.setattr(
-        "driftbayes.inference.smc.stage.Stage.fused", None
-    )  # tested apart; spare the compiler
     space = smc.StateSpace.from_model(build(declare))
     evidence = {}
     for seed, proposal in enumerate(["bootstrap", "guided"]):
@@ -210,7 +217,7 @@ def test_both_proposals_give_one_evidence(declare, monkeypatch):
         space, runs[0].history[-1], [space.feeds.own(T - 1)] * 2, 4, np.random.default_rng(0)
     )
     assert np.isfinite(future["h"]).all()
-    assert ("y" in future) == (declare is not custom_density)
+    assert ("y" in future) == (declare not in (custom_density, truncated_counts))
 
 
 def whole_path():
@@ -244,6 +251,26 @@ def sorted_path():
     observe(pt.sort(walk()))
 
 
+def flat_prior():
+    observe(walk() + pm.Flat("offset"))
+
+
+def flat_start():
+    observe(pm.GaussianRandomWalk("h", init_dist=pm.Flat.dist(), dims="time"))
+
+
+def prior_with_a_density_only():
+    observe(walk() + pm.CustomDist("offset", logp=lambda value: -(value**2)))
+
+
+def simulated():
+    pm.Simulator("y", lambda rng, h, size: rng.normal(h, size=size), params=[walk()], observed=Y, dims="time")
+
+
+def observed_series():
+    pm.AR("y", pm.Normal("rho", shape=1), init_dist=pm.Normal.dist(), observed=Y, dims="time")
+
+
 def nothing_in_time():
     pm.Normal("y", pm.Normal("mu"), observed=1.0)
 
@@ -258,6 +285,11 @@ def nothing_in_time():
         (plain_covariate, "'y'.*pm.Data"),
         (unknown_for_each_row, "'offset'.*every row"),
         (sorted_path, "'y'.*add up to"),
+        (flat_prior, "'offset'.*proper"),
+        (flat_start, "'h'.*proper"),
+        (prior_with_a_density_only, "'offset'.*proper"),
+        (simulated, "'y'.*simulator"),
+        (observed_series, "'y'.*lagged values"),
         (nothing_in_time, "No observed variable"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
