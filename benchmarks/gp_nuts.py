@@ -16,18 +16,25 @@ from driftbayes.inference import gp
 from driftbayes.models import kernels, softmax_gp
 
 
-def nuts_probabilities(X, y, queries, draws):
+def nuts_probabilities(X, y, queries, draws, chains):
     scaling = Scaling.of(X)
     model, form = softmax_gp(scaling(X), y), kernels.KernelForm.of(None, X.shape[1])
     trace = pm.sample(
-        draws, tune=300, chains=4, cores=1, target_accept=0.9, model=model, random_seed=0, progressbar=False
+        draws,
+        tune=200,
+        chains=chains,
+        cores=1,
+        target_accept=0.9,
+        model=model,
+        random_seed=0,
+        progressbar=False,
     )
     for names in (["latent"], ["amplitude", "typical_relevance", "relevance", "parameters"]):
         summary = arviz_stats.summary(trace, var_names=names, kind="diagnostics", round_to="none")
         print(
             f"  {', '.join(names)}: R-hat {summary['r_hat'].max():.3f}, ESS {summary['ess_bulk'].min():.0f}"
         )
-    print(f"  {int(trace['sample_stats']['diverging'].sum())} divergences in {4 * draws} draws")
+    print(f"  {int(trace['sample_stats']['diverging'].sum())} divergences in {chains * draws} draws")
     posterior = gp.from_nuts(trace, gp.Hyperparameters.as_given(form), scaling(X), np.random.default_rng(0))
     return posterior.probabilities(gp.Covariance.of(form), scaling(queries))
 
@@ -36,12 +43,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problems", nargs="+", choices=["iris", "wine"])
     parser.add_argument("--seed", type=int, default=0, help="of the split")
-    parser.add_argument("--draws", type=int, default=700, help="for each of four chains")
+    parser.add_argument("--draws", type=int, default=700, help="for each chain")
+    parser.add_argument("--chains", type=int, default=4)
     arguments = parser.parse_args()
     for problem in arguments.problems:
         print(problem)
         X, queries, y, _ = load(problem, arguments.seed)
-        expected = nuts_probabilities(X, y, queries, arguments.draws)
+        expected = nuts_probabilities(X, y, queries, arguments.draws, arguments.chains)
         for inference in ("auto", "laplace"):
             found = db.GPClassifier(inference=inference, random_state=0).fit(X, y).predict_proba(queries)
             print(
