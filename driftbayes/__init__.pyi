@@ -14,6 +14,7 @@ from .filtering import CollapseWarning as CollapseWarning
 from .filtering import ImpossibleObservationError as ImpossibleObservationError
 from .filtering import ParticleFilter as ParticleFilter
 from .filtering import UnfilterableModelError as UnfilterableModelError
+from .inference.gp import IndefiniteKernelError as IndefiniteKernelError
 from .limits import LimitError as LimitError
 from .models import Batch as Batch
 from .parallel import classify_streams as classify_streams

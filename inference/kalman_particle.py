@@ -7,6 +7,7 @@ takes those rows as if they were labelled. ``docs/first-paper.md`` lists where t
 import math
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 from numba import njit
@@ -219,9 +220,10 @@ def _add_classes(state: State, x: Array, labels: NDArray[np.int64]) -> tuple[Sta
         "log_variances": np.log(unit)[..., None] + math.sqrt(settings.initial_variance) * noise,
         "log_weights": np.full_like(noise, -math.log(settings.particles)),
     }
-    new = replace(
-        state, **{name: np.concatenate([getattr(state, name), more]) for name, more in additions.items()}
-    )
+    grown: dict[str, Any] = {
+        name: np.concatenate([getattr(state, name), more]) for name, more in additions.items()
+    }
+    new = replace(state, **grown)
 
     def prime(track: tuple[int, int]) -> float:
         values = rows[track[0] - known][:, track[1]].compressed()

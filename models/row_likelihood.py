@@ -39,7 +39,7 @@ def mixture_rows(
     """
     optional = {"decorrelation": (decorrelation, "(k,d,d)"), "present": (present, "(d)")}
     given = {key: pair for key, pair in optional.items() if pair[0] is not None}
-    settings = {"tail_df": tail_df, "names": tuple(given)}
+    settings: dict[str, Any] = {"tail_df": tail_df, "names": tuple(given)}
     return pm.CustomDist(
         name,
         log_weight,

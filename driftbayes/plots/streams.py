@@ -12,6 +12,7 @@ from scipy.special import ndtri
 from .text import literal
 
 _MOST_FEATURES = 4
+_SHOWN: dict[str, Any] = {"mean": np.asarray, "log_variance": np.exp}
 
 
 def plot_tracks(
@@ -54,7 +55,7 @@ def plot_tracks(
     )
     z, time = ndtri((1 + ci_prob) / 2), filtered["time"]
     for row, feature in zip(axes, features, strict=True):
-        for ax, name, show in zip(row, ("mean", "log_variance"), (np.asarray, np.exp), strict=True):
+        for ax, (name, show) in zip(row, _SHOWN.items(), strict=True):
             for index, label in enumerate(filtered["class"].to_numpy()):
                 track = filtered.sel(feature=feature).isel({"class": index})
                 centre, reach = track[name], z * track[f"{name}_sd"]

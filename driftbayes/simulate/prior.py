@@ -51,6 +51,6 @@ def from_model(model: "pm.Model", *, draws: int = 1, random_seed: Any = None) ->
         oracle = softmax(np.column_stack(log_joint), axis=1)
         y = classes[rng.multinomial(1, oracle).argmax(axis=1)]
         truth = xr.Dataset({"mean": (dims, mean), "log_variance": (dims, log_variance)}, coords=coords)
-        parts = (np.split(values, ends) for values in (X, y, oracle))
-        streams.append(SimulatedStream(*parts, truth.transpose("time", ...)))  # type: ignore[call-arg]
+        batches = np.split(X, ends), np.split(y, ends), np.split(oracle, ends)
+        streams.append(SimulatedStream(*batches, truth.transpose("time", ...)))
     return streams

@@ -81,7 +81,7 @@ _SCENARIOS: dict[str, Callable[[Array], tuple[list[Array], list[Any]]]] = {
         [1, 2, 1],
     ),
     "stopping": lambda u: (_arc(np.clip(u, 0, 0.35) + np.clip(u - 0.7, 0, 1)), [1, 1]),
-    "jumping": lambda u: (_pair(4.0 * (u > 0.5), 3.0 * (u > 0.5)), [1, 1]),
+    "jumping": lambda u: (_pair(np.where(u > 0.5, 4.0, 0.0), np.where(u > 0.5, 3.0, 0.0)), [1, 1]),
     "unbalanced": lambda u: (_arc(u / 2), [19, 1]),
     "shifting shares": lambda u: (_pair(0 * u, 0 * u), [1, np.exp(3 * np.sin(2 * np.pi * u))]),
 }

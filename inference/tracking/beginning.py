@@ -11,6 +11,7 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import xlogy
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
@@ -97,7 +98,7 @@ def first_hypotheses(
     cautious = not trusted if pins.cautious is None else pins.cautious
     if cautious:
         # No structure is right, so average all that get at least a third as far beyond guessing as the best.
-        guessing = xlogy(marked, marked / max(marked.sum(), 1)).sum()
+        guessing = xlogy(marked, marked / max(int(marked.sum()), 1)).sum()
         enough = min(guessing + (best.label_scores.sum() - guessing) / 3, best.label_scores.sum())
         ranked = sorted(candidates, key=lambda candidate: -candidate.label_scores.sum())
         return [candidate.hypothesis for candidate in ranked if candidate.label_scores.sum() >= enough], True
@@ -191,16 +192,16 @@ def _mark(
 ) -> Candidate:
     """Fit a structure, score it by cross-validation, and rehearse it."""
 
-    def fit(rows: Array | slice) -> Hypothesis:
+    def fit(rows: NDArray[np.bool] | slice) -> Hypothesis:
         return Hypothesis(shape, STILL, _fit_groups(x[rows], membership[rows], owner, shape, shrinkage), 0.0)
 
-    classes, label_scores, density, errors = labels.max() + 1, [np.empty(0)], 0.0, 0
+    classes, label_scores, density, errors = int(labels.max()) + 1, [np.empty(0)], 0.0, 0
     for part in range(fold.max() + 1):
         held, trained = fold == part, fit(fold != part)
         data = standard_blocks(x[held], labels[held])
         probabilities = classify([trained], data, held.sum(), classes, 0.0)[0]
         label_scores.append(np.log(probabilities[labels[held], np.arange(held.sum())] + LABEL_ERROR))
-        errors += np.count_nonzero(probabilities.argmax(axis=0) != labels[held])
+        errors += int(np.count_nonzero(probabilities.argmax(axis=0) != labels[held]))
         density += update_all([trained], data, 0.0)[0].evidence
 
     whole = fit(slice(None))._replace(log_weight=density)
@@ -244,5 +245,5 @@ def _rehearse(fitted: Hypothesis, hidden: Blocks, rows: int, classes: int) -> tu
     # 1978).
     covariances = 1 if shape.covariance == POOLED else count
     parameters = count * (features + 1) + covariances * covariance_parameters(shape, features)
-    steady = np.count_nonzero(before != after) <= _MOST_DISAGREEMENT * rows
+    steady = bool(np.count_nonzero(before != after) <= _MOST_DISAGREEMENT * rows)
     return steady, bool(2 * gain < parameters + 2 * np.sqrt(2 * parameters))

@@ -31,14 +31,14 @@ def rigid_committee(hypotheses: Sequence[Hypothesis], pins: Pins) -> list[Hypoth
 
 
 def update_rigid(committee: Sequence[Hypothesis], data: Blocks, dt: float) -> list[Hypothesis]:
-    hidden = data.count * (data.label == UNLABELLED)
+    hidden = data.worth * (data.label == UNLABELLED)
     shift = _common_shift(
-        committee, data._replace(count=hidden * min(_RIGID_ROWS / max(hidden.sum(), 1), 1)), dt
+        committee, data._replace(worth=hidden * min(_RIGID_ROWS / max(hidden.sum(), 1), 1)), dt
     )
     moved = [member.child(0.0, moments=member.moments.shifted(shift)) for member in committee]
-    if hidden.sum() == data.count.sum() > 0:
+    if hidden.sum() == data.worth.sum() > 0:
         return moved
-    outcomes = update_all(moved, data._replace(count=data.count - hidden), dt)
+    outcomes = update_all(moved, data._replace(worth=data.worth - hidden), dt)
     return [outcome.hypothesis._replace(log_weight=0.0) for outcome in outcomes]
 
 
@@ -65,7 +65,7 @@ def holding_committee(hypotheses: Sequence[Hypothesis]) -> list[Hypothesis]:
 def update_holding(committee: Sequence[Hypothesis], data: Blocks, dt: float) -> list[Hypothesis]:
     size, updated = len(committee) // len(_HOLDING_POWERS), []
     for index, power in enumerate(_HOLDING_POWERS):
-        tempered = data._replace(count=data.count * np.where(data.label == UNLABELLED, power, 1.0))
+        tempered = data._replace(worth=data.worth * np.where(data.label == UNLABELLED, power, 1.0))
         members = [
             member._replace(dynamics=_WITH_LABELS if data.labelled else STILL)
             for member in committee[index * size :][:size]

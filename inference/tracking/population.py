@@ -41,7 +41,7 @@ def evolve(
         new = (child for child in switched if child.dynamics not in present)
         candidates += [child for _, child in zip(range(_SWITCHES), new, strict=False)]
         candidates += proposals.restructure(parent, shapes, pins, rng)
-    unlabelled = np.count_nonzero(data.count * (data.label == UNLABELLED))
+    unlabelled = int(np.count_nonzero(data.worth * (data.label == UNLABELLED)))
 
     def weigh(candidates: list[Hypothesis]) -> list[Outcome]:
         return update_all(
@@ -88,7 +88,7 @@ def _repairs(parent: Hypothesis, pins: Pins, updated: Hypothesis, data: Blocks) 
     """Propose repairs of ``parent`` if the update still contradicts most of some class's labels."""
     known = data.label != UNLABELLED
     x, labels = data.x.transpose(0, 2, 1)[known], data.label[known]
-    blocks, classes = standard_blocks(x, labels), parent.moments.owner.max() + 1
+    blocks, classes = standard_blocks(x, labels), int(parent.moments.owner.max()) + 1
     predicted = classify([updated], blocks, len(x), classes, 0.0)[0].argmax(axis=0)
     if (np.bincount(labels, weights=predicted != labels) <= np.bincount(labels) / 2).all():
         return []

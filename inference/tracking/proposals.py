@@ -88,13 +88,13 @@ def restructure(
         return []
     siblings = np.bincount(moments.owner)[moments.owner] - 1
     if move < 0.55 and siblings.any():
-        chosen = rng.choice(np.flatnonzero(siblings))
+        chosen = int(rng.choice(np.flatnonzero(siblings)))
         return [parent.child(_SWITCH, moments=reshape(_merge(moments, chosen), parent.shape))]
     # Modes that are parting show first as a component that has grown long.
     length = np.einsum("kii->k", np.linalg.solve(moments.unit, moments.covariance))
-    chosen = (np.log(moments.weight) + 8 * np.log(length) + rng.gumbel(size=len(length))).argmax()
+    chosen = int(np.argmax(np.log(moments.weight) + 8 * np.log(length) + rng.gumbel(size=len(length))))
     if siblings[chosen] + 1 < MOST_COMPONENTS:
-        return [parent.child(_SPLIT, moments=reshape(_split(moments, int(chosen)), parent.shape))]
+        return [parent.child(_SPLIT, moments=reshape(_split(moments, chosen), parent.shape))]
     return []
 
 
@@ -142,9 +142,7 @@ def repairs(
     for code in np.flatnonzero((votes * owned).sum(axis=0) < labelled.sum(axis=0) / 2):
         own = np.flatnonzero(owned[:, code])
         centre = np.average(motion[own], axis=0, weights=weight[own])
-        motion[own] += np.ma.filled(
-            np.ma.median(np.ma.masked_invalid(x[labels == code]), axis=0) - centre, 0.0
-        )
+        motion[own] += _median(x[labels == code], centre) - centre
         motion[count + own] = 0
         spread[own, own] += 1.0
         weight[own] = np.maximum(weight[own], 0.5 * labelled[:, code].mean() / len(own))
@@ -157,9 +155,8 @@ def add_class(parent: Hypothesis, pins: Pins, x: Array, share: float) -> Hypothe
     moments, count = parent.moments, len(parent.moments.owner)
     grown = moments.select(np.append(np.arange(count), 0))
     average = Mixture(moments.owner, moments.weight, moments.mean, moments.covariance).average_covariance
-    middle = np.ma.median(np.ma.masked_invalid(x), axis=0)
     grown.owner[count] = moments.owner.max() + 1
-    grown.motion[count], grown.motion[-1] = np.ma.filled(middle, moments.weight @ moments.mean), 0.0
+    grown.motion[count], grown.motion[-1] = _median(x, moments.weight @ moments.mean), 0.0
     grown.spread[[count, -1]] = grown.spread[:, [count, -1]] = 0.0
     grown.spread[count, count] = 1.0
     if parent.shape.covariance != POOLED:
@@ -179,6 +176,11 @@ def reshape(moments: Moments, shape: Shape) -> Moments:
     elif shape.covariance == SPHERICAL:
         covariance = np.einsum("kii->ki", covariance).mean(axis=1)[:, None, None] * np.eye(len(moments.unit))
     return moments._replace(covariance=covariance, covariance_rows=rows)
+
+
+def _median(x: Array, otherwise: Array) -> Array:
+    """Return each column's median, or ``otherwise`` where it has no values."""
+    return np.nanmedian(np.where(np.isnan(x).all(axis=0), otherwise, x), axis=0)
 
 
 def _split(moments: Moments, k: int) -> Moments:

@@ -35,11 +35,11 @@ FAR = 1e50  # standardised values are clipped here, so that their squares stay f
 
 
 class Blocks(NamedTuple):
-    """A batch in standardised units. Rows that only pad the last block have a ``count`` of 0."""
+    """A batch in standardised units. Rows that only pad the last block have a ``worth`` of 0."""
 
     x: Array  # (block, feature, row), NaN where missing
     label: Codes  # (block, row)
-    count: Array  # (block, row) how many rows each one counts as
+    worth: Array  # (block, row) how many rows each one counts as
     width: Array  # (block, row) how many features it has
     log_wild: Array  # (block, row) the log of WILD_SHARE times its density as a wild row
     complete: bool  # no value is missing
@@ -76,7 +76,7 @@ def to_blocks(X: Array, labels: Codes, columns: Codes, centre: Array, scale: Arr
     blocks = (rows + _BLOCK - 1) // _BLOCK
     size = (rows // max(blocks, 1) + 8) // 8 * 8
     x, label = np.zeros((blocks, features, size)), np.full((blocks, size), UNLABELLED)
-    count, width, log_wild = np.zeros((blocks, size)), np.zeros((blocks, size)), np.zeros((blocks, size))
+    worth, width, log_wild = np.zeros((blocks, size)), np.zeros((blocks, size)), np.zeros((blocks, size))
     constant = np.empty(features + 1)
     for present in range(features + 1):
         constant[present] = math.log(WILD_SHARE) + _log_student_constant(1.0, float(present))
@@ -84,7 +84,7 @@ def to_blocks(X: Array, labels: Codes, columns: Codes, centre: Array, scale: Arr
     for b in range(blocks):
         used = min(size, rows - b * size)
         for i in range(used):
-            label[b, i], count[b, i] = labels[b * size + i], 1.0
+            label[b, i], worth[b, i] = labels[b * size + i], 1.0
             labelled |= label[b, i] != UNLABELLED
         for j in range(features):
             column, inverse = columns[j], 1 / scale[j]
@@ -100,7 +100,7 @@ def to_blocks(X: Array, labels: Codes, columns: Codes, centre: Array, scale: Arr
             log_wild[b, i] = -(1 + width[b, i]) / 2 * vector_log(1 + log_wild[b, i])
         for i in range(size):
             log_wild[b, i] += constant[int(width[b, i])]
-    return Blocks(x, label, count, width, log_wild, complete, labelled)
+    return Blocks(x, label, worth, width, log_wild, complete, labelled)
 
 
 @private
@@ -157,7 +157,7 @@ def _evaluate(
     if not data.complete:
         precision = _gram(whitening)
         for i in range(size):
-            if width[i] < features and data.count[b, i] > 0:
+            if width[i] < features and data.worth[b, i] > 0:
                 missing, conditional, log_root = _missing_block(x, i, precision)
                 log_joint[i] = base + log_root + _log_student_constant(df, width[i])
                 for j in missing:
@@ -241,7 +241,7 @@ def sum_rows(data: Blocks, mixture: Components) -> Sums:
     log_likelihood, log_error = 0.0, math.log(LABEL_ERROR)
 
     for b in range(blocks):
-        label, width, counts = data.label[b], data.width[b], data.count[b]
+        label, width, worth = data.label[b], data.width[b], data.worth[b]
         for k in range(count):
             _evaluate(data, b, mixture, k, residual[k], distance[k], soft[k])
             owner = mixture.owner[k]
@@ -250,13 +250,13 @@ def sum_rows(data: Blocks, mixture: Components) -> Sums:
         for i in range(size):
             log_wild[i] = data.log_wild[b, i] + (log_error if label[i] != UNLABELLED else 0.0)
         _normalise_rows(soft, log_wild, log_total)
-        log_likelihood += _dot(log_total, counts)
+        log_likelihood += _dot(log_total, worth)
 
         for k in range(count):
             members = weight = on_mean = on_covariance = 0.0
             for i in range(size):
                 precision = 1.0 if math.isinf(df) else (df + width[i]) / (df + distance[k, i])
-                member, reach = counts[i] * soft[k, i], precision * distance[k, i]
+                member, reach = worth[i] * soft[k, i], precision * distance[k, i]
                 doubt, absent = member * (1 - soft[k, i]), member * (features - width[i])
                 share[i] = member * precision
                 members += member
@@ -298,7 +298,7 @@ def _add_hidden_spread(data: Blocks, b: int, precision: Array, soft: Array, seco
             missing, conditional, _ = _missing_block(data.x[b], i, precision)
             for a in range(len(missing)):
                 for c in range(a + 1):
-                    second[missing[a], missing[c]] += data.count[b, i] * soft[i] * conditional[a, c]
+                    second[missing[a], missing[c]] += data.worth[b, i] * soft[i] * conditional[a, c]
 
 
 @compiled

@@ -106,7 +106,7 @@ def absorb(
         prior.owner, weight, weight_rows, motion, spread, prior.unit, covariance, covariance_rows
     )
     moved = sums.log_likelihood - objective  # half a chi-squared, if the prior is right
-    wild = _total(data.count.reshape(-1)) - _total(sums.rows)
+    wild = _total(data.worth.reshape(-1)) - _total(sums.rows)
     strained = moved > count * features + 5 or wild > 2 + 0.02 * _total(sums.rows)
     return posterior, objective - occam, strained
 
