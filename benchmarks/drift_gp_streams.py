@@ -71,14 +71,15 @@ def main():
     parser.add_argument("--streams", nargs="+", default=STREAMS)
     parser.add_argument("--methods", nargs="+", default=["gp", "tree", "forest"])
     parser.add_argument("--fractions", nargs="+", type=float, default=[1.0, 0.05])
+    parser.add_argument("--batches", type=int, help="stop after this many")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 
     print("| Stream | Labels | Method | Accuracy | Log-loss | Rows per second |\n" + "|---" * 6 + "|")
-    for method in options.methods:  # imports and compilation are not timed
-        make(method, 0).fit(np.eye(2), np.arange(2)).partial_fit(np.eye(2), np.arange(2))
     for name in options.streams:
-        X, y = read_stream(options.folder, name)
+        X, y = (batches[: options.batches] for batches in read_stream(options.folder, name))
+        for method in options.methods:  # imports and compilation are not timed
+            make(method, 0).fit(X[0][:2], np.arange(2)).partial_fit(X[0][:2], np.arange(2))
         for fraction in options.fractions:
             for method in options.methods:
                 accuracy, loss, speed = score(make(method, options.seed), X, y, fraction, options.seed)

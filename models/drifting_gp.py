@@ -1,16 +1,21 @@
 """A softmax Gaussian process whose latent functions follow a random walk in time.
 
-With ``Z`` the inducing points, ``k[t]`` the kernel at step ``t``, and ``K[t] = k[t](Z, Z)``, for each class c::
+With ``Z`` the inducing points, ``k[t]`` the kernel at step ``t`` and ``K[t] = k[t](Z, Z)``, for class c::
 
     value[0, c]  ~ Normal(0, amplitude² K[0])
-    value[t, c]  ~ Normal(value[t-1, c], drift[t]² dt[t] K[t])
+    value[t, c]  ~ damping[t] Normal(value[t-1, c], drift[t]² dt[t] K[t])
     level[0, c]  ~ Normal(0, level_sd²)
-    level[t, c]  ~ Normal(level[t-1, c], level_drift[t]² dt[t])
+    level[t, c]  ~ damping[t] Normal(level[t-1, c], level_drift[t]² dt[t])
     latent[i, c] = level[t, c] + k[t](x[i], Z) K[t]⁻¹ value[t, c]          at row i's step t
     label[i]     ~ Categorical(softmax(latent[i, :]))
 
-The values bend the boundaries, and the levels favour a class everywhere at once. Each hyperparameter is a
-function of a standardised ``score`` that wanders and slowly forgets::
+The values bend the boundaries, and the levels favour a class everywhere at once. The damping is 1 without
+drift, and nearly 1 unless a step is as large as the ``ceiling``, at which it holds the walk's spread::
+
+    damping[t] = (1 + (drift[t]² + level_drift[t]²) dt[t] / ceiling²) ** -1/2
+
+Without it, on classes that separate perfectly, the logits and the drift rate would chase each other upwards.
+Each hyperparameter is a function of a standardised ``score`` that wanders and slowly forgets::
 
     score[t] = a score[t-1] + sqrt(1 - a²) StudentT(tail_df),      a = exp(-dt[t] / memory)
 
@@ -34,7 +39,8 @@ from .kernels import Hyperprior, KernelForm
 
 _TYPICAL_AMPLITUDE = 3.0  # logits, as in Hyperprior.scaled_to
 _LEVEL_SD = 1.0
-_NUGGET = 1e-4  # more than rounding needs: it keeps interpolation tame when the length scales change
+_CEILING = 20.0  # logits
+_NUGGET = 1e-2  # more than rounding needs: it keeps interpolation tame when the length scales change
 _MOST_INDUCING = 32  # by default, for the sake of NUTS
 
 # The memory, in units of time, and the tail_df of each kind of score.
@@ -57,8 +63,8 @@ def drifting_softmax_gp(
     Parameters
     ----------
     batches : iterable
-        One for each time step: ``X``, ``(X, y)`` or ``(X, y, dt)``; see :class:`Batch`. Rows with no label say
-        nothing about the boundaries, but get a ``probability``.
+        One for each time step: ``X``, ``(X, y)`` or ``(X, y, dt)``; see :class:`Batch`. Rows with no label
+        say nothing about the boundaries, but get a ``probability``.
     kernel : pm.gp.cov object or str, optional
         See :mod:`driftbayes.models.kernels`. By default, squared exponential plus neural network.
     drift : float, optional
@@ -113,8 +119,13 @@ def drifting_softmax_gp(
         # Adding one function to every class leaves the softmax as it was, so only contrasts are declared.
         value_step = pm.Normal("value_step", dims=("time", "inducing", "contrast"))
         level_step = pm.Normal("level_step", dims=("time", "contrast"))
-        value = (value_sd[:, None, None] * (root @ value_step)).cumsum(axis=0)
-        level = (level_sd[:, None] * level_step).cumsum(axis=0)
+        walked = (model["drift"] ** 2 + model["level_drift"] ** 2) * dt
+        damping = pm.Deterministic(
+            "damping", (1 + walked / pm.Data("ceiling", _CEILING) ** 2) ** -0.5, dims="time"
+        )
+        left = _remembered(-pt.log(damping)) * damping  # at each time, of each time's step
+        value = pt.tensordot(left * value_sd, root @ value_step, axes=1)
+        level = (left * level_sd) @ level_step
         latent = (level[:, None] + basis @ value)[rows.step, place] @ helmert(len(rows.classes))
 
         pm.Deterministic("probability", pt.special.softmax(latent, axis=1), dims=("row", "class"))
@@ -150,8 +161,8 @@ def _declare_hyperparameters(
         parameters = median.parameters * pt.exp(others)
     else:
         amplitude = ones / unit
-        relevance = pt.outer(ones, np.ones(len(features)))
-        parameters = pt.outer(ones, median.parameters)
+        relevance = ones[:, None] * np.ones(len(features))
+        parameters = ones[:, None] * median.parameters
     pm.Deterministic("amplitude", amplitude, dims="time")
     pm.Deterministic("relevance", relevance, dims=("time", "feature"))
     if form.parameters:
@@ -169,11 +180,17 @@ def _scores(model: pm.Model, kinds: dict[str, tuple[float, float]], dt: Any) -> 
     step = pm.StudentT("score_step", nu=tail_df, dims=("time", "hyperparameter"))
 
     step_scale = pt.switch(pt.eq(dt[:, None], 0), 1.0, pt.sqrt(-pt.expm1(-2 * dt[:, None] / memory)))
-    age = (dt.cumsum()[:, None] - dt.cumsum())[..., None]  # at each time, of each time's step
-    remembered = (age >= 0) * pt.exp(-pt.abs(age) / memory)
+    remembered = _remembered(dt[:, None] / memory)
     return pm.Deterministic(
         "score", (remembered * (step_scale * step)).sum(axis=1), dims=("time", "hyperparameter")
     )
+
+
+def _remembered(decay: Any) -> Any:
+    """Return ``exp(-decay[s+1] - ... - decay[t])`` by (t, s, ...), or zero where ``s`` is after ``t``."""
+    total, step = decay.cumsum(axis=0), pt.arange(decay.shape[0])
+    past = pt.shape_padright(step[:, None] >= step, decay.ndim - 1)
+    return past * pt.exp(past * (total - total[:, None]))
 
 
 def _interpolation(

@@ -19,31 +19,33 @@ from driftbayes.models import Rows, drifting_softmax_gp, kernels
 from .inputs import Scaling
 from .stream import Absorbed, Codes, Matrix, StreamClassifier
 
-MAX_COVARIANCE_ENTRIES = 100_000_000
-"""The limit on particles x classes x inducing points², which is 800 MB for one step."""
+MAX_COVARIANCE_ENTRIES = 500_000_000
+"""The limit on (label_window + 3) x particles x classes x n_inducing², which is 4 GB at worst."""
 
 
 class DriftGPClassifier(StreamClassifier[online_gp.State]):
     """Follows class boundaries of any shape through a stream, from whatever labels arrive.
 
-    The model is :func:`driftbayes.models.drifting_softmax_gp`. Particles carry the drift rates and the kernel's
-    hyperparameters, and each integrates out the latent functions. Unlabelled rows move the inducing points but
-    not the boundaries, so without labels the classifier only grows less certain: :class:`DriftClassifier` is
-    the one that follows unlabelled rows. A missing value is filled in from the rest of its row.
+    The model is :func:`driftbayes.models.drifting_softmax_gp`. Particles carry the drift rates and the
+    kernel's hyperparameters, and each integrates out the latent functions. Unlabelled rows move the inducing
+    points but not the boundaries, so without labels the classifier only grows less certain:
+    :class:`DriftClassifier` is the one that follows unlabelled rows. A missing value is filled in from the
+    rest of its row.
 
     Parameters
     ----------
     kernel : pm.gp.cov object or str, optional
-        Any of :mod:`driftbayes.models.kernels`, of PyMC's or of your own, or a name such as ``"matern52"``. It
-        sees features standardised by the first batch. By default, squared exponential plus neural network.
+        Any of :mod:`driftbayes.models.kernels`, of PyMC's or of your own, or a name such as ``"matern52"``.
+        It sees features standardised by the first batch. By default, squared exponential plus neural network.
     drift : float, optional
-        The standard deviation, in logits, of a latent function's step in one unit of time. By default it is
-        learned, varies in time, and may be zero.
+        The standard deviation, in logits, of the step that a class's values and its level each take in one
+        unit of time. By default both rates are learned, vary in time, and may be zero.
     learn_kernel : bool
         If false, the kernel is used exactly as given.
     n_inducing : int
         The most inducing points. More draw finer boundaries, at a cost that grows with their square.
     particles : int
+        More estimate the drift rates and the kernel with less noise, at a cost in proportion.
     label_window : int
         How many steps late ``add_labels`` may be. That many batches and states are kept in memory.
     history : int
@@ -53,7 +55,7 @@ class DriftGPClassifier(StreamClassifier[online_gp.State]):
     Attributes
     ----------
     drift_ : float
-        The posterior mean of the current drift rate.
+        The posterior median of the current drift rate, which may be exactly zero.
     relevance_ : ndarray of shape (features,)
         Inverse length scales of the standardised features, as geometric posterior means.
     inducing_points_ : ndarray of shape (inducing points, features)
@@ -85,8 +87,8 @@ class DriftGPClassifier(StreamClassifier[online_gp.State]):
         *,
         drift: float | None = None,
         learn_kernel: bool = True,
-        n_inducing: int = 80,
-        particles: int = 24,
+        n_inducing: int = 56,
+        particles: int = 16,
         label_window: int = 10,
         history: int = 1000,
         random_state: Any = None,
@@ -129,17 +131,20 @@ class DriftGPClassifier(StreamClassifier[online_gp.State]):
         settings = online_gp.Settings(
             int(self.particles), int(self.n_inducing), seed, scaling.centre, scaling.scale
         )
-        _check_size(settings, labels)
-        return self._absorbed(*online_gp.start(self._prior, settings, X, labels), X)
+        self._check_size(settings, labels)
+        with online_gp.one_blas_thread():
+            return self._absorbed(*online_gp.start(self._prior, settings, X, labels), X)
 
     def _advance(
         self, state: online_gp.State, X: Matrix, labels: Codes, dt: float
     ) -> Absorbed[online_gp.State]:
-        _check_size(state.settings, labels)
-        return self._absorbed(*online_gp.advance(self._prior, state, X, labels, dt), X)
+        self._check_size(state.settings, labels)
+        with online_gp.one_blas_thread():
+            return self._absorbed(*online_gp.advance(self._prior, state, X, labels, dt), X)
 
     def _probabilities(self, state: online_gp.State, X: Matrix, steps_ahead: float) -> Matrix:
-        return online_gp.probabilities(self._prior, state, X, steps_ahead)
+        with online_gp.one_blas_thread():  # the matrices are too small for threads to pay
+            return online_gp.probabilities(self._prior, state, X, steps_ahead)
 
     def _model(self, state: online_gp.State, rows: Rows) -> pm.Model:
         return drifting_softmax_gp(
@@ -160,10 +165,9 @@ class DriftGPClassifier(StreamClassifier[online_gp.State]):
             "feature": np.arange(X.shape[1]),
             "log_relevance": log_relevance.mean(axis=0),
             "log_relevance_sd": log_relevance.std(axis=0),
-            "drift": particles.drift.mean(),
-            "drift_sd": particles.drift.std(),
+            "drift": np.median(particles.drift),
             "no_drift": np.mean(particles.drift == 0),
-            "level_drift": particles.level_drift.mean(),
+            "level_drift": np.median(particles.level_drift),
             **diagnostics._asdict(),
         }
         return Absorbed(state, self._probabilities(state, X, 0.0), record)
@@ -210,11 +214,11 @@ class DriftGPClassifier(StreamClassifier[online_gp.State]):
         state = self._steps[-1].state
         return self._prior.kernel(self._prior.decode(state.scores), 0).among(state.points[:4])
 
-
-def _check_size(settings: online_gp.Settings, labels: Codes) -> None:
-    classes = int(labels.max(initial=1)) + 1
-    if (entries := settings.particles * classes * settings.n_inducing**2) > MAX_COVARIANCE_ENTRIES:
-        raise LimitError(
-            f"particles x classes x n_inducing^2 = {entries:,} is past the limit of "
-            f"{MAX_COVARIANCE_ENTRIES:,}. Use fewer inducing points or particles."
-        )
+    def _check_size(self, settings: online_gp.Settings, labels: Codes) -> None:
+        classes = int(labels.max(initial=1)) + 1
+        entries = (self.label_window + 3) * settings.particles * classes * settings.n_inducing**2
+        if entries > MAX_COVARIANCE_ENTRIES:
+            raise LimitError(
+                f"(label_window + 3) x particles x classes x n_inducing^2 = {entries:,} is past the limit of "
+                f"{MAX_COVARIANCE_ENTRIES:,}. Use fewer inducing points or particles, or a shorter window."
+            )

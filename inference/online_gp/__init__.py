@@ -7,7 +7,18 @@
 - ``filter``: one whole step, and predictions.
 """
 
+from ..smc.threads import one_blas_thread
 from .filter import Diagnostics, Settings, State, advance, complete, probabilities, start
 from .prior import Prior
 
-__all__ = ["Diagnostics", "Prior", "Settings", "State", "advance", "complete", "probabilities", "start"]
+__all__ = [
+    "Diagnostics",
+    "Prior",
+    "Settings",
+    "State",
+    "advance",
+    "complete",
+    "one_blas_thread",
+    "probabilities",
+    "start",
+]

@@ -1,12 +1,12 @@
 """One particle's Gaussian belief about the latent functions.
 
-Each logit has a value at every inducing point, and last a level. Two classes need one logit, their difference,
-so nothing is lost. With more, each class has its own, and correlations between classes are dropped: the cost
-is then linear in the classes, where it would be cubic.
+Each logit has a value at every inducing point, and last a level. Two classes need one logit, their
+difference, so nothing is lost. With more, each class has its own, and correlations between classes are
+dropped: the cost is then linear in the classes, where it would be cubic.
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,15 @@ from scipy.linalg.lapack import dpotrf, dtrtri
 
 from ..gp.covariance import IndefiniteKernelError, check_semidefinite
 from ..gp.softmax import Array
-from .prior import Kernel
+from .prior import Kernel, Walk
 from .propagation import propagate
+
+
+class Relocation(NamedTuple):
+    """A change of inducing points."""
+
+    transfer: Array  # from the old values and the level to the new ones' means
+    residual: Array  # the covariance that is left over, for a function of the kernel's own size
 
 
 class Basis:
@@ -38,6 +45,16 @@ class Basis:
         np.matmul(cross, self._precision, out=weights[:, :-1])
         return weights, np.einsum("ij,ij->i", weights[:, :-1], cross)
 
+    def relocation(self, kept: NDArray[np.int64], new: Array) -> Relocation:
+        """Return the change to the ``kept`` points followed by the ``new`` ones."""
+        old = len(self.points)
+        joint = self.kernel.among(np.vstack([self.points, new]))[old:]
+        weights = joint[:, :old] @ self._precision
+        identity = np.eye(old + 1)
+        transfer = np.vstack([identity[kept], weights @ identity[:-1], identity[-1]])
+        unexplained = joint[:, old:] - weights @ joint[:, :old].T
+        return Relocation(transfer, np.pad((unexplained + unexplained.T) / 2, (len(kept), 1)))
+
 
 @dataclass(frozen=True)
 class Belief:
@@ -57,12 +74,12 @@ class Belief:
         """How many classes' random walks each logit sums."""
         return 2 if len(self.mean) == 1 else 1
 
-    def widened(self, basis: Basis, value_variance: float, level_variance: float) -> "Belief":
+    def walked(self, basis: Basis, walk: Walk) -> "Belief":
         """Take a step of the random walk."""
         covariance = self.covariance.copy()
-        covariance[:, :-1, :-1] += self.walks_per_logit * value_variance * basis.covariance
-        covariance[:, -1, -1] += self.walks_per_logit * level_variance
-        return Belief(self.mean, covariance)
+        covariance[:, :-1, :-1] += self.walks_per_logit * walk.value_variance * basis.covariance
+        covariance[:, -1, -1] += self.walks_per_logit * walk.level_variance
+        return Belief(walk.damping * self.mean, walk.damping**2 * covariance)
 
     def conditioned(self, weights: Array, labels: NDArray[np.int64], sweeps: int) -> tuple["Belief", float]:
         """Return the belief given the labels of rows with these ``weights``, and their log evidence."""
@@ -77,20 +94,13 @@ class Belief:
         )
         return weights @ self.mean.T, np.maximum(variance, 0.0)
 
-    def relocated(self, basis: Basis, new: Array, kept: NDArray[np.int64]) -> "Belief":
-        """Marginalise out the points of ``basis`` that are not ``kept``, and append the ``new`` ones.
+    def relocated(self, basis: Basis, change: Relocation) -> "Belief":
+        """Marginalise out the points of ``basis`` that are dropped, and predict the values at the new ones.
 
         What the old values leave open about the new ones has the size that the functions have reached.
         """
-        old = basis.points
-        weights = basis.at(new)[0]
-        weights[:, -1] = 0.0
-        joint = basis.kernel.among(np.vstack([old, new]))[len(old) :]
-        residual = joint[:, len(old) :] - weights[:, :-1] @ joint[:, : len(old)].T
-        identity = np.eye(len(old) + 1)
-        transfer = np.vstack([identity[kept], weights, identity[-1]])
-        covariance = transfer @ self.covariance @ transfer.T
-        covariance[:, len(kept) : -1, len(kept) : -1] += self._size(basis) * (residual + residual.T) / 2
+        transfer, residual = change
+        covariance = transfer @ self.covariance @ transfer.T + self._size(basis) * residual
         return Belief(self.mean @ transfer.T, covariance)
 
     def with_classes(self, classes: int, basis: Basis, level_sd: float) -> "Belief":

@@ -13,15 +13,18 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.graph import Constant, FunctionGraph
 from pytensor.graph.rewriting.basic import MergeOptimizer
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import Sum
 
 from ..gp.covariance import interpret
 
 
-def as_numpy(inputs: list[Any], output: Any) -> Callable[..., Any]:
+def as_numpy(inputs: list[Any], outputs: list[Any]) -> Callable[..., list[Any]]:
     """Return a function of ``inputs``. It keeps nothing between calls, so threads may share it."""
-    graph = FunctionGraph(inputs, [output], clone=True)
+    graph = FunctionGraph(inputs, outputs, clone=True)
     MergeOptimizer().rewrite(graph)
-    slot = {variable: index for index, variable in enumerate(graph.variables)}
+    slot = {
+        variable: index for index, variable in enumerate({*graph.inputs, *graph.variables, *graph.outputs})
+    }
     constants = [variable.data if isinstance(variable, Constant) else None for variable in slot]
     nodes = graph.toposort()
     last_use = {variable: node for node in nodes for variable in node.inputs}
@@ -34,9 +37,9 @@ def as_numpy(inputs: list[Any], output: Any) -> Callable[..., Any]:
         )
         for node in nodes
     ]
-    arguments, result = [slot[variable] for variable in graph.inputs], slot[graph.outputs[0]]
+    arguments, results = ([slot[variable] for variable in ends] for ends in (graph.inputs, graph.outputs))
 
-    def run(*given: Any) -> Any:
+    def run(*given: Any) -> list[Any]:
         values = constants.copy()
         for index, value in zip(arguments, given, strict=True):
             values[index] = value
@@ -46,7 +49,7 @@ def as_numpy(inputs: list[Any], output: Any) -> Callable[..., Any]:
                 values[index] = value
             for index in finished:  # freed memory is still in the cache when it is next handed out
                 values[index] = None
-        return values[result]
+        return [values[index] for index in results]
 
     return run
 
@@ -57,6 +60,8 @@ def _operation(node: Any) -> Callable[..., Any]:
     if isinstance(op, DimShuffle) and not op.drop:
         expanded = tuple(None if axis == "x" else slice(None) for axis in op.new_order)
         return lambda value: [np.asarray(value).transpose(op.shuffle)[expanded]]
+    if isinstance(op, Sum) and node.outputs[0].dtype == "float64":
+        return lambda value: [np.add.reduce(value, axis=op.axis)]
     if isinstance(op, Elemwise) and node.outputs[0].dtype == "float64":
         name = "clip" if op == pt.clip else getattr(op.scalar_op, "nfunc_spec", ("",))[0]
         function = getattr(np, name, None)

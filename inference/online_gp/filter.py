@@ -22,7 +22,7 @@ from ..smc.resampling import systematic
 from ..smc.weights import normalise
 from . import inducing
 from .belief import Basis, Belief
-from .prior import Particles, Prior
+from .prior import Prior
 from .softmax import expected_softmax
 
 type Codes = NDArray[np.int64]
@@ -53,10 +53,10 @@ class State:
     settings: Settings
     step: int
     classes: int
-    recent: NDArray[np.float64]  # (rows, features), standardised
+    recent: inducing.Recent  # standardised
     points: NDArray[np.float64]  # (inducing points, features), standardised
     scores: NDArray[np.float64]  # (particles, scores)
-    family: NDArray[np.int64]  # (particles,) positions in beliefs, in increasing order
+    family: NDArray[np.int64]  # (particles,) increasing positions in beliefs; a family has one kernel
     beliefs: tuple[Belief, ...]
 
 
@@ -73,19 +73,27 @@ def start(prior: Prior, settings: Settings, X: Array, labels: Codes) -> tuple[St
     rng = np.random.default_rng([settings.seed, 0, _ADVANCE])
     X = _standardise(settings, X)
     X = _fill(X, np.nan_to_num(X))
-    recent = inducing.remember(X[:0], X, rng)
-    points = inducing.follow(X[:0], recent, len(X), settings.n_inducing, rng)[1]
+    nothing = inducing.Recent(X[:0], np.empty(0))
+    arrivals = nothing.sample(X, rng)
+    recent = nothing.joined(arrivals, np.ones(len(arrivals)))
+    points = inducing.follow(X[:0], recent, len(arrivals), settings.n_inducing, rng)[1]
     classes = int(labels.max()) + 1
+    X, labels = _shuffled(X, labels, rng)
+
+    def at_origin(scores: Array) -> State:
+        origin = (Belief.zero(classes, len(points)),)
+        return State(settings, 0, classes, recent, points, scores, np.zeros(len(scores), np.int64), origin)
 
     count = settings.particles if prior.is_rate.size else 1
-    scores = prior.draw(count if prior.is_rate.all() else _FIRST_DRAWS * count, rng)
-    family = np.zeros(len(scores), dtype=np.int64)
-    origin = State(settings, 0, classes, recent, points, scores, family, (Belief.zero(classes, len(points)),))
-    variances = np.square(prior.decode(scores).amplitude), np.full(len(scores), prior.level_sd**2)
-    state, log_evidence, ess = _select(prior, origin, variances, np.zeros(len(scores)), X, labels, count, rng)
+    draws = at_origin(prior.draw(1 if prior.is_rate.all() else _FIRST_DRAWS * count, rng))
+    evidence = np.array([evidence for _, evidence in _offspring(prior, draws, 0.0, X, labels, 1)])
+    ancestors, log_total, ess = _resample(evidence, count, rng)
+    survivors, family = np.unique(ancestors, return_inverse=True)
+    refined = _offspring(prior, at_origin(draws.scores[survivors]), 0.0, X, labels, _SWEEPS)
     # One batch says nothing about the drift rates, so the copies that resampling made draw their own.
-    scores = np.where(prior.is_rate, prior.draw(count, rng), state.scores)
-    return replace(state, scores=scores), Diagnostics(log_evidence, ess, len(points))
+    scores = np.where(prior.is_rate, prior.draw(count, rng), draws.scores[ancestors])
+    state = replace(draws, scores=scores, family=family, beliefs=tuple(belief for belief, _ in refined))
+    return state, Diagnostics(log_total - np.log(len(evidence)), ess, len(points))
 
 
 def advance(prior: Prior, state: State, X: Array, labels: Codes, dt: float) -> tuple[State, Diagnostics]:
@@ -93,15 +101,19 @@ def advance(prior: Prior, state: State, X: Array, labels: Codes, dt: float) -> t
     rng = np.random.default_rng([state.settings.seed, state.step + 1, _ADVANCE])
     X, count = complete(state, X), len(state.scores)
     state, moved = _make_room(prior, state, X, max(state.classes, int(labels.max(initial=0)) + 1), rng)
-    if (labels != UNLABELLED).any():
-        innovations, log_weights = prior.propose(count, rng)
-    else:
-        innovations, log_weights = prior.draw(count, rng), np.zeros(count)
+    X, labels = _shuffled(X, labels, rng)
+    innovations, log_weights = prior.propose(state.scores, rng, leap=len(X) > 0)
     state = replace(state, step=state.step + 1, scores=prior.move(state.scores, dt, innovations))
-    particles = prior.decode(state.scores)
-    variances = np.square(particles.drift) * dt, np.square(particles.level_drift) * dt
-    state, log_evidence, ess = _select(prior, state, variances, log_weights, X, labels, count, rng)
-    return state, Diagnostics(log_evidence, ess, moved)
+    sweeps = _SWEEPS if len(X) <= _FEW_LABELS else 1
+    beliefs, evidence = zip(*_offspring(prior, state, dt, X, labels, sweeps), strict=True)
+    if not len(X):
+        return replace(state, family=np.arange(count), beliefs=beliefs), Diagnostics(0.0, float(count), moved)
+
+    ancestors, log_total, ess = _resample(log_weights + evidence, count, rng)
+    survivors, family = np.unique(ancestors, return_inverse=True)
+    beliefs = tuple(beliefs[index] for index in survivors)
+    state = replace(state, scores=state.scores[ancestors], family=family, beliefs=beliefs)
+    return state, Diagnostics(log_total - normalise(log_weights)[1], ess, moved)
 
 
 def probabilities(prior: Prior, state: State, X: Array, steps_ahead: float) -> Array:
@@ -111,87 +123,87 @@ def probabilities(prior: Prior, state: State, X: Array, steps_ahead: float) -> A
     """
     X = complete(state, X)
     rng = np.random.default_rng([state.settings.seed, state.step, _FORECAST])
-    ahead = prior.decode(prior.move(state.scores, steps_ahead, prior.draw(len(state.scores), rng)))
-    rates = np.square([ahead.drift, ahead.level_drift]).T * steps_ahead
+    walks = prior.walks(
+        prior.move(state.scores, steps_ahead, prior.draw(len(state.scores), rng)), steps_ahead
+    )
     total = np.zeros((len(X), state.classes))
-    basis = Basis(prior.kernel(prior.decode(state.scores.mean(axis=0, keepdims=True)), 0), state.points)
-    for block in _blocks(len(X)):
-        weights, reach = basis.at(X[block])
-        for position, belief in enumerate(state.beliefs):
-            mean, variance = belief.logits(weights)
-            steps = Counter(map(tuple, belief.walks_per_logit * rates[state.family == position]))
-            for (value_step, level_step), copies in steps.items():
-                added = value_step * reach + level_step
-                total[block] += copies * expected_softmax(mean, variance + added[:, None])
+    for basis, group in _bases(prior, state):
+        families = [group[state.family[group] == family] for family in np.unique(state.family[group])]
+        for block in _blocks(len(X)):
+            weights, reach = basis.at(X[block])
+            for members in families:
+                belief = state.beliefs[state.family[members[0]]]
+                mean, variance = belief.logits(weights)
+                for walk, copies in Counter(walks[member] for member in members).items():
+                    added = belief.walks_per_logit * (walk.value_variance * reach + walk.level_variance)
+                    spread = walk.damping**2 * (variance + added[:, None])
+                    total[block] += copies * expected_softmax(walk.damping * mean, spread)
     return total / len(state.scores)
 
 
 def complete(state: State, X: Array) -> Array:
     """Standardise rows, and fill in their missing values from the recent rows' correlations."""
-    return _fill(_standardise(state.settings, X), state.recent)
+    return _fill(_standardise(state.settings, X), state.recent.rows)
 
 
 def _make_room(
     prior: Prior, state: State, X: Array, classes: int, rng: np.random.Generator
 ) -> tuple[State, int]:
     """Bring the inducing points to the batch and add its new classes. Also return how many points moved."""
-    recent = inducing.remember(state.recent, X, rng)
-    kept, new = inducing.follow(state.points, recent, len(X), state.settings.n_inducing, rng)
+    arrivals = state.recent.sample(X, rng)
+    bases = list(_bases(prior, state))
+    # Any one particle knows well enough where the boundaries are.
+    guess = expected_softmax(*state.beliefs[0].logits(bases[0][0].at(arrivals)[0]))
+    recent = state.recent.joined(arrivals, guess.max(axis=1))
+    kept, new = inducing.follow(state.points, recent, len(arrivals), state.settings.n_inducing, rng)
     if len(new) or classes > state.classes:
         beliefs = []
-        for belief, basis in _families(prior, state):
-            if classes > state.classes:
-                belief = belief.with_classes(classes, basis, prior.level_sd)
-            beliefs.append(belief.relocated(basis, new, kept) if len(new) else belief)
+        for basis, group in bases:
+            change = basis.relocation(kept, new)
+            for family in np.unique(state.family[group]):
+                belief = state.beliefs[family]
+                if classes > state.classes:
+                    belief = belief.with_classes(classes, basis, prior.level_sd)
+                beliefs.append(belief.relocated(basis, change))
         state = replace(state, points=np.vstack([state.points[kept], new]), beliefs=tuple(beliefs))
     return replace(state, classes=classes, recent=recent), len(new)
 
 
-def _select(
-    prior: Prior,
-    state: State,
-    variances: tuple[Array, Array],
-    log_weights: Array,
-    X: Array,
-    labels: Codes,
-    count: int,
-    rng: np.random.Generator,
-) -> tuple[State, float, float]:
-    """Walk each particle's latent values by its ``variances``, weight it by the labels, and keep ``count``.
-
-    Returns the new state, the log evidence and the effective sample size.
-    """
-    # One sweep depends on the order of the rows, and rows that come sorted by class are its worst case.
-    order = rng.permutation(np.flatnonzero(labels != UNLABELLED))
-    X, labels = X[order], labels[order]
-    sweeps = _SWEEPS if state.step == 0 or len(X) <= _FEW_LABELS else 1
-    particles = prior.decode(state.scores)
-    beliefs, evidence = [], np.zeros(len(state.scores))
-    for index, parent in enumerate(state.family):
-        basis = Basis(prior.kernel(particles, index), state.points)
-        belief = state.beliefs[parent].widened(basis, variances[0][index], variances[1][index])
+def _offspring(
+    prior: Prior, state: State, dt: float, X: Array, labels: Codes, sweeps: int
+) -> Iterator[tuple[Belief, float]]:
+    """Yield each particle's belief after a step of the random walk and the labels, and its log evidence."""
+    walks = prior.walks(state.scores, dt) if state.step else prior.first_walks(state.scores)
+    for basis, group in _bases(prior, state):
+        beliefs = [state.beliefs[state.family[index]].walked(basis, walks[index]) for index in group]
+        evidence = [0.0] * len(group)
         for block in _blocks(len(X)):
-            belief, log_evidence = belief.conditioned(basis.at(X[block])[0], labels[block], sweeps)
-            evidence[index] += log_evidence
-        beliefs.append(belief)
+            weights = basis.at(X[block])[0]
+            for member, belief in enumerate(beliefs):
+                beliefs[member], log_evidence = belief.conditioned(weights, labels[block], sweeps)
+                evidence[member] += log_evidence
+        yield from zip(beliefs, evidence, strict=True)
 
-    weights, log_total, ess = normalise(log_weights + evidence)
+
+def _resample(log_weights: Array, count: int, rng: np.random.Generator) -> tuple[Codes, float, float]:
+    """Return ``count`` ancestors, the log of the total weight, and the effective sample size."""
+    weights, log_total, ess = normalise(log_weights)
     if not ess:
         raise ImpossibleObservationError("No particle can explain these labels. Check the kernel and dt.")
-    ancestors = systematic(weights, rng.random(count)) if len(X) else np.arange(count)
-    survivors, family = np.unique(ancestors, return_inverse=True)
-    kept = tuple(beliefs[index] for index in survivors)
-    state = replace(state, scores=state.scores[ancestors], family=family, beliefs=kept)
-    return state, log_total - normalise(log_weights)[1], ess
+    return systematic(weights, rng.random(count)), log_total, ess
 
 
-def _families(prior: Prior, state: State) -> Iterator[tuple[Belief, Basis]]:
-    particles: Particles = prior.decode(state.scores)
-    for position, belief in enumerate(state.beliefs):
-        yield (
-            belief,
-            Basis(prior.kernel(particles, int(np.searchsorted(state.family, position))), state.points),
-        )
+def _shuffled(X: Array, labels: Codes, rng: np.random.Generator) -> tuple[Array, Codes]:
+    """Return the labelled rows in random order: rows sorted by class are the worst case for one sweep."""
+    order = rng.permutation(np.flatnonzero(labels != UNLABELLED))
+    return X[order], labels[order]
+
+
+def _bases(prior: Prior, state: State) -> Iterator[tuple[Basis, Codes]]:
+    """Yield each distinct kernel's basis, and the positions of the particles that have it."""
+    particles = prior.decode(state.scores)
+    for group in prior.same_kernel(state.scores):
+        yield Basis(prior.kernel(particles, group[0]), state.points), group
 
 
 def _blocks(rows: int) -> Iterator[slice]:

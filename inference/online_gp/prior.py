@@ -1,23 +1,26 @@
-"""What :func:`driftbayes.models.drifting_softmax_gp` assumes, taken from its graph so that it is stated once."""
+"""What :func:`driftbayes.models.drifting_softmax_gp` assumes, with its numbers read from its graph."""
 
+import json
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from numpy.typing import NDArray
 from pytensor.graph.replace import graph_replace
 from scipy.special import stdtrit
 
 from driftbayes.models import drifting_softmax_gp, kernels
 
-from ..gp.covariance import interpret
 from ..gp.softmax import Array
 from .evaluation import as_numpy
 
-_LEAP_SHARE = 0.25  # of the particles, whose drift rates take a long step, in case the stream has jumped
+_LEAP_SHARE = 0.1875  # of the particles, for each drift rate, leap upwards in case the stream has jumped
 _LEAP_LENGTH = 5.0
+_FOR_EVER = 1e100  # a longer time could overflow, and would forget no more
+_TEAM = 4  # particles that share a kernel, whose matrices cost more than all the rest of a step
 
 
 class Particles(NamedTuple):
@@ -30,8 +33,16 @@ class Particles(NamedTuple):
     parameters: Array
 
 
+class Walk(NamedTuple):
+    """One step of a class's latent function: noise is added, and the sum is damped."""
+
+    value_variance: float  # in units of the kernel
+    level_variance: float
+    damping: float
+
+
 class Prior:
-    """The model's hyperparameters and kernel as NumPy functions. ``scores`` have shape (particles, scores)."""
+    """The model's dynamics and kernel as NumPy functions. ``scores`` have shape (particles, scores)."""
 
     def __init__(self, form: kernels.KernelForm, drift: float | None, learn_kernel: bool) -> None:
         with pm.Model(model=None):  # keeps the declaration out of any model that the caller has open
@@ -42,8 +53,8 @@ class Prior:
                 learn_kernel=learn_kernel,
             )
         self.form, self.drift, self.learn_kernel = form, drift, learn_kernel
-        self.level_sd, unit, self._nugget = (
-            float(model[name].get_value()) for name in ("level_sd", "kernel_unit", "nugget")
+        self.level_sd, self._ceiling, unit, self._nugget = (
+            float(model[name].get_value()) for name in ("level_sd", "ceiling", "kernel_unit", "nugget")
         )
         names = model.coords.get("hyperparameter", ())
         self.is_rate = np.isin(names, ["drift", "level_drift"])
@@ -53,20 +64,22 @@ class Prior:
         # Each step's hyperparameters depend on its own scores alone, so particles can stand in for time.
         scores = pt.dmatrix("scores")
         outputs = [model[name] for name in Particles._fields if name in model.named_vars]
-        self._decode = interpret(
-            [scores], graph_replace(outputs, {model["score"]: scores}) if names else outputs
-        )
+        if names:
+            outputs = graph_replace(outputs, {model["score"]: scores})
+        else:  # nothing is unknown
+            outputs = [pt.constant(output.eval(mode="FAST_COMPILE")) for output in outputs]
+        self._decode = as_numpy([scores], outputs)
         shape, rows, points = [pt.dvector(), pt.dvector()], pt.dmatrix(), pt.dmatrix()
         covariance = form.covariance(np.float64(unit), *shape, np.arange(form.n_features))
-        self._among = as_numpy([*shape, points], pt.cast(covariance(points), "float64"))
-        self._between = as_numpy([*shape, rows, points], pt.cast(covariance(rows, points), "float64"))
+        self._among = as_numpy([*shape, points], [pt.cast(covariance(points), "float64")])
+        self._between = as_numpy([*shape, rows, points], [pt.cast(covariance(rows, points), "float64")])
 
     @classmethod
     def of(cls, form: kernels.KernelForm, drift: float | None, learn_kernel: bool) -> "Prior":
         """Return the prior, shared with recent classifiers that have the same one."""
         if form.key is None:
             return cls(form, drift, learn_kernel)
-        return _shared(_Keyed(form), drift, learn_kernel)
+        return _shared(json.dumps(form.tree), form.n_features, drift, learn_kernel)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Prior.of, (self.form, self.drift, self.learn_kernel)
@@ -78,32 +91,62 @@ class Prior:
 
     def draw(self, particles: int, rng: np.random.Generator) -> Array:
         """Draw the first step's scores, or any step's innovations, as a Latin hypercube."""
-        strata = rng.permuted(np.tile(np.arange(particles)[:, None], len(self._tail_df)), axis=0)
-        return stdtrit(self._tail_df, (strata + rng.uniform(1e-9, 1.0, strata.shape)) / particles)
+        return stdtrit(self._tail_df, _latin_hypercube(particles, len(self._tail_df), rng))
 
     def move(self, scores: Array, dt: float, innovations: Array) -> Array:
         """Return the scores ``dt`` later."""
         kept = np.exp(-dt / self._memory)
         return kept * scores + np.sqrt(1 - kept**2) * innovations
 
-    def propose(self, particles: int, rng: np.random.Generator) -> tuple[Array, Array]:
-        """Draw innovations that overstate the chance of a jump, and the log weights that correct for it."""
-        innovations = self.draw(particles, rng)
-        leaping = (rng.permutation(particles) + rng.random()) < _LEAP_SHARE * particles
-        innovations[np.ix_(leaping, self.is_rate)] *= _LEAP_LENGTH
-        squares, df = np.square(innovations[:, self.is_rate]), self._tail_df[self.is_rate]
-        leap_odds = ((df + squares) / (df + squares / _LEAP_LENGTH**2)) ** ((df + 1) / 2) / _LEAP_LENGTH
-        return innovations, -np.log(1 - _LEAP_SHARE + _LEAP_SHARE * leap_odds.prod(axis=1))
+    def walks(self, scores: Array, dt: float) -> list[Walk]:
+        """Return each particle's step of the latent functions, over ``dt``."""
+        particles = self.decode(scores)
+        value, level = np.square([particles.drift, particles.level_drift]) * min(dt, _FOR_EVER)
+        return list(map(Walk, value, level, (1 + (value + level) / self._ceiling**2) ** -0.5))
+
+    def first_walks(self, scores: Array) -> list[Walk]:
+        """Return each particle's step from zero to the first batch's latent functions."""
+        return [Walk(amplitude**2, self.level_sd**2, 1.0) for amplitude in self.decode(scores).amplitude]
+
+    def propose(self, scores: Array, rng: np.random.Generator, *, leap: bool) -> tuple[Array, Array]:
+        """Draw a step's innovations, and the log weights that make them draws from the prior.
+
+        A few particles with one kernel take one step together. That correlates them, but leaves each one's
+        distribution as it was. With ``leap``, the chance that the drift rates jump is overstated.
+        """
+        particles = len(scores)
+        teams = [
+            len(team)
+            for group in self.same_kernel(scores)
+            for team in np.array_split(group, max(len(group) // _TEAM, 1))
+        ]
+        shared = self.draw(len(teams), rng).repeat(teams, axis=0)
+        innovations = np.where(self.is_rate, self.draw(particles, rng), shared)
+        if not leap:
+            return innovations, np.zeros(particles)
+        # Both parts of the mixture are stratified, so some particle always leaps far.
+        df, stay = self._tail_df[self.is_rate], 1 - _LEAP_SHARE
+        uniform = _latin_hypercube(particles, len(df), rng)
+        leaping = uniform > stay
+        quantile = np.where(leaping, 1 - (uniform - stay) / (2 * _LEAP_SHARE), uniform / stay)
+        steps = innovations[:, self.is_rate] = stdtrit(df, quantile) * np.where(leaping, _LEAP_LENGTH, 1.0)
+        stretched = ((df + steps**2) / (df + (steps / _LEAP_LENGTH) ** 2)) ** ((df + 1) / 2) / _LEAP_LENGTH
+        return innovations, -np.log(stay + _LEAP_SHARE * 2 * (steps > 0) * stretched).sum(axis=1)
+
+    def same_kernel(self, scores: Array) -> list[NDArray[np.int64]]:
+        """Split the particles' positions into runs that differ in their drift rates at most."""
+        changes = np.diff(scores[:, ~self.is_rate], axis=0).any(axis=1)
+        return np.split(np.arange(len(scores)), np.flatnonzero(changes) + 1)
 
     def kernel(self, particles: Particles, index: int) -> "Kernel":
         """Return one particle's kernel."""
         shape = particles.relevance[index], particles.parameters[index]
 
         def among(points: Array) -> Array:
-            matrix = self._among(*shape, points)
+            (matrix,) = self._among(*shape, points)
             return matrix + (self._nugget * matrix.trace() / len(points) + 1e-100) * np.eye(len(points))
 
-        return Kernel(among, partial(self._between, *shape))
+        return Kernel(among, lambda X, points: self._between(*shape, X, points)[0])
 
 
 class Kernel(NamedTuple):
@@ -113,17 +156,11 @@ class Kernel(NamedTuple):
     between: Callable[[Array, Array], Array]  # of shape (rows, points)
 
 
-class _Keyed:
-    def __init__(self, form: kernels.KernelForm) -> None:
-        self.form, self._key = form, (form.key, form.n_features)
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: Any) -> bool:
-        return self._key == other._key
+def _latin_hypercube(rows: int, columns: int, rng: np.random.Generator) -> Array:
+    strata = rng.permuted(np.tile(np.arange(rows)[:, None], columns), axis=0)
+    return (strata + rng.uniform(1e-9, 1.0, strata.shape)) / rows
 
 
 @lru_cache(maxsize=32)
-def _shared(entry: _Keyed, drift: float | None, learn_kernel: bool) -> Prior:
-    return Prior(entry.form, drift, learn_kernel)
+def _shared(tree: str, n_features: int, drift: float | None, learn_kernel: bool) -> Prior:
+    return Prior(kernels.KernelForm(json.loads(tree), n_features), drift, learn_kernel)

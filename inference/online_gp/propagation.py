@@ -34,7 +34,9 @@ def propagate(mean: Array, covariance: Array, basis: Array, labels: NDArray[np.i
     for sweep in range(sweeps):
         for first in range(0, len(basis), _BLOCK):
             rows = slice(first, first + _BLOCK)
-            log_mass = _visit(mean, covariance, basis[rows], labels[rows], site_precision[rows], site_shift[rows])
+            log_mass = _visit(
+                mean, covariance, basis[rows], labels[rows], site_precision[rows], site_shift[rows]
+            )
             log_evidence += log_mass if sweep == 0 else 0.0
     return log_evidence
 

@@ -5,7 +5,7 @@ Add the rivals of class y to a running log-sum-exp, ``leader``, that starts at `
     softmax(f)[y] = product over rivals k of sigmoid(leader before k - f[k])
 
 Each factor is a one-dimensional integral with a closed form, and the leader is kept Gaussian by matching
-moments. This is exact for two classes and for logits with no variance, and it takes one pass over the classes.
+moments. This is exact for two classes and for logits with no variance, and takes one pass over the classes.
 """
 
 import math
@@ -51,9 +51,9 @@ def sigmoid_moments(mean: float, variance: float) -> tuple[float, float, float]:
 
 @_compiled
 def softmax_moments(mean: Array, variance: Array, label: int, work: Array) -> float:
-    """Return ``log E softmax(f)[label]``, and leave its slopes in ``work[0]``, minus its curvatures in ``work[1]``.
+    """Return ``log E softmax(f)[label]``, with its slopes and minus its curvatures left in ``work[:2]``.
 
-    ``work`` has shape (3, classes). A single logit stands for the second of two classes against the first.
+    ``work`` has shape (3, logits). A single logit stands for the second of two classes against the first.
     """
     slopes, curvatures, shares = work[0], work[1], work[2]
     if mean.size == 1:
@@ -75,9 +75,8 @@ def softmax_moments(mean: Array, variance: Array, label: int, work: Array) -> fl
         leader += spread * slope + max(-math.log1p(-min(slope, 0.999)), -gap - gap_variance * slope)
         spread = (1 - slope) ** 2 * spread + slope**2 * variance[rival] - curvature * with_gap**2
 
-    pull = stiffness = (
-        0.0  # the later factors' slope and curvature in the leader, passed back along the chain
-    )
+    # The later factors' slope and curvature in the leader, passed back along the chain.
+    pull = stiffness = 0.0
     for rival in range(mean.size - 1, -1, -1):
         if rival == label:
             continue
