@@ -99,6 +99,8 @@ def coverage():
             tracks = classifier.to_datatree(draws=1)["filtered"]
             for variable, shares in covered.items():
                 distance = np.abs(tracks[variable] - stream.truth[variable]) / tracks[f"{variable}_sd"]
+                if variable == "log_variance" and "covariance" in arguments:
+                    distance = distance.isel(feature=0)  # the model's later ones are conditional variances
                 shares.append(100 * float((distance < stats.norm.ppf(0.95)).mean()))
         yield {"Model": name} | {
             f"`{variable}`": mean_and_error(shares, 1) for variable, shares in covered.items()

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 MAX_TRACKED_FEATURES = 512
 _SWAPPABLE = 0.6  # the overlap of two equal classes about 1.5 standard deviations apart
+_STRAYS, _UNEXPLAINED = 5, 0.05  # rows that may fit no class without a warning: so many, plus this share
 
 
 class DriftState(NamedTuple):
@@ -144,10 +145,16 @@ class DriftClassifier(StreamClassifier[DriftState]):
     def novelty(self, X: Any, steps_ahead: float = 0) -> NDArray[np.float64]:
         """Score each row by ``-log10`` of the share of its nearest class that lies as far out.
 
-        So 2 is one row in 100. ``steps_ahead=0`` is for rows of the latest batch.
+        So 2 is one row in 100. ``steps_ahead=0`` is for rows of the latest batch. They are judged by what was
+        forecast before that batch, since a class that has absorbed strange rows has stretched to fit them.
         """
-        X, steps_ahead = self._checked(X), self._checked_horizon(steps_ahead)
-        return tracking.novelty(self._steps[-1].state.tracker, X, steps_ahead)
+        return self._novelty(self._checked(X), self._checked_horizon(steps_ahead))
+
+    def _novelty(self, X: Matrix, steps_ahead: float) -> NDArray[np.float64]:
+        judge = latest = self._steps[-1]
+        if steps_ahead == 0 and latest.index > 0:
+            judge, steps_ahead = self._steps[-2], latest.dt
+        return tracking.novelty(judge.state.tracker, X, steps_ahead)
 
     @property
     def hypotheses_(self) -> pd.DataFrame:
@@ -193,7 +200,7 @@ class DriftClassifier(StreamClassifier[DriftState]):
         votes, weights = tracking.votes(state.tracker, X)
         doubt = entr(np.tensordot(weights, votes, 1)).sum(axis=0)
         disagreement = doubt - weights @ entr(votes).sum(axis=1)
-        strangeness = np.clip(tracking.novelty(state.tracker, X, 0.0) / 3 - 1, 0, 1)
+        strangeness = np.clip(self._novelty(X, 0.0) / 3 - 1, 0, 1)
         # A label on a coin toss cannot show a swap, so the best doubt is that of about nine to one.
         return 10 * disagreement + strangeness + np.minimum(doubt, 0.65 - doubt)
 
@@ -291,6 +298,6 @@ def _absorbed(state: DriftState, found: tracking.Diagnostics) -> Absorbed[DriftS
         "holding": bool(tracker.holding),
         "rigid": tracker.rigid,
         "may_swap": overlap > _SWAPPABLE and not tracker.rigid,
-        "fits_no_class": tracking.fits_no_class(found.unexplained, rows),
+        "fits_no_class": found.unexplained * rows > _STRAYS + _UNEXPLAINED * rows,
     }
     return Absorbed(state, found.probabilities.T, record)

@@ -16,7 +16,8 @@ def from_model(model: "pm.Model", *, draws: int = 1, random_seed: Any = None) ->
     """Draw whole streams from the prior of a :func:`driftbayes.models.drifting_gaussians` model.
 
     Each has the model's times and batch sizes, with new parameters, labels and rows. The rows and the oracle
-    both come from the model's own graph, whatever its options.
+    both come from the model's own graph, whatever its options. With correlated
+    features, the truth's ``log_variance`` is the model's: that of a feature given the ones before it.
 
     Examples
     --------

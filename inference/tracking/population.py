@@ -24,8 +24,8 @@ def evolve(
     shapes: Sequence[Shape],
     pins: Pins,
     rng: np.random.Generator | None,
-) -> tuple[list[Hypothesis], Outcome]:
-    """Return the hypotheses after a batch, best first, and the leader's outcome.
+) -> tuple[list[Hypothesis], Outcome, bool]:
+    """Return the hypotheses after a batch, best first; the leader's outcome; and if it was a shock.
 
     ``rng`` is None where ``pins`` leave nothing to propose.
     """
@@ -60,7 +60,7 @@ def evolve(
     if rescues:
         outcomes += weigh(rescues)
     outcomes.sort(key=_log_weight, reverse=True)
-    return prune([outcome.hypothesis for outcome in outcomes]), outcomes[0]
+    return prune([outcome.hypothesis for outcome in outcomes]), outcomes[0], best.strained
 
 
 def prune(ranked: Sequence[Hypothesis]) -> list[Hypothesis]:

@@ -19,7 +19,9 @@ _VOTES = 3  # hypotheses averaged in a prediction, at most
 _NEGLIGIBLE = 3.0  # nats behind the leader
 _UNUSUAL = 0.01  # a row this far into every component's tail fits no class
 _MOST_STRETCH = 2.0  # nor does one whose squared distance the new covariances shrank by more than this
-_MOST_UNEXPLAINED = 0.3  # a batch fits no class if more than this share of its rows do
+_UNFORESEEN = 4.0  # nor does one with this novelty under the forecast
+_MOST_UNEXPLAINED = 0.3  # a batch is distrusted if more than this share of its rows fit no class
+_STRAYS = 5  # and they are more than so many
 _CALM_STEPS = 3  # batches in a row that must fit before the tracks are trusted again
 _AGREEMENT = 0.98  # or just one, if the tracks and the committee agree on this share of its rows
 _RETURN_COST = 5.0  # nats, for the hypothesis that the batches that fitted no class were a passing fault
@@ -93,10 +95,13 @@ def advance(tracker: Tracker, X: Array, labels: Codes, dt: float) -> tuple[Track
 
     rng = np.random.default_rng([seed, step + 1]) if None in pins[:-1] else None
     returns = [holding[0]._replace(dynamics=before[0].dynamics, log_weight=-_RETURN_COST)] if holding else []
-    hypotheses, best = evolve([*before, *returns], data, dt, shapes, pins, rng)
+    hypotheses, best, shocked = evolve([*before, *returns], data, dt, shapes, pins, rng)
     tracker = Tracker(seed, step + 1, pins, view, shapes, tuple(hypotheses), rigid)
     found = _diagnose(tracker, data, rows, best.evidence, best.prior if best.strained else None)
-    fits = not fits_no_class(found.unexplained, rows)
+    fits = found.unexplained <= _MOST_UNEXPLAINED or found.unexplained * rows <= _STRAYS
+    if shocked:  # a split or a jump may have hidden the strange rows since
+        unforeseen = np.count_nonzero(_novelty(before[0], data, rows, dt) > _UNFORESEEN) / max(rows, 1)
+        found = found._replace(unexplained=max(found.unexplained, float(unforeseen)))
     if pins.cautious is False or (fits and not holding):
         return tracker, found
 
@@ -107,11 +112,6 @@ def advance(tracker: Tracker, X: Array, labels: Codes, dt: float) -> tuple[Track
     if calm >= _CALM_STEPS or (fits and agreed):
         return tracker, found
     return tracker._replace(holding=tuple(committee), calm=calm), found._replace(probabilities=cautious)
-
-
-def fits_no_class(unexplained: float, rows: int) -> bool:
-    """Is a batch's share of unexplained rows large, and more than a few stray rows?"""
-    return unexplained > _MOST_UNEXPLAINED and unexplained * rows > 5
 
 
 def probabilities(tracker: Tracker, X: Array, steps_ahead: float) -> Array:
@@ -130,9 +130,12 @@ def votes(tracker: Tracker, X: Array) -> tuple[Array, Array]:
 
 def novelty(tracker: Tracker, X: Array, steps_ahead: float) -> Array:
     """Return ``-log10`` of the share of the nearest component that lies as far out as each row."""
-    data, leader = _blocks(tracker, X), tracker.voters[0]
-    nearest = classify([leader], data, len(X), tracker.classes, steps_ahead)[1]
-    width, df = np.maximum(data.width.reshape(-1)[: len(X)], 1), leader.shape.tail_df
+    return _novelty(tracker.voters[0], _blocks(tracker, X), len(X), steps_ahead)
+
+
+def _novelty(leader: Hypothesis, data: Blocks, rows: int, steps_ahead: float) -> Array:
+    nearest = classify([leader], data, rows, len(leader.moments.owner), steps_ahead)[1]
+    width, df = np.maximum(data.width.reshape(-1)[:rows], 1), leader.shape.tail_df
     tail = special.chdtrc(width, nearest) if np.isinf(df) else special.fdtrc(width, df, nearest / width)
     # Where the tail underflows, its leading term keeps the rows in order.
     return np.where(tail > 1e-300, -np.log10(np.maximum(tail, 1e-300)), 300 + np.log10(1 + nearest))

@@ -71,6 +71,18 @@ def test_labels_find_a_class_that_has_leapt_away():
     assert classifier.score(X, y) > 0.99
 
 
+def test_a_small_new_class_is_flagged_and_queried_before_an_old_one_hides_it():
+    rng = np.random.default_rng(15)
+    classifier = db.DriftClassifier(random_state=0).fit(*blobs(rng, [[-2, 0], [2, 0]]))
+    X, y = blobs(rng, [[-2, 0], [2, 0]], rows=300)
+    X[:36], y[:36] = rng.normal([0, 8], 1, size=(36, 2)), 2
+    with pytest.warns(db.DriftWarning, match="fit no class"):
+        classifier.partial_fit(X)
+    assert classifier.novelty(X)[:36].min() > classifier.novelty(X)[36:].max()
+    rows = classifier.query(X, 4)
+    assert classifier.add_labels(y[rows], rows=rows).score(X, y) > 0.96
+
+
 def test_a_faulty_batch_is_flagged_and_does_no_lasting_harm():
     rng = np.random.default_rng(4)
     centres = [[-3, 0], [3, 0]]
