@@ -68,6 +68,11 @@ class ParticleFilter(Checkpointable):
     4
     """
 
+    _settings: smc.Settings
+    _space: smc.StateSpace
+    _states: deque[smc.FilterState]  # the latest last
+    _threads: int
+
     def __init__(
         self,
         model: Any,
@@ -182,7 +187,7 @@ class ParticleFilter(Checkpointable):
             ``filtered`` (chain, draw, time, ...): each step given the data up to it;
             ``summary`` (statistic, time, ...): its mean, SD, 89% interval, and the mean's Monte Carlo error;
             ``posterior``: given all the data, at the last step or with ``smooth`` at every step;
-            ``filter_stats`` (chain, time); and ``observed_data``.
+            ``filter_stats`` (chain, time); ``observed_data``; and ``constant_data``.
 
         Warns
         -----

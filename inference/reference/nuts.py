@@ -15,7 +15,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 from nutpie.compiled_pyfunc import from_pyfunc
-from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_observations
+from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.traversal import ancestors
@@ -170,7 +170,11 @@ def _label(model: pm.Model, sampled: xr.DataTree, shapes: list[tuple[int, ...]])
         for variable, value in zip(named, values, strict=True)
     }
     coords, dims = coords_and_dims_for_inferencedata(model)
-    groups = {"posterior": posterior, "observed_data": find_observations(model)}
+    groups = {
+        "posterior": posterior,
+        "observed_data": find_observations(model),
+        "constant_data": find_constants(model),
+    }
     tree = az.from_dict(
         {group: arrays for group, arrays in groups.items() if arrays}, coords=coords, dims=dims
     )

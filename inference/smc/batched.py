@@ -5,7 +5,7 @@ they meant before, and NumPy's inner loops run along the particles however small
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -82,6 +82,14 @@ class Program:
         self._calls: list[tuple[Any, Rule]] = []
         for node in toposort(self._outputs):
             self._add(node, find_rule)
+        # Draws that depend on no input can be slow, as an LKJ prior's are, and the guide asks for them often.
+        reached = set(self._inputs)
+        for node, _ in self._calls:
+            if not reached.isdisjoint(node.inputs):
+                reached.update(node.outputs)
+        self._first = [(node, call) for node, call in self._calls if node.outputs[0] not in reached]
+        self._calls = [(node, call) for node, call in self._calls if node.outputs[0] in reached]
+        self._start = lru_cache(maxsize=2)(self._start_afresh)
         self._constants |= {output: output.data for output in self._outputs if isinstance(output, Constant)}
 
     def _add(self, node: Any, find_rule: Callable[[Any], Rule | None]) -> None:
@@ -107,13 +115,24 @@ class Program:
         """Whether the graph has random variables."""
         return bool(self._generators)
 
+    def _perform(
+        self, calls: list[tuple[Any, Rule]], values: dict[Variable, Any], count: int, seed: Any
+    ) -> None:
+        if self._generators:
+            values |= dict.fromkeys(self._generators, np.random.default_rng(seed))
+        for node, call in calls:
+            values.update(zip(node.outputs, call(count, *[values[x] for x in node.inputs]), strict=True))
+
+    def _start_afresh(self, count: int, seed: int) -> dict[Variable, Any]:
+        values = dict(self._constants)
+        self._perform(self._first, values, count, [seed % 2**64, 1])
+        return values
+
     def run(self, arguments: Sequence[Any], seed: int) -> list[Array]:
         count = arguments[0].shape[-1]
-        values = self._constants | dict(zip(self._inputs, map(np.asarray, arguments), strict=True))
-        if self._generators:
-            values |= dict.fromkeys(self._generators, np.random.default_rng(seed % 2**64))
-        for node, call in self._calls:
-            values.update(zip(node.outputs, call(count, *[values[x] for x in node.inputs]), strict=True))
+        values = self._start(count, seed) if self._first else self._constants
+        values = values | dict(zip(self._inputs, map(np.asarray, arguments), strict=True))
+        self._perform(self._calls, values, count, seed % 2**64)
         results = [
             values[x] if x in self._batched else np.asarray(values[x])[..., None] for x in self._outputs
         ]

@@ -37,7 +37,7 @@ def _open_unit(bits: np.uint64) -> np.float64:
 @njit(cache=True, nogil=True)
 def derive_key(key: int, position: int) -> np.int64:
     """Return the key of an independent stream, such as one step's. Keys are 64-bit signed integers."""
-    return np.int64(_bits(np.int64(_bits(key, -1)), position))  # type: ignore[arg-type]
+    return np.int64(_bits(np.int64(_bits(key, -1)), position))
 
 
 @njit(cache=True, nogil=True)
@@ -78,7 +78,7 @@ def normal_noise(key: int, size: int, particles: int) -> NDArray[np.float64]:
     for start in range(0, particles, BLOCK):
         count = min(BLOCK, particles - start)
         block = np.empty(size * count)
-        fill_normal(derive_key(key, start // BLOCK), block)  # type: ignore[arg-type]
+        fill_normal(derive_key(key, start // BLOCK), block)
         for row in range(size):
             for index in range(count):
                 noise[row, start + index] = block[row * count + index]

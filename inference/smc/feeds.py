@@ -150,7 +150,7 @@ def _by_name(feed: Feed, value: Any) -> Any:
 def _floats(value: Any) -> NDArray[np.float64]:
     """Return a copy as floats, with NaN for None, ``pd.NA`` and masked entries."""
     if np.ma.isMaskedArray(value):
-        return value.astype(float).filled(np.nan)
+        return np.ma.filled(value.astype(float), np.nan)
     array = np.asarray(value)
     if array.dtype.kind not in "biufO":
         raise TypeError(f"got {array.dtype.name}")

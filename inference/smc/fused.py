@@ -124,7 +124,8 @@ class FusedStep:
             self.move(*shared, 0, blocks)
         else:
             _share(partial(self.move, *shared), blocks, min(threads, blocks // BLOCKS_PER_THREAD))
-        return state, new_log_weights, *weights.combine_blocks(sums)
+        new_log_total, ess = weights.combine_blocks(sums)
+        return state, new_log_weights, new_log_total, ess
 
 
 def _share(move: Callable[[int, int], None], blocks: int, threads: int) -> None:

@@ -151,6 +151,8 @@ def to_datatree(space: StateSpace, runs: Sequence[Run], settings: Settings, smoo
         "filter_stats": _with_coords(space, stats, times),
         "observed_data": _observed_data(space),
     }
+    if space.constant_data:
+        groups["constant_data"] = _with_own_coords(space, space.constant_data.copy(deep=True))
     tree = xr.DataTree.from_dict(groups)
     tree.attrs = {"inference_library": "driftbayes", **vars(settings)}
     return tree
@@ -164,4 +166,8 @@ def _observed_data(space: StateSpace) -> xr.Dataset:
             if name in space.feeds.by_name and variable.time_axis is not None
         }
     )
+    return _with_own_coords(space, dataset)
+
+
+def _with_own_coords(space: StateSpace, dataset: xr.Dataset) -> xr.Dataset:
     return dataset.assign_coords({dim: space.coords[dim] for dim in space.coords if dim in dataset.dims})

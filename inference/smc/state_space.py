@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import pymc as pm
+import xarray as xr
 from numpy.typing import NDArray
 
 from .counter_rng import normal_noise
@@ -41,6 +42,7 @@ class StateSpace:
     variables: dict[str, Description]
     free: tuple[str, ...]
     coords: dict[str, NDArray[Any]]
+    constant_data: xr.Dataset  # PyMC looks here to tell whether a result is of the model's present data
     data_memory: int  # how many past steps' data a step may read, and at least 1
 
     @classmethod
@@ -70,6 +72,7 @@ class StateSpace:
                 coords={
                     dim: np.asarray(labels) for dim, labels in model.coords.items() if labels is not None
                 },
+                constant_data=_constant_data(unrolled),
                 data_memory=max([1, *(lag for stage in stages for _, lag in stage.reads)]),
             )
             check_joint_density(space, unrolled, [(audit, names) for _, audit, names in built])
@@ -124,6 +127,19 @@ class StateSpace:
             if name not in values and name in self.stages[-1].reports:
                 values[name] = self.report(name, len(states) - 1, states[-1], recent)
         return values
+
+
+def _constant_data(unrolled: UnrolledModel) -> xr.Dataset:
+    dataset, model, concrete = xr.Dataset(), unrolled.model, unrolled.axes.concrete
+    for data in model.data_vars:
+        if data.name not in unrolled.feeds.aliases:
+            values = concrete.value(data)
+            dims = [
+                dim if dim and concrete.value(model.dim_lengths[dim]) == length else f"{data.name}_dim_{axis}"
+                for axis, (dim, length) in enumerate(zip(unrolled.axes.dims[data], values.shape, strict=True))
+            ]
+            dataset[data.name] = dims, values
+    return dataset
 
 
 def _describe(unrolled: UnrolledModel, names: set[str]) -> dict[str, Description]:

@@ -46,7 +46,7 @@ class Settings:
         return ess < min(max(10, self.particles / 1000), self.particles / 10)
 
     def key(self, step: int, stream: int) -> int:
-        return derive_key(self.seed, step * _STREAMS + stream)  # type: ignore[return-value]
+        return derive_key(self.seed, step * _STREAMS + stream)
 
 
 class StepInfo(NamedTuple):
@@ -169,7 +169,8 @@ def _resample(stage: Stage, settings: Settings, state: FilterState) -> tuple[Arr
 def _weigh(particles: Array, log_weights: Array, log_likelihood: Array) -> tuple[Array, Array, float, float]:
     with np.errstate(invalid="ignore"):
         log_weights = log_weights + log_likelihood
-    return np.array(particles, order="C"), log_weights, *normalise(log_weights)[1:]
+    _, log_total, ess = normalise(log_weights)
+    return np.array(particles, order="C"), log_weights, log_total, ess
 
 
 def _bootstrap_ess(log_weights: Array, log_total: float, log_ratio: Array) -> float:

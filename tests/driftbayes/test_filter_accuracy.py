@@ -131,6 +131,14 @@ def test_a_drift_scale_is_learned_and_stays_diverse(centred):
     assert len(np.unique(pf.values("scale"))) == 4000
 
 
+def test_smoothed_paths_average_over_a_learned_scale():
+    y, scales = series(6), stats.lognorm(0.8, scale=np.exp(-1)).ppf((np.arange(60) + 0.5) / 60)
+    _, _, smoothed, evidence = zip(*(kalman(y, 1.0, scale**2, 1.0) for scale in scales), strict=True)
+    pf = db.ParticleFilter(local_level(y, lambda: pm.LogNormal("scale", -1, 0.8)), random_seed=0)
+    paths = pf.run(replicates=REPLICATES, smooth=True, draws=200)["posterior"]["h"]
+    assert_agrees(paths.mean("draw").values, special.softmax(evidence) @ np.array(smoothed)[..., 0])
+
+
 @pytest.mark.parametrize("proposal", ["bootstrap", "guided"])
 @pytest.mark.parametrize("family", ["volatility", "counts"])
 def test_grid_filter(family, proposal):
@@ -163,9 +171,8 @@ def test_grid_filter(family, proposal):
 
 @pytest.mark.filterwarnings("ignore::driftbayes.CollapseWarning")
 def test_the_guide_keeps_particles_alive_on_batches_where_the_bootstrap_cannot():
-    model = db.models.drifting_gaussians(
-        db.simulate.rotating(steps=30, rows_per_class=50, random_seed=1).batches()
-    )
+    batches = db.simulate.rotating(steps=30, rows_per_class=50, random_seed=1).batches()
+    model = db.models.drifting_gaussians(batches)
     ess = {
         proposal: db.ParticleFilter(model, proposal=proposal, random_seed=0)
         .run()["filter_stats"]["ess"]
@@ -192,3 +199,11 @@ def test_the_drift_models_options_are_filterable(options):
     pf = db.ParticleFilter(db.models.drifting_gaussians(batches, **options), particles=500, random_seed=0)
     pf.run()
     assert pf.mean("mean")[0, 0] > 0 > pf.mean("mean")[-1, 0]  # the classes start at 3 and -3
+
+
+def test_a_row_of_the_drift_model_may_lack_a_feature():
+    batches = db.simulate.rotating(steps=2, rows_per_class=10, random_seed=0).batches()
+    pf = db.ParticleFilter(db.models.drifting_gaussians(batches), proposal="bootstrap", random_seed=0)
+    increment = pf.step(dt=0, x=[[np.nan, 0.5]], label=[1]).log_evidence_increment
+    feature = stats.norm(pf.values("mean")[:, 1, 1], np.exp(pf.values("log_variance")[:, 1, 1] / 2))
+    assert increment == pytest.approx(np.log(0.5 * feature.pdf(0.5).mean()))

@@ -185,6 +185,16 @@ def test_smoothed_steps_add_up_to_their_path():
     np.testing.assert_allclose(rebuilt, draws["h"], atol=1e-6)
 
 
+def test_pymc_predicts_from_smoothed_draws():
+    model = rows_model()
+    tree = db.ParticleFilter(model, random_seed=0).run(smooth=True, draws=200)
+    options = {"progressbar": False, "random_seed": 0, "compile_kwargs": {"mode": "FAST_COMPILE"}}
+    predicted = pm.sample_posterior_predictive(tree, model, **options)["posterior_predictive"]["y"]
+    residuals = predicted.values - tree["posterior"]["h"].values[..., [0, 0, 1]] * [1.0, 2.0, 3.0]
+    assert stats.kstest(residuals.ravel(), "norm").pvalue > 1e-3
+    assert tree["constant_data"]["x"].values.tolist() == [1, 2, 3]
+
+
 def test_a_static_parameter_is_the_same_at_any_lag():
     pf = db.ParticleFilter(learning(), history=2, ess_threshold=1, random_seed=0)
     pf.run()

@@ -60,6 +60,9 @@ def _undo_masking(observed: Variable, shape: tuple[int, ...]) -> Variable:
         else parameter
         for parameter in node.op.dist_params(node)
     ]
+    unsized = node.op.make_node(node.inputs[0], None, *parameters).default_output()
+    if Concrete().shape(unsized) == shape:  # with no length written in, the model can be cut short
+        return unsized
     size = pt.as_tensor(shape[: len(shape) - node.op.ndim_supp])
     return node.op.make_node(node.inputs[0], size, *parameters).default_output()
 

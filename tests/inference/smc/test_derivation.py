@@ -1,5 +1,7 @@
 """Many ways to write a model, each derived, checked against PyMC's own joint density, and filtered."""
 
+import warnings
+
 import numpy as np
 import pymc as pm
 import pytensor
@@ -206,9 +208,9 @@ def build(declare):
 def test_both_proposals_give_one_evidence(declare):
     """Building runs the check of the joint density. Agreement then tests the guide's weights."""
     space = smc.StateSpace.from_model(build(declare))
-    evidence = {}
+    evidence, particles = {}, 100 if declare is learned_covariance else 1000  # LKJ is drawn one at a time
     for seed, proposal in enumerate(["bootstrap", "guided"]):
-        settings = smc.Settings(1000, proposal, "systematic", 0.5, seed)
+        settings = smc.Settings(particles, proposal, "systematic", 0.5, seed)
         runs = [smc.run_filter(space, settings.replicate(i), draws=5, smooth=i == 0) for i in range(6)]
         evidence[proposal] = [run.history[-1].log_evidence for run in runs]
         assert runs[0].posterior["h"].shape == (*space.variables["h"].shape, 5)
@@ -264,7 +266,8 @@ def prior_with_a_density_only():
 
 
 def simulated():
-    pm.Simulator("y", lambda rng, h, size: rng.normal(h, size=size), params=[walk()], observed=Y, dims="time")
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # PyMC's own
+        pm.Simulator("y", lambda rng, h, size: rng.normal(h), params=[walk()], observed=Y, dims="time")
 
 
 def observed_series():
