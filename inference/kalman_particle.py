@@ -144,7 +144,9 @@ def advance(state: State, X: Array, labels: NDArray[np.int64], dt: float) -> tup
         new.mean[track], new.mean_variance[track] = kalman_update(
             new.mean[track], new.mean_variance[track], values, state.variance[track]
         )
-        ess = _follow_variance(new, track, values, dt)
+        # The updated mean has followed these values, which leaves them P less variance about it.
+        left = max(1 - new.mean_variance[track] / state.variance[track], _VARIANCE_FLOOR)
+        ess = _follow_variance(new, track, (values - new.mean[track]) / math.sqrt(left), dt)
         new.variance[track] = np.exp(np.exp(new.log_weights[track]) @ new.log_variances[track])
         return ess
 
@@ -175,9 +177,9 @@ def _standardise(state: State, X: Array) -> Array:
     return np.clip((X - state.centre) / state.scale, -_FAR, _FAR)
 
 
-def _follow_variance(state: State, track: tuple[int, int], values: Array, dt: float) -> float:
+def _follow_variance(state: State, track: tuple[int, int], residuals: Array, dt: float) -> float:
     """Move one track's particles, in a state that is still being built."""
-    half_sums, state.unpaired[track] = pair_up(state.unpaired[track], values - state.mean[track])
+    half_sums, state.unpaired[track] = pair_up(state.unpaired[track], residuals)
     return filter_log_variance(
         state.log_variances[track],
         state.log_weights[track],
@@ -227,7 +229,7 @@ def _add_classes(state: State, x: Array, labels: NDArray[np.int64]) -> tuple[Sta
 
     def prime(track: tuple[int, int]) -> float:
         values = rows[track[0] - known][:, track[1]].compressed()
-        return _follow_variance(new, track, values if values.size > 1 else values[:0], 1.0)
+        return _follow_variance(new, track, values - new.mean[track] if values.size > 1 else values[:0], 1.0)
 
     tracks = list(product(codes, range(x.shape[1])))
     return new, min(map_in_threads(prime, tracks, operations=10 * x.size * settings.particles))

@@ -266,11 +266,8 @@ def _view(X: Matrix, columns: Codes, pins: tracking.Pins) -> tracking.View:
     scaling = Scaling.of(X[:, columns])
     # A variance that the features share means something only in units that they share.
     shared = pins.covariance == "spherical"
-    return tracking.View(
-        columns,
-        scaling.centre,
-        np.full_like(scaling.scale, scaling.scale.mean()) if shared else scaling.scale,
-    )
+    scale = np.full_like(scaling.scale, scaling.scale.mean()) if shared else scaling.scale
+    return tracking.View.of(X, columns, scaling.centre, scale)
 
 
 def _assumptions(hypothesis: Any) -> dict[str, Any]:
@@ -286,7 +283,7 @@ def _assumptions(hypothesis: Any) -> dict[str, Any]:
 def _absorbed(state: DriftState, found: tracking.Diagnostics) -> Absorbed[DriftState]:
     tracker = state.tracker
     classes, rows = found.probabilities.shape
-    tracks = tracking.class_tracks(tracker.holding or tracker.hypotheses, classes, *tracker.view[1:])
+    tracks = tracking.class_tracks(tracker.holding or tracker.hypotheses, classes, *tracker.view[1:3])
     overlap = tracking.overlap(found.probabilities)
     record = dict(zip(TRACK_DIMS, tracks, strict=True)) | {
         "feature": tracker.view.columns,

@@ -134,7 +134,7 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
             Labels of at least two classes. ``None``, NaN, ``pd.NA`` and blank text mark unlabelled rows.
         """
         with all_or_nothing(self):
-            self._fit(X, y)
+            self._fit(X, y, None)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, dt: float = 1, *, classes: Any = None) -> Self:
@@ -172,6 +172,15 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
         best = self.predict_proba(X, steps_ahead).argmax(axis=1)
         return self.classes_[best]
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, steps_ahead: float = 1) -> float:
+        """Return the accuracy on the rows that have labels; see ``predict_proba``."""
+        best = self.predict_proba(X, steps_ahead).argmax(axis=1)
+        codes = check_labels(y, len(best), self._classes)[0]
+        weights = (codes != UNLABELLED) * np.asarray(1.0 if sample_weight is None else sample_weight)
+        if not weights.any():
+            raise ValueError("There are no labelled rows to score.")
+        return float(np.average(best == codes, weights=weights))
+
     def add_labels(self, y: Any, *, step: int | None = None, rows: Any = None) -> Self:
         """Use labels that arrive late. The classifier ends as if they had come with their batch.
 
@@ -200,7 +209,7 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
         position = int(step) - self._steps[0].index
         kept, (target, *later) = self._steps[:position], self._steps[position:]
         where = _checked_rows(rows, len(target.X))
-        codes, classes = check_labels(y, len(where), self._classes)
+        codes, classes = _check_later_labels(y, len(where), self._classes)
         labels = target.labels.copy()
         labels[where[codes != UNLABELLED]] = codes[codes != UNLABELLED]
 
@@ -215,13 +224,16 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
     def query(self, X: Any, n: int = 10) -> NDArray[np.int64]:
         """Return the positions of the ``n`` rows of the latest batch most worth labelling, best first.
 
-        The predicted classes take turns, so that a few labels check every track.
+        The predicted classes take turns, so that a few labels check every track. ``X`` is that whole batch,
+        and its rows that have labels already are passed over.
         """
         X = self._checked(X)
         if not isinstance(n, Integral) or n < 0:
             raise ValueError(f"n must be a whole number of rows, not {n!r}.")
-        state = self._steps[-1].state
+        latest, state = self._steps[-1], self._steps[-1].state
         order = np.argsort(-self._label_value(state, X), kind="stable")
+        if np.array_equal(X, latest.X, equal_nan=True):
+            order = order[latest.labels[order] == UNLABELLED]
         predicted = pd.Series(self._probabilities(state, X, 0.0).argmax(axis=1)[order])
         turn = predicted.groupby(predicted).cumcount().to_numpy()
         return order[np.argsort(turn, kind="stable")[:n]]
@@ -293,11 +305,14 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
             raise ValueError(f"steps_ahead must be zero or a positive number, not {steps_ahead!r}.")
         return float(steps_ahead)
 
-    def _fit(self, X: Any, y: Any) -> Matrix:
+    def _fit(self, X: Any, y: Any, declared: Any) -> Matrix:
         self._validate_params()
         X = check_features(self, X, first=True)
         check_limit("batch rows", len(X))
         labels, classes = check_training_labels(y, len(X))
+        if declared is not None:
+            everything = check_labels([*classes, *declared], len(classes) + len(declared))
+            labels, classes = np.append(everything[0], UNLABELLED)[labels], everything[1]
         self._seed = resolve_seed(self.random_state)
         step, record, probabilities = self._absorb(None, X.copy(), labels, 0.0)
         self._commit([(step, record)], classes, (), ())
@@ -307,17 +322,16 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
         if not isinstance(dt, Real) or not 0 < dt < np.inf:
             raise ValueError(f"dt, the time since the last batch, must be a positive number, not {dt!r}.")
         with all_or_nothing(self):
-            if self.__sklearn_is_fitted__():
-                X = self._checked(X).copy()
-                check_limit("batch rows", len(X))
-                labels, classes = check_labels(y, len(X), self._classes)
-                step, record, probabilities = self._absorb(self._steps[-1], X, labels, float(dt))
-                self._commit([(step, record)], classes, self._steps, self._records)
-            else:
-                probabilities = self._fit(X, y)
-            if declared is not None:
-                self._classes = check_labels(declared, len(declared), self._classes)[1]
-                self.classes_ = class_array(self._classes)
+            if not self.__sklearn_is_fitted__():
+                return self._fit(X, y, declared)
+            X = self._checked(X).copy()
+            check_limit("batch rows", len(X))
+            known = (
+                self._classes if declared is None else check_labels(declared, len(declared), self._classes)[1]
+            )
+            labels, classes = _check_later_labels(y, len(X), known)
+            step, record, probabilities = self._absorb(self._steps[-1], X, labels, float(dt))
+            self._commit([(step, record)], classes, self._steps, self._records)
         return probabilities
 
     def _absorb(
@@ -359,11 +373,7 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
         latest = self._records[-1]
         for flag, text in self._warnings.items():
             if latest[flag] and not any(record[flag] for record in before):
-                warnings.warn(
-                    f"Step {latest['step']}: {text}",
-                    DriftWarning,
-                    skip_file_prefixes=(os.path.dirname(__file__),),
-                )
+                _warn(f"Step {latest['step']}: {text}")
 
     def _by_class(self, probabilities: Matrix) -> Matrix:
         """Put the state's columns in the order of ``classes_``."""
@@ -415,6 +425,18 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
     @classmethod
     def _step_type(cls) -> Any:
         return Step[cls._state_type]  # type: ignore[name-defined]
+
+
+def _check_later_labels(y: Any, n_rows: int, known: list[Hashable]) -> tuple[Codes, list[Hashable]]:
+    codes, classes = check_labels(y, n_rows, known)
+    for label in classes[len(known) :]:
+        if label == -1 or str(label).strip().casefold() in {str(old).strip().casefold() for old in known}:
+            _warn(f"{label!r} starts a new class beside {known}. For a row with no label, use None or NaN.")
+    return codes, classes
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, DriftWarning, skip_file_prefixes=(os.path.dirname(__file__),))
 
 
 def _checked_rows(rows: Any, n_rows: int) -> NDArray[np.int64]:

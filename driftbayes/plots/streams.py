@@ -28,12 +28,16 @@ def plot_tracks(
     ----------
     classifier : DriftClassifier or KalmanParticleClassifier
     truth : Dataset, optional
-        A simulated stream's ``truth``, drawn as dotted lines.
+        A simulated stream's ``truth``, drawn as dotted lines. It must have one component for each class.
     features : sequence, optional
         Names, or positions if there are no names. By default, the four that separate the classes best.
     ci_prob : float
     """
+    if not 0 < ci_prob < 1:
+        raise ValueError(f"ci_prob must lie between 0 and 1, not {ci_prob!r}.")
     filtered = classifier.to_datatree(draws=1)["filtered"].to_dataset()
+    if truth is not None and "component" in truth.dims:
+        raise ValueError("This truth is by component, and the tracks are by class. Leave it out.")
     if "mean" not in filtered:
         raise ValueError(f"A {type(classifier).__name__} has no class means to draw. Use plot_health.")
     if features is None:
@@ -41,7 +45,7 @@ def plot_tracks(
         best = np.argsort(-separation.mean("time").to_numpy())[:_MOST_FEATURES]
         features = filtered["feature"].to_numpy()[np.sort(best)].tolist()
     tracked = filtered["feature"].to_numpy().tolist()
-    if not features or set(features) - set(tracked):
+    if not len(features) or set(features) - set(tracked):
         raise ValueError(f"features must be among those tracked, {tracked}; got {list(features)}.")
 
     names = list(getattr(classifier, "feature_names_in_", range(classifier.n_features_in_)))

@@ -83,7 +83,7 @@ _SCENARIOS: dict[str, Callable[[Array], tuple[list[Array], list[Any]]]] = {
     "stopping": lambda u: (_arc(np.clip(u, 0, 0.35) + np.clip(u - 0.7, 0, 1)), [1, 1]),
     "jumping": lambda u: (_pair(np.where(u > 0.5, 4.0, 0.0), np.where(u > 0.5, 3.0, 0.0)), [1, 1]),
     "unbalanced": lambda u: (_arc(u / 2), [19, 1]),
-    "shifting shares": lambda u: (_pair(0 * u, 0 * u), [1, np.exp(3 * np.sin(2 * np.pi * u))]),
+    "shifting_shares": lambda u: (_pair(0 * u, 0 * u), [1, np.exp(3 * np.sin(2 * np.pi * u))]),
 }
 SCENARIOS = tuple(_SCENARIOS)
 
@@ -97,7 +97,7 @@ def scenario(name: str, *, steps: int = 60, rows: int = 300, random_seed: Any = 
         ``"still"``: no drift. ``"crossing"``: the classes pass through each other. ``"splitting"``: one class
         parts and goes round both sides of the other. ``"stopping"``: they circle, stop, and go on.
         ``"jumping"``: both move at once by more than their distance. ``"unbalanced"``: one has 5% of the
-        rows. ``"shifting shares"``: only the class shares change.
+        rows. ``"shifting_shares"``: only the class shares change.
     steps, rows : int
         The number of batches, and their size.
     random_seed : int, Generator or None

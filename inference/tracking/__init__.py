@@ -5,7 +5,8 @@
   pruning.
 - ``beginning``: the hypotheses that the first labelled batch supports.
 - ``caution``: the fallbacks for when unlabelled rows cannot be trusted.
-- ``tracker``: one whole step. ``features`` chooses its columns, and ``summary`` reads its results.
+- ``tracker``: one whole step. ``features`` chooses its columns, ``view`` prepares them, and ``summary`` reads
+  its results.
 """
 
 from . import features
@@ -16,13 +17,13 @@ from .summary import class_tracks, overlap
 from .tracker import (
     Diagnostics,
     Tracker,
-    View,
     advance,
     novelty,
     probabilities,
     start,
     votes,
 )
+from .view import View
 
 __all__ = [
     "MOST_COMPONENTS",

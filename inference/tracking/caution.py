@@ -16,6 +16,7 @@ from driftbayes.models import UNLABELLED
 
 from .hypothesis import Hypothesis, Pins, update_all
 from .moments import STILL, Array, Dynamics
+from .population import evolve
 from .rows import Blocks
 
 _WITH_LABELS = Dynamics(0.06, 0.0, 0.03, 0.03, 0.0)  # the drift allowed for when a batch has labels
@@ -30,16 +31,15 @@ def rigid_committee(hypotheses: Sequence[Hypothesis], pins: Pins) -> list[Hypoth
     ]
 
 
-def update_rigid(committee: Sequence[Hypothesis], data: Blocks, dt: float) -> list[Hypothesis]:
+def update_rigid(committee: Sequence[Hypothesis], data: Blocks, dt: float, pins: Pins) -> list[Hypothesis]:
     hidden = data.worth * (data.label == UNLABELLED)
-    shift = _common_shift(
-        committee, data._replace(worth=hidden * min(_RIGID_ROWS / max(hidden.sum(), 1), 1)), dt
-    )
+    tempered = data._replace(worth=hidden * min(_RIGID_ROWS / max(hidden.sum(), 1), 1))
+    shift = _common_shift(committee, tempered, 0.0 if pins.mean_drift == 0 else dt)
     moved = [member.child(0.0, moments=member.moments.shifted(shift)) for member in committee]
     if hidden.sum() == data.worth.sum() > 0:
         return moved
-    outcomes = update_all(moved, data._replace(worth=data.worth - hidden), dt)
-    return [outcome.hypothesis._replace(log_weight=0.0) for outcome in outcomes]
+    labelled = data._replace(worth=data.worth - hidden)
+    return [evolve([member], labelled, dt, (), pins, None)[0][0] for member in moved]
 
 
 def _common_shift(committee: Sequence[Hypothesis], data: Blocks, dt: float) -> Array:

@@ -16,7 +16,8 @@ from driftbayes.models import UNLABELLED, describe_groups
 from .hypothesis import Hypothesis
 from .moments import Array, Codes
 from .proposals import reshape
-from .tracker import Tracker, View
+from .tracker import Tracker
+from .view import View
 
 type Relevance = Callable[[Array, Codes], Array]
 """From labelled rows to a number for each column, zero for those of no use."""
@@ -108,9 +109,10 @@ def retrack(tracker: Tracker, view: View, X: Array, membership: Array) -> Tracke
     """Move every hypothesis to the columns of ``view``. New ones start from their moments in ``X``."""
     old = np.isin(view.columns, tracker.view.columns)
     source = np.searchsorted(tracker.view.columns, view.columns[old])
-    view = View(view.columns, view.centre.copy(), view.scale.copy())
+    view = view._replace(centre=view.centre.copy(), scale=view.scale.copy())
     view.centre[old], view.scale[old] = tracker.view.centre[source], tracker.view.scale[source]
-    seen = describe_groups(view.standardise(X), membership + 1e-6, np.arange(tracker.classes), "diagonal")
+    x = view.standardise(view.without_ties(X, tracker.seed, 0))
+    seen = describe_groups(x, membership + 1e-6, np.arange(tracker.classes), "diagonal")
 
     def move(hypothesis: Hypothesis) -> Hypothesis:
         moments = hypothesis.moments

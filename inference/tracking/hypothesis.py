@@ -40,6 +40,10 @@ class Hypothesis(NamedTuple):
     moments: Moments
     log_weight: float
 
+    def by_component(self) -> "Hypothesis":
+        """Return a copy in which each component is a class."""
+        return self.child(0.0, moments=self.moments._replace(owner=np.arange(len(self.moments.owner))))
+
     @property
     def structure(self) -> Hashable:
         return self.shape, self.moments.owner.tobytes()
@@ -56,6 +60,7 @@ class Outcome(NamedTuple):
     prior: Moments
     evidence: float
     strained: bool  # the batch was far from what it had forecast
+    skewed: bool  # the batch's shares were
 
 
 def weights(hypotheses: Sequence[Hypothesis]) -> list[float]:
@@ -70,8 +75,10 @@ def update_all(hypotheses: Sequence[Hypothesis], data: Blocks, dt: float) -> lis
 
     def update(hypothesis: Hypothesis) -> Outcome:
         shape, dynamics, prior, log_weight = hypothesis
-        moments, evidence, strained = absorb(data, prior, shape, dynamics, dt, PASSES)
-        return Outcome(Hypothesis(shape, dynamics, moments, log_weight + evidence), prior, evidence, strained)
+        moments, evidence, *surprises = absorb(data, prior, shape, dynamics, dt, PASSES)
+        return Outcome(
+            Hypothesis(shape, dynamics, moments, log_weight + evidence), prior, evidence, *surprises
+        )
 
     components = sum(len(hypothesis.moments.owner) for hypothesis in hypotheses)
     return map_in_threads(

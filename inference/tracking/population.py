@@ -55,6 +55,8 @@ def evolve(
     # Costly proposals wait until the batch shows that they may be needed.
     best, origin = max(zip(outcomes, candidates, strict=True), key=lambda pair: _log_weight(pair[0]))
     rescues = list(proposals.shocks(origin, pins)) if best.strained else []
+    if outcomes[0].skewed and pins.share_drift is None:
+        rescues += proposals.new_shares(parent, pins, data, dt)
     if data.labelled:
         rescues += _repairs(parent, pins, best.hypothesis, data)
     if rescues:
@@ -92,8 +94,5 @@ def _repairs(parent: Hypothesis, pins: Pins, updated: Hypothesis, data: Blocks) 
     predicted = classify([updated], blocks, len(x), classes, 0.0)[0].argmax(axis=0)
     if (np.bincount(labels, weights=predicted != labels) <= np.bincount(labels) / 2).all():
         return []
-    count = len(parent.moments.owner)
-    by_component = parent.child(0.0, moments=parent.moments._replace(owner=np.arange(count)))
-    return list(
-        proposals.repairs(parent, pins, x, labels, classify([by_component], blocks, len(x), count, 1.0)[0])
-    )
+    membership = classify([parent.by_component()], blocks, len(x), len(parent.moments.owner), 1.0)[0]
+    return list(proposals.repairs(parent, pins, x, labels, membership))

@@ -12,8 +12,9 @@ from scipy.optimize import linear_sum_assignment
 
 from driftbayes.models import Mixture
 
-from .hypothesis import Hypothesis, Pins
+from .hypothesis import Hypothesis, Pins, classify
 from .moments import DIAGONAL, POOLED, SPHERICAL, Array, Codes, Moments, Shape
+from .rows import Blocks
 
 MOST_COMPONENTS = 8  # in one class
 LADDERS = {
@@ -117,6 +118,22 @@ def shocks(parent: Hypothesis, pins: Pins) -> Iterator[Hypothesis]:
     if pins.variance_drift is None:
         rows = np.minimum(moments.covariance_rows, 10.0 * len(moments.unit))
         yield parent.child(_SHOCK, moments=moments._replace(covariance_rows=rows))
+
+
+def new_shares(parent: Hypothesis, pins: Pins, data: Blocks, dt: float) -> list[Hypothesis]:
+    """Propose that only the shares have changed, as when a class is absent, if that explains enough.
+
+    The update moves means first, and would draw an absent class into its neighbour before it tried this.
+    """
+    old, worth = parent.moments.weight, data.worth.reshape(-1)
+    even = parent.child(0.0, moments=parent.moments._replace(weight=np.full_like(old, 1 / len(old))))
+    density, new = classify([even.by_component()], data, len(worth), len(old), dt)[0], even.moments.weight
+    for _ in range(10):
+        rows = new * (density @ (worth / (new @ density))) + 0.1
+        new = rows / rows.sum()
+    if worth @ np.log(new @ density / (old @ density)) < _SHOCK + len(old):
+        return []
+    return [free_shares(parent, pins, _SHOCK, parent.moments._replace(weight=new))]
 
 
 def repairs(

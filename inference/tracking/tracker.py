@@ -13,7 +13,8 @@ from .beginning import first_hypotheses, with_first_dynamics
 from .hypothesis import Hypothesis, Pins, classify
 from .moments import Array, Codes, Moments, Shape
 from .population import evolve
-from .rows import FAR, Blocks, to_blocks
+from .rows import Blocks, to_blocks
+from .view import View
 
 _VOTES = 3  # hypotheses averaged in a prediction, at most
 _NEGLIGIBLE = 3.0  # nats behind the leader
@@ -25,17 +26,6 @@ _STRAYS = 5  # and they are more than so many
 _CALM_STEPS = 3  # batches in a row that must fit before the tracks are trusted again
 _AGREEMENT = 0.98  # or just one, if the tracks and the committee agree on this share of its rows
 _RETURN_COST = 5.0  # nats, for the hypothesis that the batches that fitted no class were a passing fault
-
-
-class View(NamedTuple):
-    """The columns that are tracked, and their standardisation."""
-
-    columns: Codes
-    centre: Array
-    scale: Array
-
-    def standardise(self, X: Array) -> Array:
-        return np.clip((X[:, self.columns] - self.centre) / self.scale, -FAR, FAR)
 
 
 class Tracker(NamedTuple):
@@ -73,7 +63,8 @@ class Diagnostics(NamedTuple):
 
 def start(X: Array, labels: Codes, view: View, pins: Pins, seed: int) -> tuple[Tracker, Diagnostics]:
     """Start from a batch with labelled rows of every class."""
-    hypotheses, rigid = first_hypotheses(view.standardise(X), labels, pins, np.random.default_rng([seed, 0]))
+    x = view.standardise(view.without_ties(X, seed, 0))
+    hypotheses, rigid = first_hypotheses(x, labels, pins, np.random.default_rng([seed, 0]))
     shapes = tuple(dict.fromkeys(hypothesis.shape for hypothesis in hypotheses))
     best = hypotheses[0].log_weight
     hypotheses = [hypothesis.child(best) for hypothesis in hypotheses]
@@ -88,14 +79,17 @@ def advance(tracker: Tracker, X: Array, labels: Codes, dt: float) -> tuple[Track
     if data.labelled:
         tracker = _add_classes(tracker, X, labels)
     seed, step, pins, view, shapes, before, rigid, holding, calm = tracker
-    rows, classes = len(X), tracker.classes
+    rows, classes, untied = len(X), tracker.classes, view.without_ties(X, seed, step + 1)
+    lesson = data if untied is X else _blocks(tracker, untied, labels)
     if rigid:
-        tracker = tracker._replace(step=step + 1, hypotheses=tuple(caution.update_rigid(before, data, dt)))
+        tracker = tracker._replace(
+            step=step + 1, hypotheses=tuple(caution.update_rigid(before, lesson, dt, pins))
+        )
         return tracker, _diagnose(tracker, data, rows, np.nan)
 
     rng = np.random.default_rng([seed, step + 1]) if None in pins[:-1] else None
     returns = [holding[0]._replace(dynamics=before[0].dynamics, log_weight=-_RETURN_COST)] if holding else []
-    hypotheses, best, shocked = evolve([*before, *returns], data, dt, shapes, pins, rng)
+    hypotheses, best, shocked = evolve([*before, *returns], lesson, dt, shapes, pins, rng)
     tracker = Tracker(seed, step + 1, pins, view, shapes, tuple(hypotheses), rigid)
     found = _diagnose(tracker, data, rows, best.evidence, best.prior if best.strained else None)
     fits = found.unexplained <= _MOST_UNEXPLAINED or found.unexplained * rows <= _STRAYS
@@ -105,7 +99,7 @@ def advance(tracker: Tracker, X: Array, labels: Codes, dt: float) -> tuple[Track
     if pins.cautious is False or (fits and not holding):
         return tracker, found
 
-    committee = caution.update_holding(holding or caution.holding_committee(before), data, dt)
+    committee = caution.update_holding(holding or caution.holding_committee(before), lesson, dt)
     cautious = classify(committee, data, rows, classes, 0.0)[0]
     calm = calm + (rows > 0) if fits else 0
     agreed = rows and np.mean(cautious.argmax(axis=0) == found.probabilities.argmax(axis=0)) > _AGREEMENT
@@ -144,7 +138,7 @@ def _novelty(leader: Hypothesis, data: Blocks, rows: int, steps_ahead: float) ->
 def _blocks(tracker: Tracker, X: Array, labels: Codes | None = None) -> Blocks:
     moments = tracker.hypotheses[0].moments
     labels = np.full(len(X), UNLABELLED) if labels is None else labels
-    return to_blocks(X, labels, *tracker.view, moments.weight @ moments.mean)
+    return to_blocks(X, labels, *tracker.view[:3], moments.weight @ moments.mean)
 
 
 def _diagnose(

@@ -36,11 +36,11 @@ _LEAST_INFORMATION = 0.05  # as a share of what the same rows would give if labe
 @compiled
 def absorb(
     data: Blocks, moments: Moments, shape: Shape, dynamics: Dynamics, dt: float, passes: int
-) -> tuple[Moments, float, bool]:
+) -> tuple[Moments, float, bool, bool]:
     """Move ``moments`` on by ``dt``, and update them in at most ``passes`` passes over ``data``.
 
-    Returns the posterior, the log evidence of ``data``, and whether the prior was strained: pulled much
-    further than it allows for, or left with many rows that it takes for wild.
+    Returns the posterior; the log evidence of ``data``; whether the prior was strained, that is, pulled much
+    further than it allows for or left with many wild rows; and whether its shares were far from the batch's.
     """
     prior = forecast(moments, shape, dynamics, dt)
     count, features = len(prior.owner), len(prior.unit)
@@ -51,6 +51,10 @@ def absorb(
     # The first pass cannot know where the means have gone, so it uses the predictive covariances.
     whitening, log_determinant = whiten(blurred_covariance(prior))
     sums = sum_rows(data, Components(prior.owner, weight, motion, whitening, log_determinant, shape.tail_df))
+    misfit = 0.0  # half a chi-squared, if the shares are right
+    for k in range(count):
+        expected = max(_total(sums.rows) * weight[k], 1e-300)
+        misfit += sums.rows[k] * math.log(max(sums.rows[k], 1e-300) / expected)
     whitening, prior_log_determinant = whiten(covariance)
     log_determinant, precision, objective = prior_log_determinant, np.empty(count), -math.inf
     for k in range(count):
@@ -108,7 +112,7 @@ def absorb(
     moved = sums.log_likelihood - objective  # half a chi-squared, if the prior is right
     wild = _total(data.worth.reshape(-1)) - _total(sums.rows)
     strained = moved > count * features + 5 or wild > 2 + 0.02 * _total(sums.rows)
-    return posterior, objective - occam, strained
+    return posterior, objective - occam, strained, misfit > count + 3
 
 
 @private

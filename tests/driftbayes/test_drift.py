@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import driftbayes as db
 
@@ -81,6 +82,58 @@ def test_a_small_new_class_is_flagged_and_queried_before_an_old_one_hides_it():
     assert classifier.novelty(X)[:36].min() > classifier.novelty(X)[36:].max()
     rows = classifier.query(X, 4)
     assert classifier.add_labels(y[rows], rows=rows).score(X, y) > 0.96
+
+
+def two_classes(rng, share=0.5):
+    y = (rng.random(100) < share).astype(int)
+    return rng.normal(size=(100, 2)) + np.outer(y, [4, 0]), y
+
+
+def stuck(rng, step):
+    X, y = two_classes(rng)
+    return X * [1, not 2 < step < 20], y
+
+
+def flagged(rng, step):
+    X, y = two_classes(rng)
+    return np.column_stack([X, np.arange(100) < (3 if step < 10 else 40)]), y
+
+
+def counts(rng, step):
+    y = rng.integers(2, size=200)
+    return rng.poisson(np.where(y[:, None], [3, 0.3, 2, 0.1], [0.5, 2, 0.4, 0.1])), y
+
+
+HARD_STILL_STREAMS = {
+    "absent": lambda rng, step: two_classes(rng, 0 if 3 < step < 24 else 0.5),
+    "alternating": lambda rng, step: two_classes(rng, step % 2 if step else 0.5),
+    "stuck": stuck,
+    "flagged": flagged,
+    "counts": counts,
+}
+
+
+@pytest.mark.parametrize("name", HARD_STILL_STREAMS)
+@pytest.mark.parametrize("seed", [16, 17, 18])
+def test_absent_classes_and_tied_values_do_no_harm(name, seed):
+    rng = np.random.default_rng(seed)
+    first, *later = [HARD_STILL_STREAMS[name](rng, step) for step in range(34)]
+    classifier, static = (
+        db.DriftClassifier(random_state=0).fit(*first),
+        LinearDiscriminantAnalysis().fit(*first),
+    )
+    gain = [np.mean(classifier.update(X).argmax(axis=1) == y) - static.score(X, y) for X, y in later]
+    assert np.mean(gain[-8:]) > -0.03
+
+
+def test_the_rigid_committee_can_stand_still_and_labels_repair_it():
+    rng = np.random.default_rng(19)
+    X, y = two_classes(rng)
+    classifier = db.DriftClassifier(cautious=True, mean_drift=0, random_state=0).fit(X, y)
+    before = classifier.predict_proba(X)
+    np.testing.assert_allclose(classifier.partial_fit(X + 1).predict_proba(X), before)
+    rows = classifier.partial_fit(X).query(X, 8)
+    assert classifier.add_labels(1 - y[rows], rows=rows).score(X, 1 - y) > 0.9
 
 
 def test_a_faulty_batch_is_flagged_and_does_no_lasting_harm():

@@ -311,3 +311,31 @@ def test_query_takes_rows_from_each_class_in_turn(new):
     assert len(set(rows)) == 6
     assert np.bincount(predicted[rows]).tolist() == [3, 3]
     assert sorted(new.query(X, 100)) == list(range(60))
+    assert not set(rows) & set(new.add_labels(new.predict(X)[rows], rows=rows).query(X, 6))
+
+
+def test_declared_classes_are_sorted_with_the_rest(new):
+    X, y = batch(np.random.default_rng(30), classes=(1, 2))
+    assert new.partial_fit(X, y, classes=[0, 1, 2]).classes_.tolist() == [0, 1, 2]
+    assert np.mean(new.predict_proba(X).argmax(axis=1) == y) > 0.95
+
+
+@pytest.mark.parametrize("label", [-1, "1"])
+def test_a_new_class_that_looks_like_a_slip_is_pointed_out(generative, label):
+    X, y = batch(np.random.default_rng(31))
+    with pytest.warns(db.DriftWarning, match="starts a new class"):
+        generative.fit(X, y).partial_fit(X, [label] * len(X))
+
+
+def test_score_skips_unlabelled_rows(new):
+    new.fit(*batch(np.random.default_rng(32)))
+    assert new.score(CENTRES[[0, 1, 1]], [0, 0, None], steps_ahead=0) == 0.5
+
+
+def test_one_row_a_step_does_not_shrink_the_variances():
+    rng = np.random.default_rng(33)
+    classifier = db.KalmanParticleClassifier(mean_walk=0.01, particles=200, random_state=0).fit(*batch(rng))
+    for step in range(600):
+        classifier.partial_fit(*batch(rng, classes=[step % 2], rows=1))
+    last = classifier.to_datatree(draws=1)["filtered"].isel(time=-1)
+    assert (np.abs(last["log_variance"]) < 3.5 * last["log_variance_sd"]).all()

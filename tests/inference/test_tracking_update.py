@@ -89,7 +89,7 @@ def test_labelled_rows_with_a_known_pooled_covariance_give_kalmans_filter():
     prior = Moments.of(mixture, np.full(3, 5.0), shape).with_unknown_velocity(0.6)
     prior = prior._replace(covariance_rows=np.full(3, 1e9))
     x, source = draw(rng, mixture, 30)
-    posterior, evidence, _ = update.absorb(
+    posterior, evidence, *_ = update.absorb(
         rows.standard_blocks(x, source), prior, shape, dynamics, dt, update.PASSES
     )
 
@@ -120,7 +120,7 @@ def test_soft_labels_reach_the_mode_and_evidence_of_a_grid_posterior():
     x = rng.normal(rng.choice([-1.2, 1.9], 200))
     prior = Moments.of(mixture, np.full(2, 9.0), shape).frozen()
     data = rows.standard_blocks(x[:, None], np.full(200, -1))
-    posterior, evidence, _ = update.absorb(data, prior, shape, dynamics, 1.0, update.PASSES)
+    posterior, evidence, *_ = update.absorb(data, prior, shape, dynamics, 1.0, update.PASSES)
 
     def log_joint(a, b):
         likelihood = np.log((stats.norm.pdf(x - a[..., None]) + stats.norm.pdf(x - b[..., None])) / 2).sum(
