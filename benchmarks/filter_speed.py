@@ -20,7 +20,8 @@ import numpy as np
 MEAN, PERSISTENCE, SCALE = -1.0, 0.97, 0.2
 START_SD = SCALE / np.sqrt(1 - PERSISTENCE**2)
 STEPS = {1_000: 400, 10_000: 200, 100_000: 50}
-REPEATS = 5
+REPEATS = 3
+CLOCKS = {"cpu": time.process_time, "wall": time.perf_counter}
 
 
 def simulate(steps):
@@ -139,7 +140,7 @@ FILTERS = {
 }
 
 
-def measure(group):
+def measure(group, clock):
     """Return each filter's best rate, in millions of particle-steps a second, and its log evidence."""
     results = {name: {} for name in FILTERS[group]}
     for count, steps in STEPS.items():
@@ -147,9 +148,9 @@ def measure(group):
             run, seconds = build(simulate(steps), count), []
             evidence = run()  # which also compiles
             for _ in range(REPEATS):
-                start = time.perf_counter()
+                start = clock()
                 run()
-                seconds.append(time.perf_counter() - start)
+                seconds.append(clock() - start)
             results[name][count] = count * steps / min(seconds) / 1e6, float(evidence)
     return results
 
@@ -160,10 +161,11 @@ def main():
     )
     parser.add_argument("--particles", metavar="PYTHON")
     parser.add_argument("--cuthbert", metavar="PYTHON")
+    parser.add_argument("--clock", choices=CLOCKS, default="cpu", help="wall needs an idle machine")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
-        print(json.dumps(measure(options.measure)))
+        print(json.dumps(measure(options.measure, CLOCKS[options.clock])))
         return
     results = {}
     for group, python in (
@@ -172,7 +174,8 @@ def main():
         ("cuthbert", options.cuthbert),
     ):
         if python:
-            results |= json.loads(subprocess.check_output([python, __file__, "--measure", group]))
+            command = [python, __file__, "--measure", group, "--clock", options.clock]
+            results |= json.loads(subprocess.check_output(command))
     print("Million particle-steps a second (driftbayes's multiple of it), and log evidence")
     for name, row in results.items():
         cells = [
