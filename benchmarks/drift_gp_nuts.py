@@ -3,8 +3,8 @@
     python benchmarks/drift_gp_nuts.py [--classes 2 3] [--particles 16 400] [--seeds 5]
 
 The classes take turns along one feature, and slide along it over four unevenly spaced batches of 30 rows.
-Each method gives class probabilities for the last batch, after its labels. Nothing is fixed: both drift rates
-and all of the kernel's hyperparameters are unknown.
+Each method gives class probabilities for the last batch, after its labels. The kernel is given, and both
+drift rates are unknown.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import numpy as np
 from scipy.special import softmax
 
 import driftbayes as db
+from driftbayes.models import kernels
 
 
 def sliding(classes, rng):
@@ -24,7 +25,13 @@ def sliding(classes, rng):
 
 def filtered(batches, particles, seed):
     """Return the classifier, and the last batch's probabilities."""
-    classifier = db.DriftGPClassifier(n_inducing=6, particles=particles, random_state=seed)
+    classifier = db.DriftGPClassifier(
+        4 * kernels.named("matern52", 1),
+        learn_kernel=False,
+        n_inducing=6,
+        particles=particles,
+        random_state=seed,
+    )
     return classifier, [classifier.update(*batch) for batch in batches][-1]
 
 
@@ -40,7 +47,7 @@ def main():
     for classes in options.classes:
         batches = list(sliding(classes, np.random.default_rng(0)))
         model = filtered(batches, 16, 0)[0].to_pymc(batches)
-        tree = db.sample_reference(model, draws=600, tune=400, chains=2, target_accept=0.95, random_seed=0)
+        tree = db.sample_reference(model, draws=600, tune=400, chains=2, random_seed=0)
         exact = tree["posterior"]["probability"].mean(("chain", "draw")).to_numpy()[-30:]
         checks = "{max_r_hat:.3f} | {min_ess_bulk:.0f} | {divergences}".format(**tree.attrs)
         for particles in options.particles:

@@ -155,11 +155,12 @@ def test_probabilities_agree_with_nuts_on_the_same_model():
         x = np.linspace(-2, 2, 30)[:, None]
         truth = softmax(2 * np.cos(x + 0.4 * step + 2 * np.arange(3)), axis=1)
         batches.append((x, rng.multinomial(1, truth).argmax(axis=1), dt))
-    classifier = db.DriftGPClassifier(n_inducing=6, particles=400, random_state=0)
+    kernel = 4 * pm.gp.cov.Matern52(1, 1.0)
+    classifier = db.DriftGPClassifier(kernel, learn_kernel=False, n_inducing=6, particles=400, random_state=0)
     for batch in batches:
         online = classifier.update(*batch)
 
     model = classifier.to_pymc(batches)
-    exact = db.sample_reference(model, draws=500, tune=400, chains=2, random_seed=0)["posterior"]
+    exact = db.sample_reference(model, draws=600, tune=400, chains=2, random_seed=0)["posterior"]
     reference = exact["probability"].mean(("chain", "draw")).to_numpy()[-30:]
     assert np.abs(online - reference).sum(axis=1).mean() / 2 < 0.03
