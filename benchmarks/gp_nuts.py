@@ -45,10 +45,12 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0, help="of the split")
     parser.add_argument("--draws", type=int, default=700, help="for each chain")
     parser.add_argument("--chains", type=int, default=4)
+    parser.add_argument("--rows", type=int, help="train on only this many; NUTS costs their cube")
     arguments = parser.parse_args()
     for problem in arguments.problems:
         print(problem)
         X, queries, y, _ = load(problem, arguments.seed)
+        X, y = X[: arguments.rows], y[: arguments.rows]
         expected = nuts_probabilities(X, y, queries, arguments.draws, arguments.chains)
         for inference in ("auto", "laplace"):
             found = db.GPClassifier(inference=inference, random_state=0).fit(X, y).predict_proba(queries)
