@@ -337,7 +337,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         fit, model, seed = self._fit, self.to_pymc(), resolve_seed(self.random_state)
         gp.start_at(model, fit.hyperparameters)
         # The step size adapts quickly, but relevance mixes slowly: one effective draw in about fifteen.
-        options = {"tune": 500, "draws": 2000, "target_accept": 0.95, "random_seed": seed}
+        options: dict[str, Any] = {"tune": 500, "draws": 2000, "target_accept": 0.95, "random_seed": seed}
         trace = driftbayes.sample_reference(model, **options | (self.nuts_options or {}))
         return replace(
             fit,

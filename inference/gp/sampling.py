@@ -75,7 +75,7 @@ def sample_weights(
         per_row = (one_hot * latent).sum(axis=0) - np.log(odds(latent).sum(axis=0))
         return per_row.sum(axis=1, dtype=np.float64) - half_square(weights)
 
-    weights = np.tensordot(start, rotation, (0, 0)).astype(np.float32)
+    weights: Array = np.tensordot(start, rotation, (0, 0)).astype(np.float32)
     latent = shifted_latent(weights)
     density, pull = log_density(weights, latent), force(weights, latent)
     step_size = 0.1
