@@ -295,6 +295,6 @@ def _absorbed(state: DriftState, found: tracking.Diagnostics) -> Absorbed[DriftS
         "holding": bool(tracker.holding),
         "rigid": tracker.rigid,
         "may_swap": overlap > _SWAPPABLE and not tracker.rigid,
-        "fits_no_class": found.unexplained * rows > _STRAYS + _UNEXPLAINED * rows,
+        "fits_no_class": tracker.step > 0 and found.unexplained * rows > _STRAYS + _UNEXPLAINED * rows,
     }
     return Absorbed(state, found.probabilities.T, record)

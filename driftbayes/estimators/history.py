@@ -1,13 +1,15 @@
 """The bounded record of a stream's recent steps, and its forms for ArviZ and for checkpoints."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import xarray as xr
 from numpy.typing import NDArray
 
 from driftbayes.checkpoint import Tree
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 type Record = dict[str, Any]
 """One step's summaries: numbers, and arrays whose dimensions the classifier declares.
@@ -30,8 +32,10 @@ def summarise_probabilities(probabilities: NDArray[np.float64]) -> Record:
 
 def stack_records(
     records: Sequence[Record], dims: Mapping[str, tuple[str, ...]], coords: Mapping[str, Sequence[Any]]
-) -> xr.Dataset:
+) -> "xr.Dataset":
     """Stack the arrays named in ``dims`` along ``time``, with NaN where a step did not cover an entry."""
+    import xarray as xr
+
     used = {dim for names in dims.values() for dim in names}
     covered = {dim: np.unique(np.concatenate([record[dim] for record in records])) for dim in used}
     variables = {}
@@ -45,8 +49,10 @@ def stack_records(
     return xr.Dataset(variables, coords=labels | steps)
 
 
-def draw_posterior(filtered: xr.Dataset, draws: int, rng: np.random.Generator) -> xr.Dataset:
+def draw_posterior(filtered: "xr.Dataset", draws: int, rng: np.random.Generator) -> "xr.Dataset":
     """Draw every ``name`` that has a ``name_sd`` from its Gaussian marginal, each entry on its own."""
+    import xarray as xr
+
     variables = {}
     for name, mean in filtered.items():
         if f"{name}_sd" in filtered:

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 from numpy.typing import NDArray
 from scipy.special import entr
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -45,6 +44,7 @@ from .inputs import (
 
 if TYPE_CHECKING:
     import pymc as pm
+    import xarray as xr
 
 Matrix = NDArray[np.float64]
 Codes = NDArray[np.int64]
@@ -238,12 +238,14 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
         turn = predicted.groupby(predicted).cumcount().to_numpy()
         return order[np.argsort(turn, kind="stable")[:n]]
 
-    def to_datatree(self, draws: int = 200) -> xr.DataTree:
+    def to_datatree(self, draws: int = 200) -> "xr.DataTree":
         """Return the last ``history`` steps for ArviZ, each as it was known at its own time.
 
         Groups: ``filtered`` has estimates and their ``_sd`` by ``time``; ``posterior`` has ``draws``
         independent draws from those marginals; ``health`` is ``health_``.
         """
+        import xarray as xr
+
         health = self.health_.reset_index().set_index("time").to_xarray()
         filtered = stack_records(self._records, {"share": ("class",), **self._record_dims}, self._coords())
         posterior = draw_posterior(filtered, draws, np.random.default_rng(self._seed))

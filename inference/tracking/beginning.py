@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import xlogy
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.mixture import GaussianMixture
 
 from driftbayes.models import COVARIANCES, UNLABELLED, Mixture, describe_groups, slice_classes
 
@@ -172,6 +171,8 @@ def _cluster(x: Array, counts: range, rng: np.random.Generator) -> Array:
     least = 3 * (features + 1) * (features + 2) // 2
     if counts[-1] == 1 or rows < least * max(counts[0], 2):
         return best
+    from sklearn.mixture import GaussianMixture  # slow to import, and a resumed stream never needs it
+
     x = np.ma.filled(np.ma.masked_invalid(x) - np.ma.masked_invalid(x).mean(axis=0), 0.0)
     x /= np.maximum(x.std(axis=0), 1e-12)
     sample = x[:: -(-rows // _MOST_ROWS)]

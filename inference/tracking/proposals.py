@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from driftbayes.models import Mixture
 
@@ -143,6 +142,8 @@ def repairs(
 
     ``membership``, of shape (component, row), is where the rows ``x`` would go without their labels.
     """
+    from scipy.optimize import linear_sum_assignment  # slow to import, and seldom needed
+
     moments = parent.moments
     classes, count = moments.owner.max() + 1, len(moments.owner)
     labelled = labels[:, None] == np.arange(classes)
