@@ -13,22 +13,14 @@ from markdown_table import print_table
 
 import driftbayes as db
 
-CASES = {
-    "The paper's model, classes 4.2 SDs apart": (180, {}),
-    "The same, 2.7 SDs apart": (80, {}),
-    "Correlated, heavy-tailed, with velocity": (
-        180,
-        {"covariance": "full", "tail_df": 4, "velocity_drift": 0.03},
-    ),
-}
+CASES = {"4.2 SDs apart": 180, "2.7 SDs apart": 80}  # the angle between the classes
 
 
-def compare(degrees, options, seed):
-    pins = PINNED | options
+def compare(degrees, seed):
     stream = db.simulate.rotating(
         steps=8, rows_per_class=50, phase=np.radians(degrees), rotation=0.6, random_seed=seed
     )
-    classifier = db.DriftClassifier(random_state=seed, cautious=False, **pins).fit(stream.X[0], stream.y[0])
+    classifier = db.DriftClassifier(random_state=seed, cautious=False, **PINNED).fit(stream.X[0], stream.y[0])
     for X in stream.X[1:]:
         classifier.partial_fit(X)
     fast, model = classifier.to_datatree()["filtered"].isel(time=-1), classifier.to_pymc(stream.batches())
@@ -36,15 +28,14 @@ def compare(degrees, options, seed):
     filtered = db.ParticleFilter(model, particles=5000, random_seed=seed).run(replicates=2)
     for name, tree in (("NUTS", nuts), ("`ParticleFilter`", filtered)):
         draws, row = tree["posterior"].isel(time=-1), {"Beside": name}
-        # With correlated features or heavy tails, the model's log_variance is not the marginal one.
         for variable in ("mean", "log_variance"):
             centre, sd = draws[variable].mean(["chain", "draw"]), draws[variable].std(["chain", "draw"])
             gap, ratio = np.abs(fast[variable] - centre) / sd, fast[f"{variable}_sd"] / sd
             text = f"{gap.mean():.2f} (worst {gap.max():.2f}); {ratio.min():.2f} to {ratio.max():.2f}"
-            row[f"`{variable}`: gap in SDs; SD ratio"] = "" if options and variable != "mean" else text
+            row[f"`{variable}`: gap in SDs; SD ratio"] = text
         yield row
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", db.DriftWarning)
-    print_table({"Model": name} | row for name, case in CASES.items() for row in compare(*case, seed=1000))
+    print_table({"Classes": name} | row for name, case in CASES.items() for row in compare(case, seed=1000))

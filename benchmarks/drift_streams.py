@@ -15,6 +15,7 @@ from public_streams import read_stream, stream_names
 from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
+from sklearn.preprocessing import StandardScaler
 
 import driftbayes as db
 
@@ -48,6 +49,7 @@ def calibration_error(probabilities, truth):
 def baselines(X, y):
     """Return the best static accuracy, and the best when refitted to each previous batch with its labels."""
     gaussian = QuadraticDiscriminantAnalysis(solver="eigen", shrinkage=1e-3, tol=0)
+    X = list(map(StandardScaler().fit(X[0]).transform, X))
     later, truth, batches = np.vstack(X[1:]), np.concatenate(y[1:]), list(zip(X, y, strict=True))
     static = [
         model.fit(X[0], y[0]).score(later, truth)

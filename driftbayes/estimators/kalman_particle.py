@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import pymc as pm
 
 _COLLAPSED = 1.5  # an effective sample size below this is one particle
+_LEAST_MEMORY = 60.0  # pairs
 
 
 class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
@@ -31,8 +32,10 @@ class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
     ----------
     mean_walk : float
         ``Q`` of eq. 3: the variance of a mean's step in one unit of time.
-    variance_walk : float
-        The variance of ``u`` in eq. 9: of a log-variance's step between pairs of rows. The paper's is 1.
+    variance_walk : float, optional
+        The variance of ``u`` in eq. 9: of a log-variance's step between pairs of rows. The paper's is 1. By
+        default it is set so that the filter remembers two batches the size of the first, and at least 60
+        pairs.
     relative : bool
         Measure ``Q``, the first ``P = 1`` and the first particles against each class's first sample variance,
         so that results do not depend on units. With False they are in the data's units, as in the paper.
@@ -58,7 +61,7 @@ class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
 
     _parameter_constraints: ClassVar[dict[str, Any]] = StreamClassifier._parameter_constraints | {
         "mean_walk": [Interval(Real, 0, np.inf, closed="neither")],
-        "variance_walk": [Interval(Real, 0, np.inf, closed="neither")],
+        "variance_walk": [Interval(Real, 0, np.inf, closed="neither"), None],
         "relative": ["boolean"],
         "particles": [Interval(Integral, 2, None, closed="left")],
         "initial_variance": [Interval(Real, 0, np.inf, closed="neither")],
@@ -75,7 +78,7 @@ class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
         self,
         *,
         mean_walk: float = 0.1,
-        variance_walk: float = 3e-4,
+        variance_walk: float | None = None,
         relative: bool = True,
         particles: int = 1000,
         initial_variance: float = 10.0,
@@ -96,9 +99,12 @@ class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
 
     def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[kalman_particle.State]:
         self._check_particles(labels, X)
+        # A walk of variance q remembers 1 / sqrt(q) pairs. With less than two batches, hard labels run away:
+        # the wider class takes the other's tail, and so grows wider.
+        memory = max(len(X) / (labels.max() + 1), _LEAST_MEMORY)
         settings = kalman_particle.Settings(
             float(self.mean_walk),
-            float(self.variance_walk),
+            float(self.variance_walk or memory**-2),
             bool(self.relative),
             int(self.particles),
             float(self.initial_variance),

@@ -273,6 +273,21 @@ def test_intervals_cover_the_truth_on_draws_from_the_model(pins):
     assert (np.abs(np.mean(covered, axis=0) - 0.9) < 3 * stats.sem(covered)).all()
 
 
+@pytest.mark.slow
+def test_the_fast_update_agrees_with_the_general_filter_and_nuts_on_its_own_model():
+    stream = db.simulate.rotating(steps=3, rows_per_class=30, rotation=0.2, random_seed=20)
+    classifier = follow(stream, cautious=False, **PINNED)[0]
+    fast, model = classifier.to_datatree()["filtered"].isel(time=-1), classifier.to_pymc(stream.batches())
+    filtered = db.ParticleFilter(model, particles=4000, random_seed=0).run(replicates=2)
+    for tree in filtered, db.sample_reference(model, draws=600, tune=300, chains=2, random_seed=0):
+        for name in "mean", "log_variance":
+            draws = tree["posterior"][name].isel(time=-1)
+            centre, sd = draws.mean(["chain", "draw"]), draws.std(["chain", "draw"])
+            # The approximation's own allowance, plus three Monte Carlo errors at an ESS of 400.
+            assert (np.abs(fast[name] - centre) / sd < 0.25 + 3 / 400**0.5).all()
+            assert (np.abs(fast[f"{name}_sd"] / sd - 1) < 0.1 + 3 / 800**0.5).all()
+
+
 def test_plots_show_each_class_with_its_name_as_text():
     stream = db.simulate.rotating(steps=4, rotation=0.1, random_seed=14)
     classifier = (
