@@ -1,21 +1,23 @@
 """Measure the command line as an operator meets it: start-up, large files, kills, and many streams.
 
 Usage: python benchmarks/operations.py {startup,accuracy} DATA_FOLDER
-       python benchmarks/operations.py {large,kills,streams,function}
+       python benchmarks/operations.py {demo,large,kills,streams}
 
 DATA_FOLDER holds streams/Keystroke.csv.gz and streams/UG_2C_2D.csv.gz. Every figure is for a whole process,
-from its start to its exit, with Numba's cache already filled. Linux only, for the measure of peak memory.
+from its start to its exit, with the caches of Numba and Python filled. Linux only.
 """
 
 import argparse
 import filecmp
 import os
+import re
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-import warnings
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +64,11 @@ def startup(data):
         print(f"{name}: median {statistics.median(seconds):.2f} s, slowest of 5 {max(seconds):.2f} s")
 
 
+def demo(_):
+    os.environ["NUMBA_CACHE_DIR"] = str(Path("empty").resolve())
+    print(f"demo: {measure('demo')[0]:.1f} s while it compiles, then {measure('demo')[0]:.1f} s")
+
+
 def accuracy(data):
     for name, rows in [("Keystroke", 200), ("UG_2C_2D", 1000)]:
         for method in ("drift", "kalman-particle"):
@@ -80,41 +87,48 @@ def large(_):
 
 
 def kills(_, wanted=50):
-    """Kill a fresh run at a moment uniform over its work, run it again, and compare with an unbroken run."""
-    write_streams("in.csv", steps=150, rows=500)
-    arguments = ["classify", "in.csv", "--batch-size", "500", "--state", "run/state", "--out", "run/out.csv"]
-    measure(*arguments[:4], "--out", "expected.csv")
+    """Kill a fresh run at a moment uniform over its work, run it again, and compare with an unbroken run.
 
-    def start():
-        """Start afresh, and wait out the imports, during which a kill would test nothing."""
-        Path("run").mkdir(exist_ok=True)
+    The runs are forks of this process, after its imports, during which a kill would test nothing.
+    """
+    from driftbayes.cli import app
+
+    write_streams("in.csv", steps=100, rows=500)
+    plain = ["classify", "in.csv", "--batch-size", "500", "--out"]
+    app([*plain, "expected.csv"], standalone_mode=False)
+
+    def run(kill_after=None):
+        if not (child := os.fork()):
+            try:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+                os._exit(app([*plain, "run/out.csv", "--state", "run/state"], standalone_mode=False) or 0)
+            finally:
+                os._exit(1)
+        if kill_after is not None:
+            time.sleep(kill_after)
+            os.kill(child, signal.SIGKILL)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    def as_expected():
+        return Path("run/out.csv").read_bytes() == Path("expected.csv").read_bytes()
+
+    rng, found, identical = np.random.default_rng(0), Counter(), 0
+    Path("run").mkdir()
+    began = time.perf_counter()
+    run()
+    working = time.perf_counter() - began
+    while found.total() < wanted:
         for path in Path("run").iterdir():
             path.unlink()
-        process = subprocess.Popen([*COMMAND, *arguments], **QUIET)
-        while not Path("run/state.journal").exists() or not Path("run/state.journal").stat().st_size:
-            time.sleep(0.001)
-        return process
-
-    process, began = start(), time.perf_counter()
-    while Path("run/state.journal").exists():
-        time.sleep(0.001)
-    working = time.perf_counter() - began
-    process.wait()
-
-    rng, killed, identical, delivered = np.random.default_rng(0), 0, 0, 0
-    while killed < wanted:
-        process = start()
-        time.sleep(rng.uniform(0, working))
-        process.kill()
-        if process.wait() == 0:
+        if run(rng.uniform(0, working)) != -signal.SIGKILL:
             continue
-        killed += 1
-        if Path("run/out.csv").exists():
-            delivered += 1
-            assert filecmp.cmp("run/out.csv", "expected.csv", shallow=False), "a partial output was visible"
-        measure(*arguments)
-        identical += filecmp.cmp("run/out.csv", "expected.csv", shallow=False)
-    print(f"{identical} of {killed} killed runs ended identical; {delivered} were killed after delivery")
+        left = [re.sub(r"\d+\.", "", path.name) for path in sorted(Path("run").iterdir())]
+        found[" ".join(left)] += 1
+        assert "out.csv" not in left or as_expected(), "a partial output was visible"
+        identical += run() == 0 and as_expected()
+    print(f"{identical} of {wanted} killed runs ended identical. The kills left these files:")
+    for files, times in found.most_common():
+        print(f"{times:4} {files}")
 
 
 def streams(_):
@@ -125,34 +139,12 @@ def streams(_):
     one, two = (
         measure("classify", "in.csv", *options, "--workers", n, "--out", f"{n}.csv")[0] for n in (1, 2)
     )
-    compare(one, two, filecmp.cmp("1.csv", "2.csv", shallow=False))
-
-
-def function(_):
-    """Streams of the same length through ``classify_streams``, with no files. The workers' start is inside the time."""
-    import driftbayes as db
-
-    fleet = {
-        n: db.simulate.rotating(steps=30, rows_per_class=50, rotation=0.6, random_seed=n).batches()
-        for n in range(500)
-    }
-    warnings.simplefilter("ignore", db.DriftWarning)
-    db.classify_streams({0: fleet[0]})
-    seconds, answers = [], []
-    for workers in (1, 2):
-        began = time.perf_counter()
-        results = db.classify_streams(fleet, workers=workers)
-        seconds.append(time.perf_counter() - began)
-        answers.append(np.array([result.probabilities for result in results.values()]))
-    compare(*seconds, np.array_equal(*answers))
-
-
-def compare(one, two, same):
+    same = filecmp.cmp("1.csv", "2.csv", shallow=False)
     print(f"one worker {one:.1f} s, two {two:.1f} s: {one / two:.2f} times as fast; identical output: {same}")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (startup, accuracy, large, kills, streams, function)}
+    parts = {part.__name__: part for part in (startup, demo, accuracy, large, kills, streams)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("data", nargs="?", type=lambda name: Path(name).resolve())
@@ -161,4 +153,5 @@ if __name__ == "__main__":
         parser.error(f"{given.part} needs the data folder")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
         parts[given.part](given.data)

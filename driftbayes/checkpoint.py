@@ -11,6 +11,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, Self, get_origin
 
 import cattrs
@@ -129,6 +130,7 @@ def write_manifest(path: _Path, manifest: Tree) -> None:
     """Write ``manifest`` and the arrays in it, atomically and durably."""
     pools: dict[str, list[Any]] = {}
     sizes: dict[str, int] = {}
+    name_of = cache(lambda dtype: dtype.name)  # NumPy works it out anew each time
 
     def set_aside(value: Any) -> Any:
         if isinstance(value, np.generic):
@@ -138,14 +140,14 @@ def write_manifest(path: _Path, manifest: Tree) -> None:
             raise CheckpointError(f"Cannot save {path}: a checkpoint holds numbers and text, not {what}.")
         # The layout is kept because it decides the order of sums, and so the last bits of later results.
         order: Any = "F" if np.isfortran(value) else "C"
-        pool = value.dtype.name
+        pool = name_of(value.dtype)
         start = sizes.get(pool, 0)
         pools.setdefault(pool, []).append(value.ravel(order))
         sizes[pool] = start + value.size
         return {"$array": pool, "start": start, "shape": value.shape, "order": order}
 
     header = {"format": FORMAT_VERSION, "written_by": driftbayes.__version__}
-    text = json.dumps(header | manifest, default=set_aside)
+    text = json.dumps(header | manifest, default=set_aside, separators=(",", ":"))
     try:
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr(zipfile.ZipInfo("manifest.json"), text)

@@ -1,5 +1,6 @@
 """Writing files so that a crash or a full disk leaves the old file or the new one, and never a part."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -31,12 +32,20 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             partial.unlink()
-    if os.name == "posix":  # the new name is durable only once its folder is
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    if os.name == "posix":
+        _sync_folder(target.parent)
+
+
+def _sync_folder(path: Path) -> None:
+    """Make a new name durable, where the file system can: some network shares cannot."""
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        os.close(folder)
 
 
 def remove_partial_files(path: Path) -> None:

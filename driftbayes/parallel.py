@@ -1,8 +1,11 @@
 """Independent jobs on local processes or a Dask cluster: streams, replicate filters, calibration runs."""
 
+import os
+import threading
+import time
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping
+from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -60,15 +63,16 @@ def map_in_order[Item, Result](
     outcomes = _on_processes(task, jobs, workers) if scheduler is None else _on_dask(task, jobs, scheduler)
 
     def results() -> Iterator[Result]:
-        for item, outcome in zip(jobs, outcomes, strict=True):
-            for warning in outcome.warnings:
-                warnings.warn(warning, stacklevel=2)
-            if outcome.error is None:
-                yield outcome.result
-            elif on_error is None:
-                raise outcome.error
-            else:
-                yield on_error(item, outcome.error)
+        with closing(outcomes):  # an error cancels the other jobs at once
+            for item, outcome in zip(jobs, outcomes, strict=True):
+                for warning in outcome.warnings:
+                    warnings.warn(warning, stacklevel=2)
+                if outcome.error is None:
+                    yield outcome.result
+                elif on_error is None:
+                    raise outcome.error
+                else:
+                    yield on_error(item, outcome.error)
 
     return results()
 
@@ -91,25 +95,23 @@ def _attempt(function: Callable[[Any], Any], item: Any) -> _Outcome:
 
 def _on_processes(
     task: Callable[[Any], _Outcome], jobs: list[Any], workers: int | None
-) -> Iterator[_Outcome]:
-    count = workers or joblib.cpu_count()
-    if count == 1 or len(jobs) <= 1:
+) -> Generator[_Outcome]:
+    count = min(workers or joblib.cpu_count(), len(jobs))
+    if count <= 1:
         yield from map(task, jobs)
         return
-    with _submitted(task, jobs, count) as outcomes:
-        for _ in jobs:
-            yield next(outcomes)
-
-
-@contextmanager
-def _submitted(task: Callable[[Any], Any], jobs: list[Any], count: int) -> Iterator[Iterator[Any]]:
-    """Start the jobs on joblib's processes, which outlive the block and serve the next one."""
-    # Large arrays are copied: joblib would otherwise map them read-only, which Numba compiles for afresh.
-    pool = joblib.Parallel(count, backend="loky", return_as="generator", max_nbytes=None)
+    pool = joblib.Parallel(
+        count,
+        backend="loky",
+        return_as="generator",
+        max_nbytes=None,  # or large arrays would be mapped read-only, which Numba compiles for afresh
+        initializer=_end_with,
+        initargs=(os.getpid(),),
+    )
     outcomes = pool(joblib.delayed(task)(job) for job in jobs)
     try:
-        yield outcomes
-        list(outcomes)
+        for outcome in outcomes:  # noqa: UP028 (yield from would close it outside the filter below)
+            yield outcome
     except TerminatedWorkerError as error:
         raise WorkerError(
             "A worker process was killed, perhaps for lack of memory. Use fewer workers."
@@ -119,15 +121,19 @@ def _submitted(task: Callable[[Any], Any], jobs: list[Any], count: int) -> Itera
             outcomes.close()
 
 
-@contextmanager
-def starting_workers(needs: Any, workers: int | None, scheduler: Any) -> Iterator[None]:
-    """While the block runs, let local workers start and import the modules behind ``needs``."""
-    count = workers or joblib.cpu_count()
-    with _submitted(bool, [needs] * count, count) if count > 1 and scheduler is None else nullcontext():
-        yield
+def _end_with(parent: int) -> None:
+    """End this worker if its parent is killed. It would stay on, with its memory and the log held open."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    if os.name == "posix":
+        threading.Thread(target=watch, daemon=True).start()
 
 
-def _on_dask(task: Callable[[Any], _Outcome], jobs: list[Any], scheduler: Any) -> Iterator[_Outcome]:
+def _on_dask(task: Callable[[Any], _Outcome], jobs: list[Any], scheduler: Any) -> Generator[_Outcome]:
     try:
         import distributed
     except ImportError as error:
@@ -141,8 +147,13 @@ def _on_dask(task: Callable[[Any], _Outcome], jobs: list[Any], scheduler: Any) -
         raise WorkerError(f"No Dask scheduler answers at {scheduler}. Check the address.") from error
     futures: list[Any] = []
     try:
-        # Each job is wrapped, or Dask would look inside its lists and tuples for tasks.
-        futures = client.map(_call, [_Job(task, job) for job in jobs], pure=False)
+        if not client.nthreads():
+            warnings.warn("The Dask cluster has no workers yet. Waiting for one.", stacklevel=1)
+        with warnings.catch_warnings():
+            # Dask would rather have the data scattered, but scattered data is lost with its worker.
+            warnings.filterwarnings("ignore", "Sending large graph")
+            # Each job is wrapped, or Dask would look inside its lists and tuples for tasks.
+            futures = client.map(_call, [_Job(task, job) for job in jobs], pure=False)
         for future in futures:
             try:
                 yield future.result()
@@ -161,8 +172,12 @@ class _Job:
         self.task, self.item = task, item
 
 
+_ONE_JOB_AT_A_TIME = threading.Lock()  # a worker's threads would share its warning filters and thread limits
+
+
 def _call(job: _Job) -> _Outcome:
-    return job.task(job.item)
+    with _ONE_JOB_AT_A_TIME:
+        return job.task(job.item)
 
 
 @dataclass(frozen=True)

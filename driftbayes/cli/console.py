@@ -1,5 +1,6 @@
 """What commands say to the person at the terminal. All of it goes to standard error, and none is markup."""
 
+import errno
 import functools
 import os
 import sys
@@ -84,7 +85,8 @@ def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
         except BrokenPipeError:  # the reader, such as head, has all that it wants
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except OSError as error:
-            complain(f"{error.filename or 'The output'}: {error.strerror or error}.")
+            cure = " Make room, and run again." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+            complain(f"{error.filename or 'The output'}: {error.strerror or error}.{cure}")
         except MemoryError:
             complain("There is not enough memory. Use smaller batches or fewer features.")
         except (ValueError, WorkerError) as error:

@@ -1,6 +1,5 @@
 """``driftbayes evaluate``."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -34,19 +33,19 @@ LabelDelay = Annotated[
         rich_help_panel=_SUPPLY,
     ),
 ]
-Scores = Annotated[Path | None, typer.Option("--out", metavar="FILE", help="Also write each step's scores.")]
 
 
 def evaluate(
     stream: options.Stream,
     method: options.MethodChoice = options.Method.DRIFT,
-    out: Scores = None,
+    out: options.Scores = None,
     seed: options.Seed = 0,
     label_fraction: LabelFraction = None,
     label_delay: LabelDelay = None,
     label: options.Label = "label",
     features: options.Features = None,
     ignore: options.Ignore = None,
+    id: options.Id = None,
     time: options.Time = None,
     every: options.Every = None,
     batch_size: options.BatchSize = None,
@@ -69,7 +68,7 @@ def evaluate(
     fraction = float(label_delay is not None) if label_fraction is None else label_fraction
     delay = label_delay or 0
     classifier = method.build(random_state=seed, label_window=delay)
-    columns = options.columns(label, features, ignore, time=time)
+    columns = options.columns(label, features, ignore, id=id, time=time)
     notation = options.notation(encoding, decimal, time_format)
 
     records = []

@@ -43,6 +43,27 @@ def _decimal_mark(value: str | None) -> str | None:
     return value
 
 
+def _written_format(path: Path | None) -> Path | None:
+    if path is not None and path.suffix.lower() in _NOT_WRITTEN:
+        raise typer.BadParameter(f"{path.suffix} files cannot be written. Use {_WRITTEN}.")
+    return path
+
+
+_WRITTEN = ".csv, .tsv, .csv.gz, .parquet or .xlsx"
+# Any other name gets CSV, but these would promise something else.
+_NOT_WRITTEN = (
+    ".bz2",
+    ".xz",
+    ".zip",
+    ".zst",
+    ".xls",
+    ".xlsb",
+    ".xlsm",
+    ".ods",
+    ".json",
+    ".jsonl",
+    ".feather",
+)
 _COLUMNS, _STEPS, _NOTATION, _PARALLEL = "Columns", "Time steps", "Ambiguous files", "Parallel work"
 
 Stream = Annotated[
@@ -54,9 +75,10 @@ Stream = Annotated[
 ]
 Out = Annotated[
     Path | None,
-    _option(
-        "--out", "FILE", "Write here, as .csv, .tsv, .csv.gz, .parquet or .xlsx, not to standard output."
-    ),
+    _option("--out", "FILE", f"Write here, as {_WRITTEN}, not to standard output.", callback=_written_format),
+]
+Scores = Annotated[
+    Path | None, _option("--out", "FILE", "Also write each step's scores.", callback=_written_format)
 ]
 Report = Annotated[
     Path | None, _option("--report", "FILE.html", "Write a report, as one self-contained page.")
@@ -76,7 +98,9 @@ Features = Annotated[
     list[str] | None, _option("--features", "COL,...", "Use just these, not all other columns.", _COLUMNS)
 ]
 Ignore = Annotated[list[str] | None, _option("--ignore", "COL,...", "Leave these columns out.", _COLUMNS)]
-Id = Annotated[str | None, _option("--id", "COL", "An identifier, to be carried into the output.", _COLUMNS)]
+Id = Annotated[
+    str | None, _option("--id", "COL", "An identifier: no feature, and copied to any predictions.", _COLUMNS)
+]
 
 Time = Annotated[
     str | None, _option("--time", "COL", "Numbers or dates. Rows with the same time are one step.", _STEPS)

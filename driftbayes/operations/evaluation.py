@@ -100,7 +100,7 @@ def _fit_baselines(rows: Chunk) -> dict[str, Callable[[Chunk], Forecast]]:
     else:  # too few rows for a full covariance
         gaussian = GaussianNB().fit(X, codes)
         gaussian.var_ += 1e-3
-    k = min(_NEIGHBOURS, len(X))
+    k = int(np.clip(len(X) // (2 * len(classes)), 1, _NEIGHBOURS))  # few enough for any class to win the vote
     neighbours = KNeighborsClassifier(k).fit(X, codes)
 
     def by_gaussians(new: Chunk) -> Forecast:
@@ -110,4 +110,4 @@ def _fit_baselines(rows: Chunk) -> dict[str, Callable[[Chunk], Forecast]]:
         votes = k * neighbours.predict_proba(np.nan_to_num(scaling(new.X)))
         return (votes + 1 / len(classes)) / (k + 1), classes  # one more vote, shared, so that none is certain
 
-    return {"Gaussian": by_gaussians, f"{_NEIGHBOURS}-NN": by_neighbours}
+    return {"Gaussian": by_gaussians, "k-NN": by_neighbours}

@@ -61,17 +61,20 @@ class Journal:
         self._file.truncate(length)
         self._file.seek(length)
 
-    def deliver(self, out: Path | None) -> None:
-        """Write the lines to ``out``, after any earlier rows that it holds. Twice is the same as once."""
+    def deliver(self, out: Path | None, end: int) -> None:
+        """Write the lines, which stop before row ``end``, to ``out`` after any earlier rows that it holds.
+
+        Twice is the same as once.
+        """
         schema, tables = self.schema, self._tables()
         first = next(tables, None)
-        exists = out is not None and out.is_file() and out.stat().st_size > 0
+        exists = holds_data(out)
         if first is None:
             if not exists:
                 write_table([schema.empty_table()], out)
             return
         start = first["row"][0].as_py()
-        earlier = _lines_before(start, out, schema) if out is not None and exists and start else ()
+        earlier = _lines_before(start, end, out, schema) if out is not None and exists and start else ()
         write_table((_conform(table, schema) for table in chain(earlier, [first], tables)), out)
 
     def _tables(self) -> Iterator[pa.Table]:
@@ -82,6 +85,11 @@ class Journal:
                 yield pa.Table.from_batches([batch])
 
 
+def holds_data(out: Path | None) -> bool:
+    """Whether ``out`` is a file with something in it."""
+    return out is not None and out.is_file() and out.stat().st_size > 0
+
+
 def _conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Give a class that was not known yet the probability that it had: zero."""
     zeros = np.zeros(len(table), dtype=np.float32)
@@ -89,7 +97,8 @@ def _conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.table([table[name] if name in present else zeros for name in schema.names], schema=schema)
 
 
-def _lines_before(row: int, out: Path, schema: pa.Schema) -> Iterator[pa.Table]:
+def _lines_before(start: int, end: int, out: Path, schema: pa.Schema) -> Iterator[pa.Table]:
+    """Yield the lines of ``out`` before row ``start``. It may have none that is neither kept nor replaced."""
     foreign = TableError(
         f"{out} exists, and is not an output of this state that new lines could be added to. "
         "Remove it or choose another --out, and run again: no answer has been lost."
@@ -99,8 +108,9 @@ def _lines_before(row: int, out: Path, schema: pa.Schema) -> Iterator[pa.Table]:
             if (
                 "predicted" not in table.column_names
                 or table.column_names != schema.names[: table.num_columns]
+                or len(table.filter(pc.field("row") >= end))
             ):
                 raise foreign
-            yield table.filter(pc.field("row") < row)
+            yield table.filter(pc.field("row") < start)
     except pa.ArrowException as error:
         raise foreign from error

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,11 +13,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from driftbayes.files import remove_partial_files
 from driftbayes.limits import LimitError
-from driftbayes.parallel import map_in_order, starting_workers
+from driftbayes.parallel import map_in_order
 from driftbayes.tables import Chunk, Columns, TableError, TableReader, prediction_frame, write_table
 
+from .journal import holds_data
 from .state import ONLY_STREAM, State
 from .steps import Schedule
 from .tracker import Answer, Tracker
@@ -45,7 +45,12 @@ class Run:
     def classify(self, out: Path | None, workers: int | None = None, scheduler: str | None = None) -> None:
         """Do the run. If the input is bad, the state and ``out`` stay as they were."""
         state, many = self.state, self.columns.stream is not None
-        if not state.journal.columns:
+        if not state.journal.columns:  # no run has used this state before
+            if state.trackers and holds_data(out):
+                raise TableError(
+                    f"{state.path} was saved from Python, so it has no record of the lines in {out} and "
+                    "cannot add to them. Choose another --out."
+                )
             state.journal.columns += [*self._leading(None, None, None, None), "predicted"]
         if out is None and self.reader.progress is None and not many:
             self._answer_a_pipe()
@@ -58,15 +63,11 @@ class Run:
         except (TableError, LimitError):
             state.roll_back()
             raise
-        state.save()
-        if state.path is not None and out is not None:
-            remove_partial_files(out)
-        state.journal.deliver(out)
-        state.save(delivered=True)
+        state.deliver(out)
 
-    def _answers(self) -> Iterator[Answer]:
+    def _answers(self, chunks: Iterable[Chunk]) -> Iterator[Answer]:
         tracker = self.state.tracker(ONLY_STREAM)
-        steps = self.schedule.cut(self.schedule.read(self.reader), self.reader.name, self.columns.time)
+        steps = self.schedule.cut(chunks, self.reader.name, self.columns.time)
         for answer in tracker.feed(steps, self.reader.name):
             self.state.trackers[ONLY_STREAM] = tracker
             self.show(self.reader.progress and self.reader.progress(), f"step {answer.step:,}")
@@ -75,7 +76,7 @@ class Run:
     def _one_stream(self) -> None:
         waiting: list[Answer] = []
         rows = 0
-        for answer in self._answers():
+        for answer in self._answers(self.schedule.read(self.reader)):
             waiting.append(answer)
             rows += len(answer.rows)
             due = self.state.due
@@ -95,9 +96,16 @@ class Run:
                 f"{state.path} has answers that a killed run did not deliver. Run again with --out."
             )
 
+        def chunks() -> Iterator[Chunk]:
+            for chunk in self.schedule.read(self.reader):
+                answered = state.rows
+                yield chunk
+                if state.rows > answered:  # the wait for more may be long, and a pipe cannot be read again
+                    state.save()
+
         def tables() -> Iterator[pa.Table]:
             header = None
-            for answer in self._answers():
+            for answer in self._answers(chunks()):
                 known = len(state.journal.columns)
                 table = state.journal.admit(self._lines([answer]))
                 if header is not None and table.num_columns > known:
@@ -107,8 +115,6 @@ class Run:
                     warnings.warn(text, stacklevel=1)
                 header = header or table.column_names
                 yield table.select(header)
-                if state.due:
-                    state.save()
             if header is None:
                 yield state.journal.schema.empty_table()
 
@@ -120,8 +126,7 @@ class Run:
         state.save()
 
     def _many_streams(self, workers: int | None, scheduler: str | None) -> None:
-        with starting_workers([self.state.tracker(ONLY_STREAM), _follow], workers, scheduler):
-            chunks = list(self.schedule.read(self.reader))
+        chunks = list(self.schedule.read(self.reader))
         if not chunks:
             return
         table = Chunk.join(chunks)

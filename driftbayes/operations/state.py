@@ -59,7 +59,8 @@ class State:
         self.journal = Journal(journal, [])
         self._as_found: bytes | None = None
         self._journal_as_found = 0
-        self._saved, self._next_save = False, 0.0
+        self._saved: Tree | None = None
+        self._next_save = 0.0
         if path is not None and path.exists():
             self._resume(path, journal.seek(0, os.SEEK_END))
         self.journal.cut(self._journal_as_found)
@@ -73,8 +74,8 @@ class State:
         """Whether it is time for another checkpoint."""
         return self.path is not None and time.monotonic() >= self._next_save
 
-    def save(self, *, delivered: bool = False) -> None:
-        """Write the checkpoint. With ``delivered``, the journal has reached the output and is emptied."""
+    def save(self) -> None:
+        """Write the checkpoint."""
         if self.path is None or not self.trackers:
             return
         began = time.monotonic()
@@ -83,19 +84,31 @@ class State:
             "options": self._options,
             "rows": self.rows,
             "columns": self.journal.columns,
-            "journal_bytes": 0 if delivered else self.journal.sync(),
+            "journal_bytes": self.journal.sync(),
             "streams": [
                 {
                     "clock": converter.unstructure(tracker.clock),
-                    "ledger": (tracker.ledger or Ledger()).to_array(),
+                    "ledger": tracker.ledger.to_array(),
+                    "tail": tracker.ledger.tail,
                 }
                 for tracker in self.trackers.values()
+                if tracker.ledger is not None
             ],
         }
-        write_manifest(self.path, pack(classifiers.get(ONLY_STREAM, classifiers)) | {"run": run})
-        if delivered:
+        self._saved = pack(classifiers.get(ONLY_STREAM, classifiers)) | {"run": run}
+        write_manifest(self.path, self._saved)
+        self._next_save = began + _WORK_PER_SAVE * (time.monotonic() - began)
+
+    def deliver(self, out: Path | None) -> None:
+        """Save, move the journal's lines to ``out``, and only then record that they have arrived."""
+        self.save()
+        if self.path is not None and out is not None:
+            remove_partial_files(out)
+        self.journal.deliver(out, self.rows)
+        if self.path is not None and self._saved and self._saved["run"]["journal_bytes"]:
+            self._saved["run"]["journal_bytes"] = 0
+            write_manifest(self.path, self._saved)
             self.journal.cut(0)
-        self._saved, self._next_save = True, began + _WORK_PER_SAVE * (time.monotonic() - began)
 
     def roll_back(self) -> None:
         """Put the files back as this run found them."""
@@ -140,10 +153,8 @@ class State:
         if not run:
             return
         for tracker, stream in zip(self.trackers.values(), run["streams"], strict=True):
-            tracker.clock, tracker.ledger = (
-                converter.structure(stream["clock"], Clock),
-                Ledger(stream["ledger"]),
-            )
+            tracker.clock = converter.structure(stream["clock"], Clock)
+            tracker.ledger = Ledger(stream["ledger"], stream["tail"])
         self.rows, self.journal.columns = run["rows"], run["columns"]
         self._journal_as_found = run["journal_bytes"]
         if journal_bytes < self._journal_as_found:

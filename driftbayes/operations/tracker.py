@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from driftbayes.limits import LimitError
 from driftbayes.tables import Chunk, TableError
 
-from .ledger import START, Entry, Ledger, digest_labels, digest_rows, place_of
+from .ledger import START, Entry, Ledger, digest_labels, echoes, place_of
 from .steps import Clock, Step
 
 
@@ -47,20 +47,22 @@ class Tracker:
 
     def feed(self, steps: Iterable[Step], name: str) -> Iterator[Answer]:
         """Absorb the steps of the file called ``name``, and answer for the rows that are new."""
-        place = START
+        place, tail = START, None if self.ledger is None else self.ledger.tail
         for rows, moment in steps:
             place = place if moment is None else place_of(moment)
             while self.ledger is not None and (entry := self.ledger.find(place, rows)):
                 self._revisit(self.ledger, entry, rows[: entry.rows], name)
                 rows, place = rows[entry.rows :], entry.digest if moment is None else place
+                if entry.step == self.classifier.step_:  # the file has the latest rows in their proper place
+                    tail = None
             if not len(rows):
                 continue
             self._refuse_changed_past(rows, moment, place, name)
+            if tail is not None and moment == self.clock.moment:
+                _refuse_repeats(rows, tail, name)
             answer = self._absorb(rows, moment, name)
             if self.ledger is not None:
-                entry = Entry(place, len(rows), digest_rows(place, rows), answer.step, digest_labels(rows))
-                self.ledger.record(entry)
-                place = entry.digest
+                place = self.ledger.append(place, rows, answer.step).digest
             yield answer
 
     def _absorb(self, rows: Chunk, moment: float | None, name: str) -> Answer:
@@ -104,6 +106,15 @@ class Tracker:
                 f"{_where(rows, name)}: the file begins like one that the state has absorbed, but these "
                 "rows differ. Feed only rows that are new, or start a new state."
             )
+
+
+def _refuse_repeats(rows: Chunk, tail: NDArray[np.float64], name: str) -> None:
+    if echoes(rows, tail):
+        raise TableError(
+            f"{_where(rows, name)}: some of these rows were absorbed last time, and would count twice. "
+            "The file has since been edited or rounded, or it starts elsewhere. Feed it with its numbers "
+            "as they were, or only the rows that are new."
+        )
 
 
 def given_labels(rows: Chunk) -> NDArray[np.object_] | None:

@@ -70,7 +70,9 @@ def _overview(trackers: Mapping[str, Tracker]) -> pd.DataFrame:
         }
         for name, health in healths.items()
     )
+    # A warning tonight matters more than any number of them last spring.
     table = table.sort_values(["Steps with warnings", "Latest confidence"], ascending=[False, True])
+    table = table.sort_values("Latest step's warning", key=lambda text: text == "", kind="stable")
     return table.assign(**{"Latest confidence": table["Latest confidence"].map("{:.1%}".format)})
 
 

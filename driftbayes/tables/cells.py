@@ -9,6 +9,7 @@ import lzma
 import os
 import stat
 import sys
+import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,7 +21,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from bs4 import UnicodeDammit
 from numpy.typing import NDArray
 
 from .values import TableError, quote
@@ -63,7 +63,7 @@ class Cells:
 
 def name_key(name: str) -> str:
     """Return the form in which column names are compared."""
-    return " ".join(name.replace("_", " ").split()).casefold()
+    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").split()).casefold()
 
 
 @contextmanager
@@ -104,6 +104,15 @@ def _progress(file: Any) -> Callable[[], float] | None:
     return (lambda: file.tell() / max(status.st_size, 1)) if stat.S_ISREG(status.st_mode) else None
 
 
+def _encoding_of(start: bytes) -> str:
+    if start.isascii():
+        return "utf-8"
+    from bs4 import UnicodeDammit  # slow to import
+
+    whole_characters = start.rstrip(bytes(range(128, 256)))
+    return UnicodeDammit(whole_characters, user_encodings=["utf-8", "cp1252"]).original_encoding or "utf-8"
+
+
 class _Lines:
     """A text file's lines. ``arrived`` counts those that can be had without waiting for a pipe."""
 
@@ -113,9 +122,7 @@ class _Lines:
 
     def __iter__(self) -> Iterator[str]:
         data = self._binary.read1(_BLOCK_BYTES)
-        whole_characters = data.rstrip(bytes(range(128, 256)))
-        found = UnicodeDammit(whole_characters, user_encodings=["utf-8", "cp1252"]).original_encoding
-        encoding = self._encoding or found or "utf-8"
+        encoding = self._encoding or _encoding_of(data)
         try:
             decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
         except LookupError:

@@ -15,7 +15,7 @@ from driftbayes.limits import check_limit
 
 from .cells import Block, Cells, Source, list_names, name_key, open_cells
 from .times import TimeParser
-from .values import Notation, NumberParser, TableError, parse_labels, quote
+from .values import Notation, NumberParser, TableError, parse_labels, parse_names, quote
 
 _BOOKKEEPING = {"", "id", "index", "row", "unnamed: 0", "time", "timestamp", "date", "step", "batch"}
 _COUNTER_ROWS = 20  # so many whole numbers that only go up are not measurements
@@ -186,7 +186,7 @@ class TableReader:
         if self._time is not None:
             times = self._times(column(self._time))
             bad[:, self._time] = np.isnan(times)
-        streams = text(self._stream)
+        streams = None if self._stream is None else parse_names(column(self._stream))
         if streams is not None and (streams == "").any():
             raise TableError(self._describe(block, int(np.argmax(streams == "")), self._stream))
         for row in np.flatnonzero(bad.any(axis=1)).tolist():
@@ -195,6 +195,8 @@ class TableReader:
             if streams[row] not in self.faults:
                 self.faults[streams[row]] = self._describe(block, row, int(bad[row].argmax()))
         labels = np.full(rows, None) if self._label is None else parse_labels(column(self._label))
+        if streams is None:  # before any time goes into fitting the first few hundred
+            check_limit("classes", len(set(labels.tolist()) - {None}))
         return Chunk(
             self.features, block.lines, values.reshape(rows, -1), labels, text(self._id), times, streams
         )

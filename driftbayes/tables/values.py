@@ -1,7 +1,8 @@
 """Numbers and labels, as people write them."""
 
 import re
-from collections.abc import Hashable
+import unicodedata
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -118,9 +119,14 @@ def _without_separators(cells: pa.Array, mark: str) -> pa.Array:
 
 def parse_labels(cells: pa.Array) -> NDArray[np.object_]:
     """Return each label as text, as an integer (``1``, ``1.0``), or as None where the row has none."""
+    return parse_names(cells, _label)
+
+
+def parse_names(cells: pa.Array, interpret: Callable[[str], Hashable] = str) -> NDArray[np.object_]:
+    """Read a column of few distinct names. An accent is the same in one character as in two."""
     encoded = cells.dictionary_encode()
-    distinct = np.array([_label(cell) for cell in encoded.dictionary.to_pylist()], dtype=object)
-    return distinct[encoded.indices.to_numpy()]
+    distinct = [interpret(unicodedata.normalize("NFC", cell)) for cell in encoded.dictionary.to_pylist()]
+    return np.array(distinct, dtype=object)[encoded.indices.to_numpy()]
 
 
 def _label(cell: str) -> Hashable:

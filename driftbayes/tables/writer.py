@@ -54,7 +54,7 @@ def check_output(path: Path | None, *inputs: str | os.PathLike[str] | None) -> N
 def write_table(rows: pd.DataFrame | Iterable[pa.Table], path: Path | None) -> None:
     """Write a frame, or tables with equal columns, in the format of the name's ending; by default, CSV.
 
-    A file appears whole or not at all. With no ``path``, or ``-``, each table goes to standard output as it comes.
+    A file appears whole or not at all. With no ``path``, or ``-``, tables go to standard output one by one.
     """
     tables = iter(
         [pa.Table.from_pandas(rows, preserve_index=False)] if isinstance(rows, pd.DataFrame) else rows

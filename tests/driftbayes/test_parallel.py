@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import time
 import warnings
 from functools import partial
@@ -17,7 +19,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::driftbayes.DriftWarning")
 
 @pytest.fixture(scope="module")
 def cluster():
-    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 2,
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+    }
     with distributed.LocalCluster(**options, scheduler_kwargs={"dashboard": False}) as cluster:
         yield cluster
 
@@ -104,6 +111,18 @@ def test_a_worker_lost_mid_run_changes_nothing(cluster, tmp_path):
 def test_a_local_worker_that_dies_is_named():
     with pytest.raises(WorkerError, match="was killed"):
         list(map_in_order(os._exit, [1, 1], workers=2))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+def test_workers_do_not_outlive_a_killed_run():
+    code = """
+import os, time
+from driftbayes.parallel import map_in_order
+for _ in map_in_order(time.sleep, [0, 200, 200], workers=2):
+    os.kill(os.getpid(), 9)
+"""
+    # This returns only once every process that shares the output has ended.
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=150).returncode == -9
 
 
 @pytest.mark.parametrize("options", [{"workers": 0}, {"workers": 1.5}, {"workers": 2, "scheduler": "unused"}])

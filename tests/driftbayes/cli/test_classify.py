@@ -106,6 +106,10 @@ def test_bad_input_gets_one_message_and_leaves_nothing(run, stream, spoil, optio
     assert {path.name for path in Path().iterdir()} <= {"in.csv", "state.lock"}
 
 
+def test_a_format_that_cannot_be_written_is_refused(run, stream):
+    assert ".xls files" in run("classify in.csv --time time --out out.xls", status=2).stderr
+
+
 def test_a_missing_file(run):
     assert (
         run("classify absent.csv", status=1).stderr

@@ -52,6 +52,13 @@ def test_a_fraction_of_the_labels_arrives(run, labelled, monkeypatch):
     assert abs(pd.notna(arrived).sum() - 110) < 3 * np.sqrt(440 * 0.25 * 0.75)
 
 
+def test_the_baselines_learn_from_a_handful_of_labels(run, labelled):
+    rows = labelled[:80].assign(id=range(80), x1=lambda rows: rows["x1"] + 20 * (rows["label"] == "a"), x2=0)
+    few = (rows["time"] > 0) | (rows.groupby("label").cumcount() < 3)
+    _, table = scores(run, rows.assign(label=rows["label"].where(few)), "--id id")
+    assert table["accuracy"].min() == 1
+
+
 def test_awkward_batches(run, labelled):
     rows = labelled.assign(constant=1.0)
     rows.loc[rows["time"] == 3, "label"] = "a"

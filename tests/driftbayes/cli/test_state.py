@@ -1,6 +1,7 @@
 """``classify --state``: whatever happens, the output ends as that of one unbroken run."""
 
 import errno
+import io
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import pandas as pd
 import pytest
 
 import driftbayes as db
+from driftbayes.cli import app
 from driftbayes.operations import state
 from driftbayes.tables import cells
 
@@ -106,8 +108,71 @@ def test_a_classifier_saved_from_python_is_resumed(run, stream):
     assert db.load("state").health_.index.tolist() == [7, 8, 9, 10, 11]
 
 
+def test_a_state_saved_over_from_python_does_not_wipe_the_output(run, stream):
+    run(f"classify in.csv {BY_TIME} {KEEP}")
+    db.load("state").save("state")
+    before = files()
+    assert "Choose another --out" in run(f"classify in.csv {BY_TIME} {KEEP}", status=1).stderr
+    assert files() == before
+
+
+def test_the_longer_output_of_another_state_is_not_cut_short(run, stream):
+    run(f"classify in.csv {BY_TIME} --out out.csv")
+    before = Path("out.csv").read_bytes()
+    for end, options, status in [(80, "--state state", 0), (160, KEEP, 1)]:
+        stream[:end].to_csv("in.csv", index=False)
+        run(f"classify in.csv {BY_TIME} {options}", status=status)
+    assert Path("out.csv").read_bytes() == before
+
+
+@pytest.mark.parametrize("steps", [BY_TIME, BY_ROWS])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda rows: rows.round(4),
+        lambda rows: rows.assign(x1=rows["x1"].mask(rows.index == 118, 0.0)),
+        lambda rows: rows[20:],
+    ],
+    ids=["saved by a spreadsheet", "a cell corrected", "starting within the step"],
+)
+def test_rows_that_come_again_in_another_form_are_not_counted_twice(run, stream, steps, change):
+    for rows in (stream[:80], stream[80:120]):
+        rows.to_csv("in.csv", index=False)
+        run(f"classify in.csv {steps} {KEEP}")
+    change(stream[80:200]).to_csv("in.csv", index=False)
+    before = files()
+    assert "would count twice" in run(f"classify in.csv {steps} {KEEP}", status=1).stderr
+    assert files() == before
+
+
+@pytest.mark.parametrize("steps", [BY_TIME, BY_ROWS])
+@pytest.mark.parametrize("digits", [-1, 0, 9])
+def test_a_step_split_between_files_is_not_taken_for_a_repeat(run, stream, steps, digits):
+    rows = stream.round({"x1": max(digits, 0), "x2": digits})
+    for part in (rows[:100], rows[100:200]):
+        part.to_csv("in.csv", index=False)
+        run(f"classify in.csv {steps} {KEEP}")
+    assert len(pd.read_csv("out.csv")) == 200
+
+
 class Killed(BaseException):
     pass
+
+
+def test_a_run_that_is_killed_while_it_waits_on_a_pipe_has_saved_all_that_it_printed(
+    run, stream, monkeypatch
+):
+    class Pipe(io.BytesIO):
+        def read1(self, size):
+            if data := super().read1(size):
+                return data
+            raise Killed
+
+    monkeypatch.setattr(state, "_WORK_PER_SAVE", 1e9)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(Pipe(stream[:200].to_csv(index=False).encode())))
+    with pytest.raises(Killed):
+        app(f"classify - {BY_ROWS} --state state".split())
+    assert db.load("state").step_ == 4
 
 
 @pytest.mark.parametrize("failure", [Killed(), OSError(errno.ENOSPC, "No space left on device")], ids=repr)

@@ -42,6 +42,7 @@ SAME = {
     "European thousands.csv": CLEAN.replace(",", ";").replace(".", ",").replace("1250", "1.250"),
     "tabs.txt": CLEAN.replace(",", "\t"),
     "tabs and commas.tsv": CLEAN.replace(",", "\t").replace(".", ","),
+    "decomposed accents.csv": CLEAN.replace("é", "e\N{COMBINING ACUTE ACCENT}"),
     "mark.csv": CLEAN.encode("utf-8-sig"),
     "crlf.csv": CLEAN.replace("\n", "\r\n"),
     "cr.csv": CLEAN.replace("\n", "\r"),
