@@ -68,15 +68,11 @@ def validate(
     if plot is not None and (plot.suffix not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
         raise ValueError(f"--plot needs a .png, .svg or .pdf file in a folder that exists, not {plot}.")
     if stream is None:
-        batches = db.simulate.rotating(steps=max(steps, 30), rows_per_class=50, random_seed=seed).batches()[
-            :steps
-        ]
+        simulated = db.simulate.rotating(steps=max(steps, 30), rows_per_class=50, random_seed=seed)
+        batches = simulated.batches()[:steps]
     else:
-        columns, clock, batches = (
-            options.columns(label, features, ignore, time=time),
-            Clock(every is not None),
-            [],
-        )
+        columns = options.columns(label, features, ignore, time=time)
+        clock, batches = Clock(every is not None), []
         with open_table(stream, columns, options.notation(encoding, decimal, time_format)) as reader:
             for rows, moment in islice(schedule.cut(schedule.read(reader), reader.name, time), steps):
                 clock, dt = clock.advance(moment)

@@ -156,7 +156,7 @@ def test_probabilities_agree_with_nuts_on_the_same_model():
         truth = softmax(2 * np.cos(x + 0.4 * step + 2 * np.arange(3)), axis=1)
         batches.append((x, rng.multinomial(1, truth).argmax(axis=1), dt))
     kernel = 4 * pm.gp.cov.Matern52(1, 1.0)
-    classifier = db.DriftGPClassifier(kernel, learn_kernel=False, n_inducing=6, particles=400, random_state=0)
+    classifier = db.DriftGPClassifier(kernel, drift=0.7, learn_kernel=False, n_inducing=6, random_state=0)
     for batch in batches:
         online = classifier.update(*batch)
 

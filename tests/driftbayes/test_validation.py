@@ -119,7 +119,10 @@ def test_the_command_validates_the_drift_model_of_a_file(tmp_path):
     frame = db.simulate.rotating(steps=30, rows_per_class=20, random_seed=0).to_frame().head(80)
     frame.to_csv(tmp_path / "stream.csv", index=False)
     outputs = ["--out", str(tmp_path / "table.csv"), "--plot", str(tmp_path / "plot.png")]
-    result = CliRunner().invoke(app, ["validate", str(tmp_path / "stream.csv"), "--time", "time", *outputs])
-    assert (result.exit_code, result.stdout.splitlines()[0]) == (0, "Verdict: passed")
+    brief = ["--draws", "20", "--particles", "300"]  # far too few for an ESS of 400
+    result = CliRunner().invoke(
+        app, ["validate", str(tmp_path / "stream.csv"), "--time", "time", *brief, *outputs]
+    )
+    assert (result.exit_code, result.stdout.splitlines()[0]) == (4, "Verdict: reference not converged")
     assert "smoothed" in (tmp_path / "table.csv").read_text()
     assert (tmp_path / "plot.png").stat().st_size
