@@ -4,7 +4,8 @@
 
 The classes take turns along one feature, and slide along it over four unevenly spaced batches of 30 rows.
 Each method gives class probabilities for the last batch, after its labels. The kernel is given, and both
-drift rates are unknown.
+drift rates are unknown. The feature takes six values, so that every seed has the same inducing points, and
+therefore the same model.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from driftbayes.models import kernels
 
 
 def sliding(classes, rng):
-    x = np.linspace(-2, 2, 30)[:, None]
+    x = np.linspace(-2, 2, 6).repeat(5)[:, None]
     for step, dt in enumerate([1.0, 1.0, 2.0, 0.5]):
         truth = softmax(2 * np.cos(x + 0.4 * step + 2 * np.arange(classes)), axis=1)
         yield x, rng.multinomial(1, truth).argmax(axis=1), dt
@@ -47,7 +48,7 @@ def main():
     for classes in options.classes:
         batches = list(sliding(classes, np.random.default_rng(0)))
         model = filtered(batches, 16, 0)[0].to_pymc(batches)
-        tree = db.sample_reference(model, draws=600, tune=400, chains=2, random_seed=0)
+        tree = db.sample_reference(model, draws=1500, tune=400, chains=2, random_seed=0)
         exact = tree["posterior"]["probability"].mean(("chain", "draw")).to_numpy()[-30:]
         checks = "{max_r_hat:.3f} | {min_ess_bulk:.0f} | {divergences}".format(**tree.attrs)
         for particles in options.particles:

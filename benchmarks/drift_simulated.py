@@ -74,7 +74,7 @@ def scenarios():
         row = {"Scenario": name}
         for rows in (150, 300, 600):
             excess = []
-            for seed in range(10):
+            for seed in range(5):
                 stream = db.simulate.scenario(name, rows=rows, random_seed=1000 + seed)
                 after = errors(db.DriftClassifier(random_state=seed), stream.X, stream.y)[:, 1]
                 excess.append(after.mean() - 100 * stream.oracle_error()[1:].mean())
@@ -94,7 +94,7 @@ def coverage():
     for name, arguments in options.items():
         covered = {"mean": [], "log_variance": []}
         model = db.models.drifting_gaussians(template, **arguments)
-        for seed, stream in enumerate(db.simulate.from_model(model, draws=RUNS, random_seed=1000)):
+        for seed, stream in enumerate(db.simulate.from_model(model, draws=50, random_seed=1000)):
             errors(classifier := db.DriftClassifier(random_state=seed), stream.X, stream.y)
             tracks = classifier.to_datatree(draws=1)["filtered"]
             for variable, shares in covered.items():

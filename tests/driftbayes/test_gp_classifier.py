@@ -156,7 +156,7 @@ def test_many_rows_move_to_inducing_points_and_recover_the_true_probabilities():
 @pytest.mark.slow
 def test_the_default_agrees_with_nuts_and_nuts_survives_a_checkpoint(tmp_path):
     X, queries, y, _ = train_test_split(*load_iris(return_X_y=True), train_size=45, random_state=0)
-    reference = quick(inference="nuts").fit(X, y)
+    reference = quick(inference="nuts", nuts_options={"chains": 2, "draws": 1500, "tune": 300}).fit(X, y)
     trace = reference.to_datatree()
     assert trace["posterior"]["relevance"].dims == ("chain", "draw", "feature")
     assert arviz_stats.rhat(trace, var_names=["amplitude", "relevance"]).to_dataset().to_array().max() < 1.02
