@@ -5,7 +5,8 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -119,6 +120,16 @@ def _on_processes(
     finally:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that jobs were cancelled
             outcomes.close()
+
+
+@contextmanager
+def starting_workers(needs: Any, jobs: int, workers: int | None) -> Iterator[None]:
+    """While the block runs, let local workers for at least so many ``jobs`` start and import ``needs``."""
+    count = min(workers or joblib.cpu_count(), jobs)
+    with ThreadPoolExecutor(1) as background:
+        if count > 1:
+            background.submit(list, map_in_order(bool, [needs] * count, workers=count))
+        yield
 
 
 def _end_with(parent: int) -> None:

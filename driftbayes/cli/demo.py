@@ -44,7 +44,7 @@ def demo(out: Folder = Path("driftbayes-demo"), seed: options.Seed = 0) -> None:
 
     table = stream.to_frame().astype({"time": int, "label": "Int64"})
     lines = prediction_frame(
-        np.concatenate(probabilities), classifier.classes_, row=table.index, step=table["time"]
+        np.concatenate(probabilities), classifier.classes_.tolist(), row=table.index, step=table["time"]
     )
     write_table(lines, out / "predictions.csv")
     write_table(table, out / "labelled.csv")

@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 
 from driftbayes.limits import LimitError
-from driftbayes.parallel import map_in_order
+from driftbayes.parallel import map_in_order, starting_workers
 from driftbayes.tables import Chunk, Columns, TableError, TableReader, prediction_frame, write_table
 
 from .journal import holds_data
@@ -126,11 +126,12 @@ class Run:
         state.save()
 
     def _many_streams(self, workers: int | None, scheduler: str | None) -> None:
-        chunks = list(self.schedule.read(self.reader))
-        if not chunks:
+        chunks = self.schedule.read(self.reader)
+        if (first := next(chunks, None)) is None:
             return
-        table = Chunk.join(chunks)
-        del chunks
+        local_jobs = len(pd.unique(first.streams)) if scheduler is None else 0
+        with starting_workers([self.state.tracker(ONLY_STREAM), _follow], local_jobs, workers):
+            table = Chunk.join([first, *chunks])
         positions = pd.Series(table.streams).groupby(table.streams, sort=False).indices
         self.failures = dict(self.reader.faults)
         names = [name for name in pd.unique(table.streams) if name not in self.failures]

@@ -284,6 +284,6 @@ def _block(name: str, header: list[str], lines: Sequence[int], rows: list[list[A
     cells = pc.utf8_trim_whitespace(pa.array(list(chain.from_iterable(rows)), pa.string()))
     lengths = pc.binary_length(cells).fill_null(0).to_numpy().reshape(-1, width)
     keep = lengths.any(axis=1)
-    for index in np.flatnonzero((lengths == [len(cell.encode()) for cell in header]).all(axis=1)):
+    for index in np.flatnonzero((lengths == [len(cell.encode()) for cell in header]).all(axis=1)).tolist():
         keep[index] = cells[index * width : (index + 1) * width].to_pylist() != header
     return Block(np.asarray(lines)[keep], cells.filter(np.repeat(keep, width)), width)

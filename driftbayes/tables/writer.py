@@ -6,7 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 from numpy.typing import NDArray
 
 from driftbayes.files import replacing
@@ -80,8 +81,7 @@ def write_table(rows: pd.DataFrame | Iterable[pa.Table], path: Path | None) -> N
 
 def read_back(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
     """Read a file that :func:`write_table` wrote. Columns have the types in ``schema``, or else float32."""
-    import pyarrow.csv
-    import pyarrow.parquet
+    import pyarrow.parquet as pq
 
     def typed(table: pa.Table) -> pa.Table:
         types = dict(zip(schema.names, schema.types, strict=True))
@@ -91,7 +91,7 @@ def read_back(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
         yield typed(pa.Table.from_pandas(pd.read_excel(path, engine="calamine", dtype=str, na_filter=False)))
         return
     if path.suffix.lower() in (".parquet", ".pq"):
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches()
+        batches = pq.ParquetFile(path).iter_batches()
     else:
         batches = pyarrow.csv.open_csv(
             path,
@@ -108,30 +108,39 @@ def _delimiter(path: Path) -> str:
 
 def _write_text(tables: Iterator[pa.Table], sink: Any, delimiter: str) -> None:
     for index, table in enumerate(tables):
-        text = io.StringIO()
-        writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
         if index == 0:
-            writer.writerow(_inert(pa.array(table.column_names)))
-        writer.writerows(zip(*map(_inert, table.columns), strict=True))
-        sink.write(text.getvalue().encode())
+            sink.write(_as_text([pa.array([name]) for name in table.column_names], delimiter))
+        sink.write(_as_text(table.columns, delimiter))
         sink.flush()
 
 
-def _inert(column: Any) -> list[str | None]:
+def _as_text(columns: Sequence[Any], delimiter: str) -> bytes:
+    """Return lines with quotes only where needed. Arrow is much the faster, but quotes all text or none."""
+    cells = [_inert(column) for column in columns]
+    options = pyarrow.csv.WriteOptions(include_header=False, delimiter=delimiter, quoting_style="none")
+    with suppress(pa.ArrowInvalid):
+        pyarrow.csv.write_csv(pa.table(cells, names=[""] * len(cells)), plain := io.BytesIO(), options)
+        return plain.getvalue()
+    rows = zip(*(column.to_pylist() for column in cells), strict=True)
+    csv.writer(quoted := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows(rows)
+    return quoted.getvalue().encode()
+
+
+def _inert(column: Any) -> Any:
     """Return cells as text, with an apostrophe before any that a spreadsheet would run as a formula."""
     cells = column.cast(pa.string())
     if not pa.types.is_floating(column.type) and not pa.types.is_integer(column.type):
         formula = pc.match_substring_regex(cells, r"(?s)^[=+\-@\t\r].")
         risky = pc.and_not(formula, pc.match_substring_regex(cells, _PLAIN_NUMBER))
         cells = pc.if_else(risky, pc.binary_join_element_wise("'", cells, ""), cells)
-    return cells.to_numpy(zero_copy_only=False).tolist()
+    return cells
 
 
 def _write_parquet(tables: Iterator[pa.Table], file: BinaryIO) -> None:
-    import pyarrow.parquet
+    import pyarrow.parquet as pq
 
     first = next(tables)
-    with pyarrow.parquet.ParquetWriter(file, first.schema) as writer:
+    with pq.ParquetWriter(file, first.schema) as writer:
         for table in chain([first], tables):
             writer.write_table(table)
 

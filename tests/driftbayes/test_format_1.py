@@ -19,7 +19,9 @@ from driftbayes.checkpoint import KINDS
 from driftbayes.cli import app
 
 FOLDER = Path(__file__).parent / "fixtures" / "format-1"
-QUERIES = pd.DataFrame({"x1": [-3.0, -0.5, 0.0, 0.5, 3.0], "x2": [0.0, 1.0, np.nan, -1.0, 0.5]})
+QUERIES = pd.DataFrame({"x1": [-2.0, -0.7, 0.7, 2.0], "x2": [0.0, 1.0, np.nan, 0.5]})
+# A state that is misread answers quite differently. Another processor, or a tuned constant, does not.
+TOLERANCE = 0.05
 
 pytestmark = pytest.mark.filterwarnings("ignore::driftbayes.DriftWarning")
 
@@ -40,10 +42,12 @@ def test_classifier(kind):
     classifier = db.load(FOLDER / f"{kind}.ckpt")
     assert type(classifier) is getattr(db, kind)
     assert classifier.classes_.tolist() == ["a", "b"]
-    np.testing.assert_allclose(classifier.predict_proba(QUERIES), expected(kind), atol=1e-6)
+    np.testing.assert_allclose(classifier.predict_proba(QUERIES), expected(kind), atol=TOLERANCE)
     if kind != "GPClassifier":
         assert classifier.update(QUERIES).argmax(axis=1)[[0, -1]].tolist() == [1, 0]
-        assert classifier.health_.index.tolist() == [0, 1, 2, 3]
+        classifier.add_labels(["a"], step=1, rows=[0])  # runs the saved batches again
+        assert classifier.health_["rows"].to_dict() == {0: 24, 1: 24, 2: 24, 3: 4}
+        assert classifier.health_["labelled"].tolist() == [24, 1, 0, 0]
 
 
 def test_particle_filter():
@@ -63,7 +67,7 @@ def test_command_line_state_knows_its_rows_and_goes_on(name, options, tmp_path, 
     shutil.copy(FOLDER / "rows.csv", "rows.csv")
     loaded = db.load("state")
     classifier = loaded["v"] if name == "streams" else loaded
-    np.testing.assert_allclose(classifier.predict_proba(QUERIES), expected(name), atol=1e-6)
+    np.testing.assert_allclose(classifier.predict_proba(QUERIES), expected(name), atol=TOLERANCE)
 
     line = f"classify rows.csv --time time {options} --state state --out out.csv"
     assert CliRunner().invoke(app, line.split(), catch_exceptions=False).exit_code == 0

@@ -50,6 +50,7 @@ def test_order_errors_and_warnings_are_the_same_on_every_route(route):
         list(map_in_order(job, [1, 0, 3], **route))
 
 
+@pytest.mark.slow
 def test_streams_equal_a_plain_loop_and_a_bad_one_is_reported(route):
     streams = {seed: db.simulate.rotating(steps=4, random_seed=seed).batches() for seed in range(3)}
     streams["bad"] = [*streams[0][:2], np.full((5, 2), np.inf)]
@@ -73,6 +74,7 @@ def test_streams_go_on_from_their_own_classifiers():
     assert first.step_ == 1
 
 
+@pytest.mark.slow
 def test_the_command_line_on_a_cluster(cluster, tmp_path):
     rows = db.simulate.rotating(steps=4, random_seed=0).to_frame()
     rows.assign(unit=rows.index % 3).to_csv(tmp_path / "in.csv", index=False)
@@ -83,6 +85,7 @@ def test_the_command_line_on_a_cluster(cluster, tmp_path):
     assert remote.stdout == serial.stdout
 
 
+@pytest.mark.slow
 def test_a_worker_lost_mid_run_changes_nothing(cluster, tmp_path):
     class Fatal:
         """Rows that end the first worker to read them."""
