@@ -10,7 +10,7 @@ from its start to its exit, with the caches of Numba and Python filled. Linux on
 import argparse
 import filecmp
 import os
-import shutil
+import re
 import signal
 import statistics
 import subprocess
@@ -88,26 +88,22 @@ def large(_):
 
 
 def kills(_, wanted=50):
-    """Kill a run at a moment uniform over its work, run it again, and compare with an unbroken run.
+    """Kill a fresh run at a moment uniform over its work, run it again, and compare with an unbroken run.
 
-    Each is a fork of this process, and resumes a state that has had the first step. A kill during the imports
-    or the first fit, which are slow and write nothing, would test nothing.
+    The runs are forks of this process, after its imports, during which a kill would test nothing.
     """
     from driftbayes.cli import app
 
-    write_streams("first.csv", steps=1, rows=500)
     write_streams("in.csv", steps=40, rows=500)
-    Path("start").mkdir()
-    for line in ("in.csv --out expected.csv", "first.csv --out start/out.csv --state start/state"):
-        app(f"classify {line} --batch-size 500".split(), standalone_mode=False)
-    line = "classify in.csv --out run/out.csv --state run/state --batch-size 500"
+    plain = ["classify", "in.csv", "--batch-size", "500", "--out"]
+    app([*plain, "expected.csv"], standalone_mode=False)
     warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)  # the other threads are idle
 
     def run(kill_after=None):
         if not (child := os.fork()):
             try:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-                os._exit(app(line.split(), standalone_mode=False) or 0)
+                os._exit(app([*plain, "run/out.csv", "--state", "run/state"], standalone_mode=False) or 0)
             finally:
                 os._exit(1)
         if kill_after is not None:
@@ -115,24 +111,26 @@ def kills(_, wanted=50):
             os.kill(child, signal.SIGKILL)
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
-    def same(first, second):
-        return Path(first).read_bytes() == Path(second).read_bytes()
+    def as_expected():
+        return Path("run/out.csv").read_bytes() == Path("expected.csv").read_bytes()
 
     rng, found, identical = np.random.default_rng(0), Counter(), 0
-    shutil.copytree("start", "run")
+    Path("run").mkdir()
     began = time.perf_counter()
     run()
     working = time.perf_counter() - began
     while found.total() < wanted:
-        shutil.rmtree("run")
-        shutil.copytree("start", "run")
+        for path in Path("run").iterdir():
+            path.unlink()
         if run(rng.uniform(0, working)) != -signal.SIGKILL:
             continue
-        delivered, saved = same("run/out.csv", "expected.csv"), not same("run/state", "start/state")
-        assert delivered or same("run/out.csv", "start/out.csv"), "a partial output was visible"
-        found["after delivery" if delivered else "after a checkpoint" if saved else "before any"] += 1
-        identical += run() == 0 and same("run/out.csv", "expected.csv")
-    print(f"{identical} of {wanted} killed runs ended identical. Killed: {dict(found)}")
+        left = [re.sub(r"\d+\.", "", path.name) for path in sorted(Path("run").iterdir())]
+        found[" ".join(left)] += 1
+        assert "out.csv" not in left or as_expected(), "a partial output was visible"
+        identical += run() == 0 and as_expected()
+    print(f"{identical} of {wanted} killed runs ended identical. The kills left these files:")
+    for files, times in found.most_common():
+        print(f"{times:4} {files}")
 
 
 def streams(_):
