@@ -86,12 +86,12 @@ def robustness_row(folder, name):
         _, after, truth = follow(db.DriftClassifier(random_state=seed), *read_stream(folder, name, resize))
         return accuracy(after, truth)
 
-    seeds = [score(1, seed) for seed in (1, 2, 3)]
+    seeds = [score(1, seed) for seed in (1, 2)]
     resized = ["", ""] if name == "GasDrift8" else [f"{score(resize, 0):.2f}" for resize in (0.5, 2)]
-    spread = f"{min(seeds):.2f} to {max(seeds):.2f}"
+    spread = ", ".join(f"{value:.2f}" for value in seeds)
     return dict(
         zip(
-            ["Stream", "Seeds 1 to 3", "Half-size batches", "Double-size batches"],
+            ["Stream", "Seeds 1 and 2", "Half-size batches", "Double-size batches"],
             [name, spread, *resized],
             strict=True,
         )

@@ -18,24 +18,15 @@ NAMES = (*SYNTHETIC, "xor", "khan", "iris", "wine", "digits", "digits400")
 
 def oloyede(n_rows, seed, n_features=1000, n_informative=3, n_redundant=20):
     """Return data from the generator of Oloyede (2018), and which of its columns are relevant."""
-    X, y = datasets.make_classification(
-        n_rows,
-        n_features,
-        n_informative=n_informative,
-        n_redundant=n_redundant,
-        n_classes=3,
-        random_state=seed,
-    )
+    options = {
+        "n_informative": n_informative,
+        "n_redundant": n_redundant,
+        "n_classes": 3,
+        "random_state": seed,
+    }
+    X, y = datasets.make_classification(n_rows, n_features, **options)
     # The same seed without the final shuffle gives the same columns, with the relevant ones first.
-    ordered, _ = datasets.make_classification(
-        n_rows,
-        n_features,
-        n_informative=n_informative,
-        n_redundant=n_redundant,
-        n_classes=3,
-        random_state=seed,
-        shuffle=False,
-    )
+    ordered, _ = datasets.make_classification(n_rows, n_features, shuffle=False, **options)
     relevant = np.isin(X.max(axis=0), ordered[:, : n_informative + n_redundant].max(axis=0))
     return X, y, relevant
 

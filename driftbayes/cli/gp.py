@@ -67,7 +67,7 @@ def gp(
     import numpy as np
 
     from driftbayes import GPClassifier
-    from driftbayes.tables import check_output, prediction_frame, read_table, write_table
+    from driftbayes.tables import check_output, prediction_frame, read_table, with_carried, write_table
 
     out = None if out == Path("-") else out
     check_output(out, train, predict)
@@ -81,10 +81,8 @@ def gp(
     classifier = GPClassifier(kernel, inference=inference.value, random_state=seed)
     with progress("Fitting"):
         probabilities = classifier.fit(training.frame, training.labels).predict_proba(queries.frame)
-    frame = prediction_frame(
-        probabilities, classifier.classes_.tolist(), row=np.arange(len(queries)), id=queries.ids
-    )
-    write_table(frame, out)
+    leading = with_carried({"row": np.arange(len(queries))}, (id, queries.ids))
+    write_table(prediction_frame(probabilities, classifier.classes_.tolist(), **leading), out)
 
     kept = np.argsort(-classifier.relevance_, kind="stable")[: np.count_nonzero(classifier.relevance_)]
     leaders = ", ".join(training.features[column] for column in kept[:8]) + (

@@ -15,7 +15,15 @@ import pyarrow as pa
 
 from driftbayes.limits import LimitError
 from driftbayes.parallel import map_in_order, starting_workers
-from driftbayes.tables import Chunk, Columns, TableError, TableReader, prediction_frame, write_table
+from driftbayes.tables import (
+    Chunk,
+    Columns,
+    TableError,
+    TableReader,
+    prediction_frame,
+    with_carried,
+    write_table,
+)
 
 from .journal import holds_data
 from .state import ONLY_STREAM, State
@@ -180,12 +188,9 @@ class Run:
         return lines
 
     def _leading(self, row: Any, step: Any, streams: Any, ids: Any) -> dict[str, Any]:
-        leading = {"row": row, "step": step}
-        for name, values in ((self.columns.stream, streams), (self.columns.id, ids)):
-            if name is not None:
-                taken = name in (*leading, "predicted") or name.startswith("p_")
-                leading[f"input_{name}" if taken else name] = values
-        return leading
+        return with_carried(
+            {"row": row, "step": step}, (self.columns.stream, streams), (self.columns.id, ids)
+        )
 
 
 def _follow(

@@ -7,7 +7,7 @@
 from .cells import Source
 from .reader import Chunk, Columns, TableReader, open_table, read_table
 from .values import Notation, TableError
-from .writer import check_output, prediction_frame, read_back, write_table
+from .writer import check_output, prediction_frame, read_back, with_carried, write_table
 
 __all__ = [
     "Chunk",
@@ -21,5 +21,6 @@ __all__ = [
     "prediction_frame",
     "read_back",
     "read_table",
+    "with_carried",
     "write_table",
 ]

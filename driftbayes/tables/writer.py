@@ -38,6 +38,16 @@ def prediction_frame(
     return pd.DataFrame(columns)
 
 
+def with_carried(leading: dict[str, Any], *carried: tuple[str | None, Any]) -> dict[str, Any]:
+    """Add input columns, as (name or None, values), to the ``leading`` ones, renaming any that clash."""
+    leading = dict(leading)
+    for name, values in carried:
+        if name is not None:
+            taken = name in (*leading, "predicted") or name.startswith("p_")
+            leading[f"input_{name}" if taken else name] = values
+    return leading
+
+
 def check_output(path: Path | None, *inputs: str | os.PathLike[str] | None) -> None:
     """Refuse, before any work, a path that cannot be written or that is one of ``inputs``."""
     if path is None or path == Path("-"):
