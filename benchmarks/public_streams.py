@@ -1,4 +1,4 @@
-"""Reading the public benchmark streams: ``streams/NAME.csv.gz`` and ``streams/batches.json`` in a data folder."""
+"""Reading the public streams: ``streams/NAME.csv.gz`` and ``streams/batches.json`` in a data folder."""
 
 import json
 from pathlib import Path

@@ -59,3 +59,9 @@ def test_an_unknown_kernel_lists_the_choices(tables):
     result = run("--kernel", "rbf")
     assert result.exit_code == 1
     assert "squared_exponential" in result.stderr
+
+
+def test_an_identifier_keeps_its_name(tables):
+    written = pd.read_csv(io.StringIO(run("--id", "c", "--inference", "laplace").stdout))
+    assert written.columns.tolist()[:3] == ["row", "c", "predicted"]
+    np.testing.assert_allclose(written["c"], tables[0]["c"])
