@@ -119,7 +119,7 @@ class DriftGPClassifier(StreamClassifier[online_gp.State]):
         return state.settings.centre + state.settings.scale * state.points
 
     def _fit(self, X: Any, y: Any, declared: Any) -> Matrix:
-        vars(self).pop("_prior", None)  # a new stream takes the parameters as they are now
+        self.__dict__.pop("_prior", None)  # a new stream takes the parameters as they are now
         return super()._fit(X, y, declared)
 
     def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[online_gp.State]:

@@ -69,7 +69,7 @@ class Prior:
         else:  # nothing is unknown
             outputs = [pt.constant(output.eval(mode="FAST_COMPILE")) for output in outputs]
         self._decode = as_numpy([scores], outputs)
-        shape, rows, points = [pt.dvector(), pt.dvector()], pt.dmatrix(), pt.dmatrix()
+        shape, rows, points = (pt.dvector(), pt.dvector()), pt.dmatrix(), pt.dmatrix()
         covariance = form.covariance(np.float64(unit), *shape, np.arange(form.n_features))
         self._among = as_numpy([*shape, points], [pt.cast(covariance(points), "float64")])
         self._between = as_numpy([*shape, rows, points], [pt.cast(covariance(rows, points), "float64")])
@@ -87,7 +87,7 @@ class Prior:
     def decode(self, scores: Array) -> Particles:
         """Return the hyperparameters that the scores stand for."""
         values = self._decode(scores)
-        return Particles(*values) if self.form.parameters else Particles(*values, np.empty((len(scores), 0)))
+        return Particles._make(values if self.form.parameters else [*values, np.empty((len(scores), 0))])
 
     def draw(self, particles: int, rng: np.random.Generator) -> Array:
         """Draw the first step's scores, or any step's innovations, as a Latin hypercube."""
