@@ -100,7 +100,7 @@ def test_same_rows_as_the_clean_file(read, name):
         ('a,label\n1,"x\n2,y\n', {}, "line 2: a quote is not closed"),
         ("a,label\n", {}, "a header but no rows"),
         ("", {}, "holds no table"),
-        (gzip.compress(CLEAN.encode()), {}, "not a table in plain text"),
+        (gzip.compress(CLEAN.encode(), mtime=0), {}, "not a table in plain text"),
         (CLEAN, {"ignore": ("a", "b")}, "no columns left"),
         (CLEAN, {"features": ("a", "label")}, "is the label"),
         (CLEAN, {"trained_on": ("a",)}, "did not start with: 'b'"),
