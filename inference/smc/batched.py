@@ -58,6 +58,11 @@ class BatchedFunction:
     def _program(self) -> "Program":
         return Program(self.particle_inputs, self.data_inputs, self.outputs, numpy_rule)
 
+    @property
+    def draws(self) -> bool:
+        """Whether the result depends on the seed."""
+        return self._program.draws
+
     def __call__(self, *arguments: Any, seed: int = 0) -> list[Array]:
         """Evaluate. ``seed`` is for any random variables in the graph."""
         with np.errstate(all="ignore"):

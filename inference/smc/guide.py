@@ -7,7 +7,7 @@ the weights use the true likelihood and the true density of what was drawn.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,32 +34,57 @@ class Quadratic:
     curvature: Array
 
 
-def propose(
-    stage: Stage, previous: Array, weights: Array, arguments: Sequence[Any], key: int
-) -> tuple[Array, Array]:
-    """Return the new state, and each particle's log ratio of prior to proposal density."""
-    rng = np.random.default_rng(key % 2**64)
+class Guide:
+    """The proposal for one step's data, fitted to the particles ``previous`` and their ``weights``."""
 
-    def mover(origins: Array) -> Callable[..., Array]:
-        seed = int(rng.integers(2**63))  # draws that are not guided stay the same while the noise is varied
-        return lambda noise, among=slice(None): stage.advance(
-            origins[:, among], noise, *arguments, seed=seed
-        )[0]
-
-    with np.errstate(all="ignore"):
+    def __init__(
+        self, stage: Stage, previous: Array, weights: Array, arguments: Sequence[Any], key: int
+    ) -> None:
+        self._stage, self._arguments, self._rng = stage, arguments, np.random.default_rng(key % 2**64)
         count = PILOT_PARTICLES + 2 * len(stage.signal_rows)
-        origins = previous[:, systematic(weights, rng.random(count))]
-        quadratic = _expand(stage, mover(origins)(rng.standard_normal((stage.noise_size, count))), arguments)
-        chunk = max(_CHUNK_ENTRIES // (stage.noise_size * max(stage.noise_size, len(stage.signal_rows))), 16)
+        move = self._mover(previous[:, systematic(weights, self._rng.random(count))])
+        with np.errstate(all="ignore"):
+            pilot = move(self._rng.standard_normal((stage.noise_size, count)))
+            self._quadratic = _expand(stage, pilot, arguments)
+
+    def look_ahead(self, previous: Array) -> Array:
+        """Return each particle's approximate log density of the data, less a constant.
+
+        It is flat where the step has draws that are not guided, since it would then hang on their luck.
+        """
+        stage, quadratic = self._stage, self._quadratic
+        if quadratic is None or stage.advance.draws or len(stage.guided_noise) < stage.noise_size:
+            return np.zeros(previous.shape[1])
+        with np.errstate(all="ignore"):
+            parts = [_condition(stage, move, quadratic, noise)[2] for move, noise in self._chunks(previous)]
+        return np.concatenate(parts)
+
+    def propose(self, previous: Array) -> tuple[Array, Array]:
+        """Return the new state, and each particle's log ratio of prior to proposal density."""
         states, ratios = [], []
+        with np.errstate(all="ignore"):
+            for move, noise in self._chunks(previous):
+                ratios.append(
+                    np.zeros(noise.shape[1])
+                    if self._quadratic is None
+                    else _steer(self._stage, move, self._quadratic, noise, self._rng)
+                )
+                states.append(move(noise))
+        return np.concatenate(states, axis=1), np.concatenate(ratios)
+
+    def _chunks(self, previous: Array) -> Iterator[tuple[Callable[..., Array], Array]]:
+        """Yield a mover and prior noise for as many particles at a time as their matrices allow."""
+        size = self._stage.noise_size
+        chunk = max(_CHUNK_ENTRIES // (size * max(size, len(self._stage.signal_rows))), 16)
         for start in range(0, previous.shape[1], chunk):
             origins = previous[:, start : start + chunk]
-            move, noise = mover(origins), rng.standard_normal((stage.noise_size, origins.shape[1]))
-            ratios.append(
-                np.zeros(noise.shape[1]) if quadratic is None else _steer(stage, move, quadratic, noise, rng)
-            )
-            states.append(move(noise))
-    return np.concatenate(states, axis=1), np.concatenate(ratios)
+            yield self._mover(origins), self._rng.standard_normal((size, origins.shape[1]))
+
+    def _mover(self, origins: Array) -> Callable[..., Array]:
+        seed = int(self._rng.integers(2**63))  # draws that are not guided stay put while the noise is varied
+        return lambda noise, among=slice(None): self._stage.advance(
+            origins[:, among], noise, *self._arguments, seed=seed
+        )[0]
 
 
 def _expand(stage: Stage, pilot: Array, arguments: Sequence[Any]) -> Quadratic | None:
@@ -113,8 +138,8 @@ def _expand(stage: Stage, pilot: Array, arguments: Sequence[Any]) -> Quadratic |
 
 def _condition(
     stage: Stage, move: Callable[..., Array], quadratic: Quadratic, noise: Array
-) -> tuple[Array, Array]:
-    """Return each particle's Gaussian for its guided noise, as a mean and the root of a precision."""
+) -> tuple[Array, Array, Array]:
+    """Return each particle's Gaussian for its guided noise: a mean, a precision's root, and a log mass."""
     guided, point = stage.guided_noise, noise.copy()
     point[guided] = 0.0
 
@@ -145,7 +170,12 @@ def _condition(
         error = here - at_zero - _times(slopes.mT, mean)
         if not np.median(np.nan_to_num(((error @ quadratic.curvature) * error).sum(axis=1))) > 0.05:
             break
-    return mean, root
+    height = here @ quadratic.slope - ((here @ quadratic.curvature) * here).sum(axis=1) / 2
+    return mean, root, height - (mean**2).sum(axis=1) / 2 - _log_determinant(root)
+
+
+def _log_determinant(root: Array) -> Array:
+    return np.log(root.diagonal(axis1=1, axis2=2)).sum(axis=1)
 
 
 def _times(matrices: Array, vectors: Array) -> Array:
@@ -165,7 +195,7 @@ def _steer(
     stage: Stage, move: Callable[..., Array], quadratic: Quadratic, noise: Array, rng: np.random.Generator
 ) -> Array:
     """Replace the guided part of ``noise`` by draws from the proposal, and return their log ratios."""
-    mean, root = _condition(stage, move, quadratic, noise)
+    mean, root, _ = _condition(stage, move, quadratic, noise)
     count, size = mean.shape
     # Student-t tails cover a skewed posterior. With this many degrees of freedom they cost a few percent.
     freedom = 12 + 4 * size
@@ -180,8 +210,6 @@ def _steer(
     log_guide = (
         math.lgamma((freedom + size) / 2) - math.lgamma(freedom / 2) - size / 2 * math.log(freedom * math.pi)
     )
-    log_guide += np.log(root.diagonal(axis1=1, axis2=2)).sum(axis=1) - (freedom + size) / 2 * np.log1p(
-        distance / freedom
-    )
+    log_guide += _log_determinant(root) - (freedom + size) / 2 * np.log1p(distance / freedom)
     log_prior = -((drawn**2).sum(axis=1) + size * math.log(2 * math.pi)) / 2
     return -np.logaddexp(math.log(PRIOR_SHARE), math.log1p(-PRIOR_SHARE) + log_guide - log_prior)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import guide
 from .counter_rng import derive_key, fill_uniform, normal_noise
 from .errors import ImpossibleObservationError
 from .feeds import StepData
+from .guide import Guide
 from .rejuvenation import StaticsGivenState, rejuvenate
 from .resampling import SCHEMES
-from .stage import Array, Stage
+from .stage import Array
 from .state_space import StateSpace
 from .threads import one_blas_thread
 from .weights import normalise
@@ -22,6 +22,9 @@ PROPOSALS = ("auto", "bootstrap", "guided")
 
 GUIDE_BELOW = 0.15
 """``proposal="auto"`` guides a step where the bootstrap would keep less than this share of the ESS."""
+
+UNFAVOURED_SHARE = 0.1
+"""This share of a guided step's parents is chosen by weight alone, in case the look ahead is wrong."""
 
 # Each use of random numbers within a step has its own stream.
 _MOVE, _RESAMPLE, _REJUVENATE, _GUIDE, EXPORT, _STREAMS = range(6)
@@ -41,6 +44,9 @@ class Settings:
         """Return the settings of an independent filter. Number 0 is this one."""
         return replace(self, seed=int(derive_key(self.seed, -number - 1))) if number else self
 
+    def resamples_at(self, ess: float) -> bool:
+        return ess < self.ess_threshold * self.particles or self.ess_threshold == 1
+
     def is_collapse(self, ess: float) -> bool:
         """Whether ``ess`` is below 10 or 0.1% of the particles, and also below a tenth of them."""
         return ess < min(max(10, self.particles / 1000), self.particles / 10)
@@ -55,7 +61,8 @@ class StepInfo(NamedTuple):
     Attributes
     ----------
     ess : float
-        The effective sample size of the new weights.
+        The effective sample size of the new weights. Where a guided step chose its parents by looking ahead,
+        the children of one parent count as one.
     log_evidence_increment : float
         The log density of this step's observations, given those before.
     resampled : bool
@@ -96,6 +103,20 @@ def initial_state(settings: Settings) -> FilterState:
     )
 
 
+class _Parents(NamedTuple):
+    """The particles from which a step sets out."""
+
+    particles: Array
+    log_weights: Array
+    log_total: float
+    ess: float
+    ancestors: NDArray[np.int64] | None
+
+    @classmethod
+    def unchanged(cls, state: FilterState) -> "_Parents":
+        return cls(state.particles, state.log_weights, state.log_total, state.ess, None)
+
+
 def step(
     space: StateSpace, settings: Settings, state: FilterState, data: StepData, threads: int = 1
 ) -> tuple[FilterState, StepInfo]:
@@ -108,16 +129,14 @@ def step(
     now, stage = state.steps, space.stage(state.steps)
     recent = (*state.recent[-space.data_memory :], data)
     arguments = stage.arguments(recent)
-    previous, log_weights, log_total, ess = state.particles, state.log_weights, state.log_total, state.ess
-    ancestors = None
-    if now and (ess < settings.ess_threshold * settings.particles or settings.ess_threshold == 1):
-        previous, ancestors = _resample(space.stage(now - 1), settings, state)
-        log_weights, log_total, ess = np.zeros(len(ancestors)), math.log(len(ancestors)), len(ancestors)
 
     guided = (state.needs_guide or settings.proposal == "guided") and stage.gradient is not None
     needs_guide = False
     if not guided:
-        key = settings.key(now, _MOVE)
+        parents, key = _Parents.unchanged(state), settings.key(now, _MOVE)
+        if now and settings.resamples_at(state.ess):
+            parents = _resample(space, settings, state, state.weights)
+        previous, log_weights, log_total = parents[:3]
         if stage is space.stages[-1] and stage.fused:
             moved = stage.fused(previous, log_weights, log_total, arguments, key, threads)
         else:
@@ -126,44 +145,66 @@ def step(
                 (particles,) = stage.advance(previous, noise, *arguments, seed=key)
                 moved = _weigh(particles, log_weights - log_total, stage.log_likelihood(particles, arguments))
         # With few particles the ESS cannot fall far, so an ESS of about one is poor too.
-        poor = moved[3] < max(GUIDE_BELOW * ess, 1.5)
+        poor = moved[3] < max(GUIDE_BELOW * parents.ess, 1.5)
         guided = poor and settings.proposal == "auto" and stage.gradient is not None
     if guided:
-        weights = normalise(log_weights)[0]
         with one_blas_thread():
-            particles, log_ratio = guide.propose(
-                stage, previous, weights, arguments, settings.key(now, _GUIDE)
-            )
-            moved = _weigh(
-                particles, log_weights - log_total + log_ratio, stage.log_likelihood(particles, arguments)
-            )
+            guide = Guide(stage, state.particles, state.weights, arguments, settings.key(now, _GUIDE))
+            parents, log_choice = _foreseen_parents(space, settings, state, guide)
+            particles, log_ratio = guide.propose(parents.particles)
+            log_ratio += log_choice
+            log_weights = parents.log_weights - parents.log_total + log_ratio
+            moved = _weigh(particles, log_weights, stage.log_likelihood(particles, arguments))
         # Stay guided, unless the bootstrap would have done well or the trouble was a vague prior.
-        needs_guide = now > 0 and _bootstrap_ess(moved[1], moved[2], log_ratio) < GUIDE_BELOW * ess
+        needs_guide = now > 0 and _bootstrap_ess(moved[1], moved[2], log_ratio) < GUIDE_BELOW * parents.ess
 
     particles, log_weights, increment, ess = moved
     if increment == -math.inf:
         raise ImpossibleObservationError(_impossible(space, data, now))
     evidence = state.log_evidence + increment
     new = FilterState(
-        now + 1, particles, log_weights, increment, ess, evidence, ancestors, recent, needs_guide
+        now + 1, particles, log_weights, increment, ess, evidence, parents.ancestors, recent, needs_guide
     )
-    return new, StepInfo(ess, increment, ancestors is not None, guided)
+    if guided and parents.ancestors is not None and log_choice.any():
+        # Looking ahead evens out the weights, even if one parent had all the children.
+        ess = min(ess, 1 / np.square(np.bincount(parents.ancestors, new.weights)).sum())
+    return new, StepInfo(float(ess), increment, parents.ancestors is not None, guided)
 
 
-def _resample(stage: Stage, settings: Settings, state: FilterState) -> tuple[Array, NDArray[np.int64]]:
-    weights, uniforms = state.weights, np.empty(settings.particles)
-    needed = 1 if settings.resampling == "systematic" else settings.particles
+def _foreseen_parents(
+    space: StateSpace, settings: Settings, state: FilterState, guide: Guide
+) -> tuple[_Parents, Array]:
+    """Resample, if need be, in favour of the particles that can reach the data (Pitt and Shephard, 1999).
+
+    Each copy of such a particle then takes its own step, where resampling afterwards would copy one step.
+    Also return the log weights that undo the favour.
+    """
+    if state.steps and settings.ess_threshold:
+        weights, ahead = state.weights, guide.look_ahead(state.particles)
+        with np.errstate(invalid="ignore"):
+            foreseen, _, ess = normalise(state.log_weights + ahead)
+        if not (ess and ahead.any()):
+            foreseen, ess = weights, state.ess
+        if settings.resamples_at(ess):
+            chances = foreseen + UNFAVOURED_SHARE * (weights - foreseen)
+            parents = _resample(space, settings, state, chances)
+            return parents, np.log(weights[parents.ancestors] / chances[parents.ancestors])
+    return _Parents.unchanged(state), np.zeros(settings.particles)
+
+
+def _resample(space: StateSpace, settings: Settings, state: FilterState, chances: Array) -> _Parents:
+    stage, count = space.stage(state.steps - 1), settings.particles
+    uniforms, needed = np.empty(count), 1 if settings.resampling == "systematic" else count
     fill_uniform(settings.key(state.steps, _RESAMPLE), uniforms[:needed])
-    ancestors = SCHEMES[settings.resampling](weights, uniforms)
+    ancestors = SCHEMES[settings.resampling](chances, uniforms)
     particles = state.particles.take(ancestors, axis=1)
     if size := stage.static_size:
-        noise = normal_noise(settings.key(state.steps, _REJUVENATE), size, settings.particles)
+        noise = normal_noise(settings.key(state.steps, _REJUVENATE), size, count)
         with one_blas_thread():
-            fitted = StaticsGivenState.fit(stage, state.particles, weights)
-            particles[:size] = rejuvenate(
-                particles[:size], fitted.means[:, ancestors], fitted.axes, state.ess, noise
-            )
-    return particles, ancestors
+            fitted = StaticsGivenState.fit(stage, state.particles, state.weights)
+            means = fitted.means[:, ancestors]
+            particles[:size] = rejuvenate(particles[:size], means, fitted.axes, state.ess, noise)
+    return _Parents(particles, np.zeros(count), math.log(count), count, ancestors)
 
 
 def _weigh(particles: Array, log_weights: Array, log_likelihood: Array) -> tuple[Array, Array, float, float]:

@@ -82,6 +82,20 @@ def test_a_sharp_likelihood_is_guided_without_being_asked():
     assert_evidence_agrees(tree, evidence)
 
 
+def test_a_step_that_few_parents_can_reach_keeps_its_particles_and_says_so():
+    y = series(7)
+    y[-1] = kalman(y, 1.0, 0.25, 1.0)[0][-2] + 4.5  # 3.5 predictive SDs away
+    means, sds, _, evidence = kalman(y, 1.0, 0.25, 1.0)
+    pf = db.ParticleFilter(local_level(y), particles=4000, proposal="guided", random_seed=0)
+    tree = pf.run(replicates=REPLICATES)
+    assert_agrees(tree["filtered"]["h"].mean("draw").values, means[:, 0])
+    assert_agrees(tree["filtered"]["h"].std("draw").values, sds[:, 0])
+    assert_evidence_agrees(tree, evidence)
+    assert pf.ess > 3000
+    assert len(np.unique(pf.values("h"))) == 4000
+    assert tree["filter_stats"]["ess"].isel(time=-1).median() < 1000  # about a tenth of the parents reach
+
+
 @pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
 def test_kalman_with_correlated_series_and_missing_entries():
     y, steps, noise = series(2, 2), np.array([[0.25, 0.1], [0.1, 0.3]]), np.array([[1.0, -0.4], [-0.4, 1.2]])
