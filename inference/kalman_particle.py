@@ -229,7 +229,10 @@ def _add_classes(state: State, x: Array, labels: NDArray[np.int64]) -> tuple[Sta
 
     def prime(track: tuple[int, int]) -> float:
         values = rows[track[0] - known][:, track[1]].compressed()
-        return _follow_variance(new, track, values - new.mean[track] if values.size > 1 else values[:0], 1.0)
+        # Their mean square is sufficient. Taken as they come, a first pair near the mean would put all the
+        # weight on the wide prior's smallest variance, and a slow walk never leaves it.
+        size = np.linalg.norm(values - new.mean[track]) / math.sqrt(max(values.size, 1))
+        return _follow_variance(new, track, np.full(values.size if values.size > 1 else 0, size), 1.0)
 
     tracks = list(product(codes, range(x.shape[1])))
     return new, min(map_in_threads(prime, tracks, operations=10 * x.size * settings.particles))

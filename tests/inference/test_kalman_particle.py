@@ -89,3 +89,15 @@ def test_threads_do_not_change_the_result(monkeypatch):
         monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", threads)
         results.append(run(stream)[1])
     np.testing.assert_array_equal(*results)
+
+
+def test_first_rows_that_lie_on_the_mean_do_not_trap_the_variance():
+    X = np.r_[0.0, 0.0, np.tile([-1.0, 1.0], 50)][:, None]
+    settings = kalman_particle.Settings(0.1, 1e-4, True, 1000, 10.0, 0.8)
+    state, lowest_ess = kalman_particle.start(
+        settings, np.zeros(1), np.ones(1), X, np.zeros(102, int), seed=0
+    )
+    # Given 51 pairs, the log-variance is within about 1 / sqrt(51) of the sample's.
+    assert abs(np.exp(state.log_weights[0, 0]) @ state.log_variances[0, 0]) < 0.14
+    assert kalman_particle.log_variance_sd(state).item() > 0.07
+    assert lowest_ess > 100
