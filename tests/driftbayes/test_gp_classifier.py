@@ -159,7 +159,9 @@ def test_the_default_agrees_with_nuts_and_nuts_survives_a_checkpoint(tmp_path):
     reference = quick(inference="nuts", nuts_options={"chains": 2, "draws": 1500, "tune": 300}).fit(X, y)
     trace = reference.to_datatree()
     assert trace["posterior"]["relevance"].dims == ("chain", "draw", "feature")
-    assert arviz_stats.rhat(trace, var_names=["amplitude", "relevance"]).to_dataset().to_array().max() < 1.02
+    assert (
+        arviz_stats.rhat(trace, var_names=["amplitude", "relevance"]).to_dataset().to_dataarray().max() < 1.02
+    )
     assert "diverging" in trace["sample_stats"]
     expected = reference.predict_proba(queries)
     assert distance(db.GPClassifier(random_state=0).fit(X, y).predict_proba(queries), expected) < 0.02
