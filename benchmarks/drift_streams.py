@@ -46,34 +46,42 @@ def calibration_error(probabilities, truth):
     return 100 * np.abs(np.bincount(bins, weights=confidence - right)).sum() / len(truth)
 
 
-def baselines(X, y):
-    """Return the best static accuracy, and the best when refitted to each previous batch with its labels."""
-    gaussian = QuadraticDiscriminantAnalysis(solver="eigen", shrinkage=1e-3, tol=0)
-    X = list(map(StandardScaler().fit(X[0]).transform, X))
-    later, truth, batches = np.vstack(X[1:]), np.concatenate(y[1:]), list(zip(X, y, strict=True))
-    static = [
-        model.fit(X[0], y[0]).score(later, truth)
-        for model in (GaussianNB(), gaussian, KNeighborsClassifier(1))
-    ]
-    supervised = [
+def standardised(X):
+    return list(map(StandardScaler().fit(X[0]).transform, X))
+
+
+def gaussian():
+    return QuadraticDiscriminantAnalysis(solver="eigen", shrinkage=1e-3, tol=0)
+
+
+def best_static(X, y):
+    first, *later = standardised(X)
+    models = GaussianNB(), gaussian(), KNeighborsClassifier(1)
+    return 100 * max(
+        model.fit(first, y[0]).score(np.vstack(later), np.concatenate(y[1:])) for model in models
+    )
+
+
+def best_supervised(X, y):
+    """Return the best accuracy of a classifier that is refitted to each previous batch, with its labels."""
+    batches, truth = list(zip(standardised(X), y, strict=True)), np.concatenate(y[1:])
+    return 100 * max(
         np.mean(np.concatenate([model.fit(*old).predict(new[0]) for old, new in pairwise(batches)]) == truth)
-        for model in (gaussian, KNeighborsClassifier(15))
-    ]
-    return 100 * max(static), 100 * max(supervised)
+        for model in (gaussian(), KNeighborsClassifier(15))
+    )
 
 
 def accuracy_row(folder, name):
     X, y = read_stream(folder, name)
     classifier = db.DriftClassifier(random_state=0)
     before, after, truth = follow(classifier, X, y)
-    static, supervised = baselines(X, y)
     paper = follow(db.KalmanParticleClassifier(random_state=0), X, y)[1]
     return {
         "Stream": name,
         "After": f"{accuracy(after, truth):.2f}",
         "Before": f"{accuracy(before, truth):.2f}",
-        "Static": f"{static:.1f}",
-        "Supervised": f"{supervised:.1f}",
+        "Static": f"{best_static(X, y):.1f}",
+        "Supervised": f"{best_supervised(X, y):.1f}",
         "First paper": f"{accuracy(paper, truth):.1f}",
         "Log-loss": ", ".join(f"{log_loss(answers, truth):.3f}" for answers in (after, before)),
         "Calibration": ", ".join(f"{calibration_error(answers, truth):.1f}" for answers in (after, before)),
@@ -82,20 +90,19 @@ def accuracy_row(folder, name):
 
 
 def robustness_row(folder, name):
-    def score(resize, seed):
-        _, after, truth = follow(db.DriftClassifier(random_state=seed), *read_stream(folder, name, resize))
-        return accuracy(after, truth)
+    def score(stream, seed=0):
+        return f"{accuracy(*follow(db.DriftClassifier(random_state=seed), *stream)[1:]):.2f}"
 
-    seeds = [score(1, seed) for seed in (1, 2)]
-    resized = ["", ""] if name == "GasDrift8" else [f"{score(resize, 0):.2f}" for resize in (0.5, 2)]
-    spread = ", ".join(f"{value:.2f}" for value in seeds)
-    return dict(
-        zip(
-            ["Stream", "Seeds 1 and 2", "Half-size batches", "Double-size batches"],
-            [name, spread, *resized],
-            strict=True,
-        )
-    )
+    def resized(factor):
+        stream = read_stream(folder, name, factor)
+        return "" if name == "GasDrift8" else f"{score(stream)} ({best_static(*stream):.1f})"
+
+    return {
+        "Stream": name,
+        "Seeds 1 and 2": ", ".join(score(read_stream(folder, name), seed) for seed in (1, 2)),
+        "Half-size batches (static)": resized(0.5),
+        "Double-size batches (static)": resized(2),
+    }
 
 
 def main():
