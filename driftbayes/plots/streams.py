@@ -7,6 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator
 from scipy.special import ndtri
 
 from .text import literal
@@ -73,7 +74,9 @@ def plot_tracks(
         row[0].set_ylabel(literal(feature) if isinstance(feature, str) else f"feature {feature}")
         row[1].set_yscale("log")
         row[1].yaxis.set_major_formatter("{x:.3g}")
-        row[1].yaxis.set_minor_formatter("{x:.3g}" if np.ptp(np.log10(row[1].get_ylim())) < 1 else "")
+        row[1].minorticks_off()
+        if (decades := np.ptp(np.log10(row[1].get_ylim()))) < 2:  # powers of ten might give one tick
+            row[1].yaxis.set_major_locator(MaxNLocator(4) if decades < 1 else LogLocator(subs=(1, 2, 5)))
     for top, bottom, title in zip(axes[0], axes[-1], ("Mean", "Variance"), strict=True):
         top.set_title(f"{title}, with {ci_prob:.0%} interval")
         bottom.set_xlabel("time")
