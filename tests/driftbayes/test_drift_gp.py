@@ -44,7 +44,11 @@ def test_the_drift_rate_is_learned_and_may_be_zero():
 @pytest.mark.parametrize("share", [1.0, 0.1])
 def test_it_follows_a_boundary_until_the_classes_have_changed_places(share):
     _, accuracy = follow(0.06, 25, 1, share)
-    assert accuracy[-8:].mean() > 0.75  # the best possible is about 0.85
+    assert accuracy[-8:].mean() > 0.78  # the best possible is 0.86
+    rng = np.random.default_rng(1)
+    static = db.GPClassifier(random_state=0).fit(*quadrants(rng))
+    assert static.score(*quadrants(rng)) > 0.78
+    assert static.score(*quadrants(rng, 0.06 * 24)) < 0.3
 
 
 @pytest.mark.parametrize("seed", [2, 12, 22])
