@@ -167,22 +167,33 @@ def _delimited(
                         continue
 
     (start, delimiter), header = _find_header(name, readings(), required)
-    reader = _split(lines, delimiter)
+
+    def quoted(arrived: list[str], done: int) -> tuple[list[int], list[list[str]]]:
+        """Return the rows, and the lines at which they end. A quoted cell may run on past ``arrived``."""
+        reader, ends, rows = _split(chain(arrived, lines), delimiter), [done], []
+        try:
+            for row in reader:
+                if text.ended:
+                    raise csv.Error("the file ends inside it")
+                ends.append(done + reader.line_num)
+                rows.append(row)
+                if ends[-1] == text.arrived:
+                    break
+        except csv.Error as error:
+            raise TableError(f"{name}, line {ends[-1] + 1}: a quote is not closed ({error}).") from error
+        return ends[1:], rows
 
     def blocks() -> Iterator[Block]:
-        numbers, rows, line = [], [], start
+        done = start
         with _named_errors(name):
-            try:
-                for row in reader:
-                    if text.ended:
-                        raise csv.Error("the file ends inside it")
-                    numbers.append(line := start + reader.line_num)
-                    rows.append(row)
-                    if line == text.arrived:
-                        yield _block(name, header, numbers, rows)
-                        numbers, rows = [], []
-            except csv.Error as error:
-                raise TableError(f"{name}, line {line + 1}: a quote is not closed ({error}).") from error
+            for first in lines:
+                arrived = [first, *islice(lines, text.arrived - done - 1)]
+                if '"' in "".join(arrived):
+                    yield _block(name, header, *quoted(arrived, done))
+                else:  # several times as fast
+                    rows = pc.split_pattern(pa.array(arrived, pa.string()), delimiter)
+                    yield _block(name, header, np.arange(done, text.arrived) + 1, rows)
+                done = text.arrived
 
     return Cells(name, header, blocks(), progress, delimiter)
 
@@ -271,17 +282,20 @@ def list_names(names: Sequence[str]) -> str:
     return shown if len(names) <= 8 else f"{shown} and {len(names) - 8:,} more"
 
 
-def _block(name: str, header: list[str], lines: Sequence[int], rows: list[list[Any]]) -> Block:
+def _block(name: str, header: list[str], lines: Any, rows: pa.ListArray | list[list[str]]) -> Block:
     """Square off ``rows``, and drop the empty ones and the headers that joining files leaves behind."""
     width = len(header)
-    for index in np.flatnonzero(np.fromiter(map(len, rows), np.int64, len(rows)) != width).tolist():
-        if "".join(rows[index][width:]).strip():
+    lists = pa.array(rows, pa.list_(pa.string()))
+    counts = pc.list_value_length(lists).to_numpy()
+    for index in np.flatnonzero(counts > width).tolist():
+        if "".join(lists[index].as_py()[width:]).strip():
             raise TableError(
-                f"{name}, line {lines[index]}: there are {len(rows[index])} cells, but the header has "
+                f"{name}, line {lines[index]}: there are {counts[index]} cells, but the header has "
                 f"{width}. Put quotes around any value that contains the separator."
             )
-        rows[index] = (rows[index] + [None] * width)[:width]
-    cells = pc.utf8_trim_whitespace(pa.array(list(chain.from_iterable(rows)), pa.string()))
+    if (counts != width).any():
+        lists = pc.list_slice(lists, 0, width, return_fixed_size_list=True)
+    cells = pc.utf8_trim_whitespace(lists.flatten())
     lengths = pc.binary_length(cells).fill_null(0).to_numpy().reshape(-1, width)
     keep = lengths.any(axis=1)
     for index in np.flatnonzero((lengths == [len(cell.encode()) for cell in header]).all(axis=1)).tolist():

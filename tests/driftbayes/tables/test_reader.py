@@ -197,3 +197,33 @@ def test_any_table_comes_back_exactly_in_blocks_of_any_size(
         table = read_table(path, Columns())
     np.testing.assert_array_equal(table.X[:, 0], frame["a"])
     assert set(table.labels) == {label}
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    rows=st.lists(st.lists(st.sampled_from(["", "1", "x y", "a", "b", "label"]), max_size=4), max_size=8),
+    block_bytes=st.integers(8, 60),
+)
+def test_ragged_rows_read_the_same_with_quotes_and_without(tmp_path_factory, rows, block_bytes):
+    path = tmp_path_factory.mktemp("ragged") / "t.csv"
+    too_long = [line for line, row in enumerate(rows, 2) if any(row[3:])]
+    padded = enumerate(([*row, None, None, None][:3] for row in rows), 2)
+    expected = [(line, row) for line, row in padded if any(row) and row != ["a", "b", "label"]]
+
+    def read_cells():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(cells, "_BLOCK_BYTES", block_bytes)
+            with cells.open_cells(path, ["label"]) as table:
+                return [
+                    (line, block.cells[3 * at : 3 * at + 3].to_pylist())
+                    for block in table.blocks
+                    for at, line in enumerate(block.lines)
+                ]
+
+    for cell in (" {} ", '"{}"'):
+        path.write_text("\n".join(["a,b,label", *(",".join(map(cell.format, row)) for row in rows)]))
+        if too_long:
+            with pytest.raises(TableError, match=f"line {too_long[0]}: there are 4 cells"):
+                read_cells()
+        else:
+            assert read_cells() == expected
