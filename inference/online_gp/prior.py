@@ -19,6 +19,8 @@ from .evaluation import as_numpy
 
 _LEAP_SHARE = 0.1875  # of the particles, for each drift rate, leap upwards in case the stream has jumped
 _LEAP_LENGTH = 5.0
+_HIGH_SCORE = 3.0  # a step at this rate forgets nearly everything, so from here the leap is back down
+_FALL = 3.0  # that leap's length, in scores: in one unit of time it about cancels the score
 _FOR_EVER = 1e100  # a longer time could overflow, and would forget no more
 _TEAM = 4  # particles that share a kernel, whose matrices cost more than all the rest of a step
 
@@ -112,7 +114,8 @@ class Prior:
         """Draw a step's innovations, and the log weights that make them draws from the prior.
 
         A few particles with one kernel take one step together. That correlates them, but leaves each one's
-        distribution as it was. With ``leap``, the chance that the drift rates jump is overstated.
+        distribution as it was. With ``leap``, the chance that the drift rates jump, or fall back, is
+        overstated.
         """
         particles = len(scores)
         teams = [
@@ -129,9 +132,11 @@ class Prior:
         uniform = _latin_hypercube(particles, len(df), rng)
         leaping = uniform > stay
         quantile = np.where(leaping, 1 - (uniform - stay) / (2 * _LEAP_SHARE), uniform / stay)
-        steps = innovations[:, self.is_rate] = stdtrit(df, quantile) * np.where(leaping, _LEAP_LENGTH, 1.0)
-        stretched = ((df + steps**2) / (df + (steps / _LEAP_LENGTH) ** 2)) ** ((df + 1) / 2) / _LEAP_LENGTH
-        return innovations, -np.log(stay + _LEAP_SHARE * 2 * (steps > 0) * stretched).sum(axis=1)
+        rates = scores[:, self.is_rate]
+        length = np.where(rates > _HIGH_SCORE, -_FALL * rates, _LEAP_LENGTH)
+        steps = innovations[:, self.is_rate] = stdtrit(df, quantile) * np.where(leaping, length, 1.0)
+        stretched = ((df + steps**2) / (df + (steps / length) ** 2)) ** ((df + 1) / 2) / np.abs(length)
+        return innovations, -np.log(stay + _LEAP_SHARE * 2 * (steps / length > 0) * stretched).sum(axis=1)
 
     def same_kernel(self, scores: Array) -> list[NDArray[np.int64]]:
         """Split the particles' positions into runs that differ in their drift rates at most."""

@@ -59,6 +59,17 @@ def test_it_recovers_in_two_steps_when_the_classes_swap(seed):
     assert classifier.score(*quadrants(rng, np.pi / 2, rows=1000)) > 0.8
 
 
+def test_confidence_returns_soon_after_a_jump():
+    confidence = []
+    for seed in range(4):
+        rng = np.random.default_rng(seed + 100)
+        classifier, _ = follow(0.1, 15, seed)
+        for _ in range(6):
+            classifier.partial_fit(*quadrants(rng, 1.4 + np.pi / 2))
+        confidence.append(classifier.predict_proba(quadrants(rng)[0]).max(axis=1).mean())
+    assert min(confidence) > 0.75  # the truth's is 0.86
+
+
 def test_without_labels_it_grows_less_certain():
     classifier, _ = follow(0.15, 8, seed=3)
     X, _ = quadrants(np.random.default_rng(3))

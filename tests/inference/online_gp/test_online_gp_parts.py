@@ -134,9 +134,10 @@ def test_the_filter_moves_and_decodes_scores_as_the_model_does(prior):
         np.testing.assert_allclose(values, declared.eval(mode="FAST_COMPILE"))
 
 
-def test_weighted_proposals_have_the_priors_distribution(prior):
+@pytest.mark.parametrize("score", [0.0, 6.0])
+def test_weighted_proposals_have_the_priors_distribution(prior, score):
     rng = np.random.default_rng(5)
-    innovations, log_weights = prior.propose(np.zeros((8000, len(prior.is_rate))), rng, leap=True)
+    innovations, log_weights = prior.propose(np.full((8000, len(prior.is_rate)), score), rng, leap=True)
     assert len(prior.same_kernel(innovations)) == 2000
     for column, df in zip(innovations.T, np.where(prior.is_rate, 4, 30), strict=True):
         for edge in (-2.0, 0.5, 2.5):
