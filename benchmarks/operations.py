@@ -94,7 +94,7 @@ def kills(_, wanted=50):
     """
     from driftbayes.cli import app
 
-    write_streams("in.csv", steps=40, rows=500)
+    write_streams("in.csv", steps=1000, rows=500)
     plain = ["classify", "in.csv", "--batch-size", "500", "--out"]
     app([*plain, "expected.csv"], standalone_mode=False)
     warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)  # the other threads are idle
@@ -134,15 +134,20 @@ def kills(_, wanted=50):
 
 
 def streams(_):
-    write_streams("in.csv", steps=30, rows=100, streams=500, features=4)
-    write_streams("warm.csv", steps=2, rows=100, streams=2, features=4)
-    options = ["--batch-size", 100, "--stream-id", "unit"]
-    measure("classify", "warm.csv", *options, "--workers", 1)
-    one, two = (
-        measure("classify", "in.csv", *options, "--workers", n, "--out", f"{n}.csv")[0] for n in (1, 2)
-    )
-    same = filecmp.cmp("1.csv", "2.csv", shallow=False)
-    print(f"one worker {one:.1f} s, two {two:.1f} s: {one / two:.2f} times as fast; identical output: {same}")
+    """500 instruments for a month, and for a year."""
+    for steps, rows in ((30, 100), (365, 30)):
+        write_streams("in.csv", steps=steps, rows=rows, streams=500, features=4)
+        write_streams("warm.csv", steps=2, rows=rows, streams=2, features=4)
+        options = ["--batch-size", rows, "--stream-id", "unit"]
+        measure("classify", "warm.csv", *options, "--workers", 1)
+        one, two = (
+            measure("classify", "in.csv", *options, "--workers", n, "--out", f"{n}.csv")[0] for n in (1, 2)
+        )
+        print(
+            f"{steps} steps of {rows} rows: one worker {one:.1f} s, two {two:.1f} s, {one / two:.2f} times "
+            f"as fast; identical output: {filecmp.cmp('1.csv', '2.csv', shallow=False)}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

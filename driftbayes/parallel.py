@@ -1,5 +1,6 @@
 """Independent jobs on local processes or a Dask cluster: streams, replicate filters, calibration runs."""
 
+import gc
 import os
 import threading
 import time
@@ -106,8 +107,8 @@ def _on_processes(
         backend="loky",
         return_as="generator",
         max_nbytes=None,  # or large arrays would be mapped read-only, which Numba compiles for afresh
-        initializer=_end_with,
-        initargs=(os.getpid(),),
+        initializer=_prepare_worker,
+        initargs=(os.getpid(), gc.get_threshold()),
     )
     outcomes = pool(joblib.delayed(task)(job) for job in jobs)
     try:
@@ -132,10 +133,11 @@ def starting_workers(needs: Any, jobs: int, workers: int | None) -> Iterator[Non
         yield
 
 
-def _end_with(parent: int) -> None:
-    """End this worker if its parent is killed. It would stay on, with its memory and the log held open."""
+def _prepare_worker(parent: int, gc_threshold: tuple[int, ...]) -> None:
+    """Collect garbage as seldom as the parent does, and end if the parent is killed."""
+    gc.set_threshold(*gc_threshold)
 
-    def watch() -> None:
+    def watch() -> None:  # or the worker would stay on, with its memory and the log held open
         while os.getppid() == parent:
             time.sleep(1)
         os._exit(1)

@@ -76,6 +76,8 @@ def classify(
     classifier = method.build(random_state=seed)
     if state is None:
         classifier.set_params(label_window=0)  # no later run can bring late labels, so keep no batches
+        if report is None:
+            classifier.set_params(history=1)  # nothing will read it, and workers would send it back
 
     with open_state(state, classifier, lasting) as kept:
         roles = {"id": id, "time": time, "stream": stream_id, "trained_on": kept.features}

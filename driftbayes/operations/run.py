@@ -25,10 +25,11 @@ from driftbayes.tables import (
     write_table,
 )
 
+from .answers import Answers
 from .journal import holds_data
 from .state import ONLY_STREAM, State
 from .steps import Schedule
-from .tracker import Answer, Tracker
+from .tracker import Tracker
 
 _ROWS_PER_APPEND = 50_000
 
@@ -73,20 +74,20 @@ class Run:
             raise
         state.deliver(out)
 
-    def _answers(self, chunks: Iterable[Chunk]) -> Iterator[Answer]:
+    def _answers(self, chunks: Iterable[Chunk]) -> Iterator[Answers]:
         tracker = self.state.tracker(ONLY_STREAM)
         steps = self.schedule.cut(chunks, self.reader.name, self.columns.time)
         for answer in tracker.feed(steps, self.reader.name):
             self.state.trackers[ONLY_STREAM] = tracker
-            self.show(self.reader.progress and self.reader.progress(), f"step {answer.step:,}")
+            self.show(self.reader.progress and self.reader.progress(), f"step {tracker.classifier.step_:,}")
             yield answer
 
     def _one_stream(self) -> None:
-        waiting: list[Answer] = []
+        waiting: list[Answers] = []
         rows = 0
         for answer in self._answers(self.schedule.read(self.reader)):
             waiting.append(answer)
-            rows += len(answer.rows)
+            rows += len(answer)
             due = self.state.due
             if due or rows >= _ROWS_PER_APPEND:
                 self.state.journal.append(self._lines(waiting))
@@ -143,47 +144,48 @@ class Run:
         positions = pd.Series(table.streams).groupby(table.streams, sort=False).indices
         self.failures = dict(self.reader.faults)
         names = [name for name in pd.unique(table.streams) if name not in self.failures]
-        results: Iterator[tuple[Tracker, list[Answer]] | str] = map_in_order(
+        results: Iterator[tuple[Tracker, Answers | None] | str] = map_in_order(
             partial(_follow, self.schedule, self.reader.name, self.columns.time),
             [(name, self.state.tracker(name), table[positions[name]]) for name in names],
             workers=workers,
             scheduler=scheduler,
             on_error=lambda _, error: str(error) or repr(error),
         )
-        answers: list[Answer] = []
+        answers: dict[str, Answers] = {}
         for done, (name, result) in enumerate(zip(names, results, strict=True), 1):
             self.show(done / len(names), f"stream {done:,} of {len(names):,}")
             if isinstance(result, str):
                 self.failures[name] = result
             else:
-                self.state.trackers[name] = result[0]
-                answers += result[1]
+                self.state.trackers[name], new = result
+                if new is not None:
+                    answers[name] = new
         if len(self.failures) == len(positions):
             name, reason = next(iter(self.failures.items()))
             raise TableError(f"No stream could be classified. Stream {name!r}: {reason}")
+        if not answers:
+            return
         # With a state, a failed stream's rows get their lines later, from the run that succeeds with them.
-        unanswered = [] if self.state.path else [table[positions[name]] for name in self.failures]
-        if answers:
-            self.state.journal.append(self._lines(answers, unanswered))
+        if not self.state.path:
+            answers |= {name: Answers.blank(table[positions[name]]) for name in self.failures}
+        self.state.journal.append(self._lines(list(answers.values()), list(answers)))
 
-    def _lines(self, answers: Sequence[Answer], unanswered: Sequence[Chunk] = ()) -> pd.DataFrame:
-        """Return the output lines of these rows, in the order of the input, and count them."""
-        classes = list(dict.fromkeys(label for answer in answers for label in answer.classes))
-        column = {label: position for position, label in enumerate(classes)}
-        rows = Chunk.join([*(answer.rows for answer in answers), *unanswered])
-        probabilities, step = np.full((len(rows), len(classes)), np.nan), np.full(len(rows), np.nan)
-        end = 0
-        for answer in answers:
-            start, end = end, end + len(answer.rows)
-            probabilities[start:end], step[start:end] = 0.0, answer.step
-            probabilities[start:end, [column[label] for label in answer.classes]] = answer.probabilities
-        order = np.argsort(rows.lines, kind="stable")
-        rows, step = rows[order], step[order]
-        leading = self._leading(self.state.rows + np.arange(len(rows)), step, rows.streams, rows.ids)
-        lines = prediction_frame(probabilities[order], classes, **leading)
-        lines["predicted"] = lines["predicted"].where(~np.isnan(step))
-        self.state.rows += len(rows)
-        self.rows, self.steps = self.rows + end, self.steps + len(answers)
+    def _lines(self, parts: Sequence[Answers], streams: Sequence[str] = ()) -> pd.DataFrame:
+        """Return the output lines in the order of the input, and count them. ``streams`` name the parts."""
+        answers = Answers.join(parts)
+        order = np.argsort(answers.lines, kind="stable")
+        part = np.repeat(np.arange(len(parts)), list(map(len, parts)))[order]
+        step = answers.step[order]
+        leading = self._leading(
+            self.state.rows + np.arange(len(answers)),
+            step,
+            pd.array(streams, dtype="str").take(part) if streams else None,
+            None if answers.ids is None else answers.ids[order],
+        )
+        lines = prediction_frame(answers.probabilities[order], answers.classes, **leading)
+        lines["predicted"] = lines["predicted"].where(answered := ~np.isnan(step))
+        self.state.rows += len(answers)
+        self.rows, self.steps = self.rows + int(answered.sum()), self.steps + answers.steps
         self.predicted.update(lines["predicted"].value_counts().to_dict())
         return lines
 
@@ -195,7 +197,7 @@ class Run:
 
 def _follow(
     schedule: Schedule, file: str, time: str | None, job: tuple[str, Tracker, Chunk]
-) -> tuple[Tracker, list[Answer]]:
+) -> tuple[Tracker, Answers | None]:
     """Run one of many streams, on a copy of its tracker, so that a failure leaves the original alone."""
     name, tracker, rows = job
     tracker = deepcopy(tracker)
@@ -203,4 +205,4 @@ def _follow(
         answers = list(tracker.feed(schedule.cut([rows], file, time), file))
     for warning in caught:
         warnings.warn(f"Stream {name!r}: {warning.message}", warning.category, stacklevel=1)
-    return tracker, answers
+    return tracker, Answers.join(answers) if answers else None

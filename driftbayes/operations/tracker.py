@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,17 +13,9 @@ from numpy.typing import NDArray
 from driftbayes.limits import LimitError
 from driftbayes.tables import Chunk, TableError
 
+from .answers import Answers
 from .ledger import START, Entry, Ledger, digest_labels, echoes, place_of
 from .steps import Clock, Step
-
-
-class Answer(NamedTuple):
-    """The class probabilities of one step's rows, after the update on them."""
-
-    rows: Chunk
-    step: int
-    probabilities: NDArray[np.float64]
-    classes: list[Any]
 
 
 @dataclass
@@ -45,7 +37,7 @@ class Tracker:
         """Whether the classifier has had its first batch."""
         return hasattr(self.classifier, "classes_")
 
-    def feed(self, steps: Iterable[Step], name: str) -> Iterator[Answer]:
+    def feed(self, steps: Iterable[Step], name: str) -> Iterator[Answers]:
         """Absorb the steps of the file called ``name``, and answer for the rows that are new."""
         place, tail = START, None if self.ledger is None else self.ledger.tail
         for rows, moment in steps:
@@ -62,10 +54,10 @@ class Tracker:
                 _refuse_repeats(rows, tail, name)
             answer = self._absorb(rows, moment, name)
             if self.ledger is not None:
-                place = self.ledger.append(place, rows, answer.step).digest
+                place = self.ledger.append(place, rows, self.classifier.step_).digest
             yield answer
 
-    def _absorb(self, rows: Chunk, moment: float | None, name: str) -> Answer:
+    def _absorb(self, rows: Chunk, moment: float | None, name: str) -> Answers:
         clock, dt = self.clock.advance(moment)
         known = self.classifier.classes_.tolist() if self.started else []
         with naming_the_rows(rows, name, first=not self.started):
@@ -75,7 +67,7 @@ class Tracker:
         self.clock, self.latest = clock, rows
         classes = self.classifier.classes_.tolist()
         _mention_new_classes(known, classes, self.classifier.step_)
-        return Answer(rows, self.classifier.step_, probabilities, classes)
+        return Answers.of_step(rows, self.classifier.step_, probabilities, classes)
 
     def _revisit(self, ledger: Ledger, entry: Entry, rows: Chunk, name: str) -> None:
         """Pass over rows that were absorbed before, but use any labels that they have gained."""

@@ -30,9 +30,9 @@ def prediction_frame(
     probabilities: NDArray[np.float64], classes: Sequence[Any], /, **leading: Any
 ) -> pd.DataFrame:
     """Return the ``leading`` columns that are not None, ``predicted``, and a ``p_<class>`` per class."""
-    names = np.array([str(label) for label in classes], dtype=object)
+    names = pd.array([str(label) for label in classes], dtype="str")
     columns = {name: values for name, values in leading.items() if values is not None}
-    columns["predicted"] = names[probabilities.argmax(axis=1)]
+    columns["predicted"] = names.take(probabilities.argmax(axis=1))
     # Seven digits are more than any posterior here is good for, and make files half the size.
     columns |= zip((f"p_{name}" for name in names), probabilities.astype(np.float32).T, strict=True)
     return pd.DataFrame(columns)
