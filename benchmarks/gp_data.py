@@ -13,7 +13,7 @@ SYNTHETIC = {
     "ten": (500, 1000, 10, 0),
     "long": (62_500, 10, 6, 2),
 }
-NAMES = (*SYNTHETIC, "xor", "khan", "iris", "wine", "digits", "digits400")
+NAMES = (*SYNTHETIC, "xor", "khan", "iris", "wine", "digits")
 
 
 def oloyede(n_rows, seed, n_features=1000, n_informative=3, n_redundant=20):
@@ -47,9 +47,6 @@ def load(name, seed, folder=None, relevant_only=False):
     elif name == "xor":
         X = np.random.default_rng(seed).normal(size=(400, 50))
         y, relevant = (X[:, 0] * X[:, 1] > 0).astype(int), np.arange(50) < 2
-    elif name == "digits400":
-        X, y = datasets.load_digits(return_X_y=True)
-        return train_test_split(X, y, train_size=400, random_state=seed, stratify=y)
     else:
         X, y = getattr(datasets, f"load_{name}")(return_X_y=True)
         return train_test_split(X, y, test_size=0.3, random_state=seed, stratify=y)

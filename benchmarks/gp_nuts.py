@@ -21,7 +21,7 @@ def nuts_probabilities(X, y, queries, draws, chains):
     model, form = softmax_gp(scaling(X), y), kernels.KernelForm.of(None, X.shape[1])
     trace = pm.sample(
         draws,
-        tune=200,
+        tune=500,
         chains=chains,
         cores=1,
         target_accept=0.9,
@@ -43,7 +43,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problems", nargs="+", choices=["iris", "wine"])
     parser.add_argument("--seed", type=int, default=0, help="of the split")
-    parser.add_argument("--draws", type=int, default=700, help="for each chain")
+    parser.add_argument("--draws", type=int, default=5000, help="for each chain")
     parser.add_argument("--chains", type=int, default=4)
     parser.add_argument("--rows", type=int, help="train on only this many; NUTS costs their cube")
     arguments = parser.parse_args()
