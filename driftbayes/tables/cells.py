@@ -287,13 +287,15 @@ def _block(name: str, header: list[str], lines: Any, rows: pa.ListArray | list[l
     width = len(header)
     lists = pa.array(rows, pa.list_(pa.string()))
     counts = pc.list_value_length(lists).to_numpy()
-    for index in np.flatnonzero(counts > width).tolist():
-        if "".join(lists[index].as_py()[width:]).strip():
+    if (counts != width).any():
+        extra = pc.list_slice(lists, width)
+        filled = pc.not_equal(pc.utf8_trim_whitespace(extra.flatten()), "")
+        if len(too_long := pc.list_parent_indices(extra).filter(filled)):
+            index = too_long[0].as_py()
             raise TableError(
                 f"{name}, line {lines[index]}: there are {counts[index]} cells, but the header has "
                 f"{width}. Put quotes around any value that contains the separator."
             )
-    if (counts != width).any():
         lists = pc.list_slice(lists, 0, width, return_fixed_size_list=True)
     cells = pc.utf8_trim_whitespace(lists.flatten())
     lengths = pc.binary_length(cells).fill_null(0).to_numpy().reshape(-1, width)
