@@ -135,8 +135,9 @@ def step(
     if not guided:
         parents, key = _Parents.unchanged(state), settings.key(now, _MOVE)
         if now and settings.resamples_at(state.ess):
-            parents = _resample(space, settings, state, state.weights)
-        previous, log_weights, log_total = parents[:3]
+            weights = state.weights
+            parents = _resample(space, settings, state, weights, chances=weights)
+        previous, log_weights, log_total = parents.particles, parents.log_weights, parents.log_total
         if stage is space.stages[-1] and stage.fused:
             moved = stage.fused(previous, log_weights, log_total, arguments, key, threads)
         else:
@@ -148,9 +149,10 @@ def step(
         poor = moved[3] < max(GUIDE_BELOW * parents.ess, 1.5)
         guided = poor and settings.proposal == "auto" and stage.gradient is not None
     if guided:
+        weights = state.weights
         with one_blas_thread():
-            guide = Guide(stage, state.particles, state.weights, arguments, settings.key(now, _GUIDE))
-            parents, log_choice = _foreseen_parents(space, settings, state, guide)
+            guide = Guide(stage, state.particles, weights, arguments, settings.key(now, _GUIDE))
+            parents, log_choice = _foreseen_parents(space, settings, state, weights, guide)
             particles, log_ratio = guide.propose(parents.particles)
             log_ratio += log_choice
             log_weights = parents.log_weights - parents.log_total + log_ratio
@@ -172,7 +174,7 @@ def step(
 
 
 def _foreseen_parents(
-    space: StateSpace, settings: Settings, state: FilterState, guide: Guide
+    space: StateSpace, settings: Settings, state: FilterState, weights: Array, guide: Guide
 ) -> tuple[_Parents, Array]:
     """Resample, if need be, in favour of the particles that can reach the data (Pitt and Shephard, 1999).
 
@@ -180,19 +182,22 @@ def _foreseen_parents(
     Also return the log weights that undo the favour.
     """
     if state.steps and settings.ess_threshold:
-        weights, ahead = state.weights, guide.look_ahead(state.particles)
+        ahead = guide.look_ahead(state.particles)
         with np.errstate(invalid="ignore"):
             foreseen, _, ess = normalise(state.log_weights + ahead)
         if not (ess and ahead.any()):
             foreseen, ess = weights, state.ess
         if settings.resamples_at(ess):
             chances = foreseen + UNFAVOURED_SHARE * (weights - foreseen)
-            parents = _resample(space, settings, state, chances)
+            parents = _resample(space, settings, state, weights, chances)
             return parents, np.log(weights[parents.ancestors] / chances[parents.ancestors])
     return _Parents.unchanged(state), np.zeros(settings.particles)
 
 
-def _resample(space: StateSpace, settings: Settings, state: FilterState, chances: Array) -> _Parents:
+def _resample(
+    space: StateSpace, settings: Settings, state: FilterState, weights: Array, chances: Array
+) -> _Parents:
+    """Draw parents by ``chances``, and move their static parameters within the posterior of ``weights``."""
     stage, count = space.stage(state.steps - 1), settings.particles
     uniforms, needed = np.empty(count), 1 if settings.resampling == "systematic" else count
     fill_uniform(settings.key(state.steps, _RESAMPLE), uniforms[:needed])
@@ -201,7 +206,7 @@ def _resample(space: StateSpace, settings: Settings, state: FilterState, chances
     if size := stage.static_size:
         noise = normal_noise(settings.key(state.steps, _REJUVENATE), size, count)
         with one_blas_thread():
-            fitted = StaticsGivenState.fit(stage, state.particles, state.weights)
+            fitted = StaticsGivenState.fit(stage, state.particles, weights)
             means = fitted.means[:, ancestors]
             particles[:size] = rejuvenate(particles[:size], means, fitted.axes, state.ess, noise)
     return _Parents(particles, np.zeros(count), math.log(count), count, ancestors)
