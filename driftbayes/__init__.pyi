@@ -14,15 +14,15 @@ from .filtering import CollapseWarning as CollapseWarning
 from .filtering import ImpossibleObservationError as ImpossibleObservationError
 from .filtering import ParticleFilter as ParticleFilter
 from .filtering import UnfilterableModelError as UnfilterableModelError
+from .filtering.validation import CalibrationReport as CalibrationReport
+from .filtering.validation import ReferenceWarning as ReferenceWarning
+from .filtering.validation import ValidationReport as ValidationReport
+from .filtering.validation import calibrate_filter as calibrate_filter
+from .filtering.validation import sample_reference as sample_reference
+from .filtering.validation import validate_filter as validate_filter
 from .inference.gp import IndefiniteKernelError as IndefiniteKernelError
 from .limits import LimitError as LimitError
 from .models import Batch as Batch
 from .parallel import classify_streams as classify_streams
-from .validation import CalibrationReport as CalibrationReport
-from .validation import ReferenceWarning as ReferenceWarning
-from .validation import ValidationReport as ValidationReport
-from .validation import calibrate_filter as calibrate_filter
-from .validation import sample_reference as sample_reference
-from .validation import validate_filter as validate_filter
 
 __version__: str

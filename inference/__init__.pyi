@@ -1,6 +1,9 @@
+from . import errors as errors
 from . import gp as gp
+from . import graph as graph
 from . import kalman_particle as kalman_particle
-from . import online_gp as online_gp
+from . import mixture as mixture
+from . import numerics as numerics
 from . import reference as reference
 from . import smc as smc
-from . import tracking as tracking
+from . import state_space as state_space

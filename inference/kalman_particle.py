@@ -16,10 +16,9 @@ from scipy.special import softmax
 
 from driftbayes.models import UNLABELLED
 
-from .smc import derive_key, fill_normal, fill_uniform, normalise, systematic, vector_exp
-from .threads import map_in_threads
-
-Array = NDArray[np.float64]
+from .numerics import derive_key, fill_normal, fill_uniform, normalise, systematic, vector_exp
+from .numerics.arrays import Array
+from .numerics.threads import map_in_threads
 
 _VARIANCE_FLOOR = 1e-6  # as a share of the feature's variance in the first batch
 _ABSENT = 0.1  # of a class's usual share

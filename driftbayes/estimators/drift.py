@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 import driftbayes
 from driftbayes import models
 from driftbayes.checkpoint import Tree, converter
-from driftbayes.inference import tracking
+from driftbayes.inference import mixture
 from driftbayes.limits import LimitError
 
 from .history import TRACK_DIMS
@@ -35,12 +35,12 @@ _STRAYS, _UNEXPLAINED = 5, 0.05  # rows that may fit no class without a warning:
 class DriftState(NamedTuple):
     """The tracker, and the watch on any columns that it leaves out."""
 
-    tracker: tracking.Tracker
-    watch: tracking.features.Watch | None
+    tracker: mixture.Tracker
+    watch: mixture.features.Watch | None
 
 
 def _is_state(hint: Any) -> bool:
-    return is_namedtuple(hint) and hint.__module__.startswith((__name__, tracking.__name__))
+    return is_namedtuple(hint) and hint.__module__.startswith((__name__, mixture.__name__))
 
 
 # Numba takes named tuples and not dataclasses. Checkpoints store their fields by name all the same.
@@ -92,7 +92,7 @@ class DriftClassifier(StreamClassifier[DriftState]):
 
     _parameter_constraints: ClassVar[dict[str, Any]] = StreamClassifier._parameter_constraints | {
         "covariance": [StrOptions(set(models.COVARIANCES)), None],
-        "components": [Interval(Integral, 1, tracking.MOST_COMPONENTS, closed="both"), "array-like", None],
+        "components": [Interval(Integral, 1, mixture.MOST_COMPONENTS, closed="both"), "array-like", None],
         "tail_df": [Interval(Real, 0, np.inf, closed="right"), None],
         "mean_drift": [Interval(Real, 0, 1e3, closed="both"), None],
         "velocity_drift": [Interval(Real, 0, 1e3, closed="both"), None],
@@ -154,7 +154,7 @@ class DriftClassifier(StreamClassifier[DriftState]):
         judge = latest = self._steps[-1]
         if steps_ahead == 0 and latest.index > 0:
             judge, steps_ahead = self._steps[-2], latest.dt
-        return tracking.novelty(judge.state.tracker, X, steps_ahead)
+        return mixture.novelty(judge.state.tracker, X, steps_ahead)
 
     @property
     def hypotheses_(self) -> pd.DataFrame:
@@ -174,30 +174,30 @@ class DriftClassifier(StreamClassifier[DriftState]):
     def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[DriftState]:
         pins = self._pins(int(labels.max()) + 1)
         if isinstance(self.features, str) and self.features == "auto":
-            columns, watch = tracking.features.first_choice(X, labels, partial(_relevance, seed=seed))
+            columns, watch = mixture.features.first_choice(X, labels, partial(_relevance, seed=seed))
         else:
             columns, watch = self._chosen_columns(), None
-        tracker, found = tracking.start(X, labels, _view(X, columns, pins), pins, seed)
+        tracker, found = mixture.start(X, labels, _view(X, columns, pins), pins, seed)
         return _absorbed(DriftState(tracker, watch), found)
 
     def _advance(self, state: DriftState, X: Matrix, labels: Codes, dt: float) -> Absorbed[DriftState]:
-        (tracker, found), watch = tracking.advance(state.tracker, X, labels, dt), state.watch
+        (tracker, found), watch = mixture.advance(state.tracker, X, labels, dt), state.watch
         if watch is not None:
             relevance = partial(_relevance, seed=tracker.seed)
-            watch, columns, membership = tracking.features.revisit(
+            watch, columns, membership = mixture.features.revisit(
                 tracker, watch, X, labels, found.probabilities, relevance
             )
             if columns is not None:
-                tracker = tracking.features.retrack(tracker, _view(X, columns, tracker.pins), X, membership)
-                found = found._replace(probabilities=tracking.probabilities(tracker, X, 0.0))
+                tracker = mixture.features.retrack(tracker, _view(X, columns, tracker.pins), X, membership)
+                found = found._replace(probabilities=mixture.probabilities(tracker, X, 0.0))
         return _absorbed(DriftState(tracker, watch), found)
 
     def _probabilities(self, state: DriftState, X: Matrix, steps_ahead: float) -> Matrix:
-        return tracking.probabilities(state.tracker, X, steps_ahead).T
+        return mixture.probabilities(state.tracker, X, steps_ahead).T
 
     def _label_value(self, state: DriftState, X: Matrix) -> NDArray[np.float64]:
         """Favour rows on which hypotheses disagree, rows that fit no class, and then rows near a boundary."""
-        votes, weights = tracking.votes(state.tracker, X)
+        votes, weights = mixture.votes(state.tracker, X)
         doubt = entr(np.tensordot(weights, votes, 1)).sum(axis=0)
         disagreement = doubt - weights @ entr(votes).sum(axis=1)
         strangeness = np.clip(self._novelty(X, 0.0) / 3 - 1, 0, 1)
@@ -207,7 +207,7 @@ class DriftClassifier(StreamClassifier[DriftState]):
     def _model(self, state: DriftState, rows: models.Rows) -> "pm.Model":
         leader, view = state.tracker.voters[0], state.tracker.view
         x, labels = rows.first_labelled()
-        fitted = tracking.first_mixture(view.standardise(x), labels, leader, state.tracker.seed)
+        fitted = mixture.first_mixture(view.standardise(x), labels, leader, state.tracker.seed)
         start = replace(
             fitted,
             mean=view.centre + view.scale * fitted.mean,
@@ -216,18 +216,18 @@ class DriftClassifier(StreamClassifier[DriftState]):
         tracked = replace(rows, x=rows.x[:, view.columns], features=[rows.features[j] for j in view.columns])
         return models.drifting_gaussians(tracked, start=start, **_assumptions(leader))
 
-    def _pins(self, classes: int) -> tracking.Pins:
+    def _pins(self, classes: int) -> mixture.Pins:
         components = None if self.components is None else tuple(np.atleast_1d(self.components).tolist())
         if components is not None and not (
             len(components) in (1, classes)
-            and all(isinstance(count, int) and 1 <= count <= tracking.MOST_COMPONENTS for count in components)
+            and all(isinstance(count, int) and 1 <= count <= mixture.MOST_COMPONENTS for count in components)
         ):
             raise ValueError(
-                f"components must be one number from 1 to {tracking.MOST_COMPONENTS}, or one for each of the "
+                f"components must be one number from 1 to {mixture.MOST_COMPONENTS}, or one for each of the "
                 f"{classes} classes; got {self.components!r}."
             )
-        numbers = {name: getattr(self, name) for name in tracking.Pins._fields[2:-1]}
-        return tracking.Pins(
+        numbers = {name: getattr(self, name) for name in mixture.Pins._fields[2:-1]}
+        return mixture.Pins(
             self.covariance,
             components,
             **{name: None if value is None else float(value) for name, value in numbers.items()},
@@ -262,12 +262,12 @@ def _relevance(X: Matrix, labels: Codes, seed: int) -> NDArray[np.float64]:
     return driftbayes.GPClassifier(inference="laplace", random_state=seed).fit(X, labels).relevance_
 
 
-def _view(X: Matrix, columns: Codes, pins: tracking.Pins) -> tracking.View:
+def _view(X: Matrix, columns: Codes, pins: mixture.Pins) -> mixture.View:
     scaling = Scaling.of(X[:, columns])
     # A variance that the features share means something only in units that they share.
     shared = pins.covariance == "spherical"
     scale = np.full_like(scaling.scale, scaling.scale.mean()) if shared else scaling.scale
-    return tracking.View.of(X, columns, scaling.centre, scale)
+    return mixture.View.of(X, columns, scaling.centre, scale)
 
 
 def _assumptions(hypothesis: Any) -> dict[str, Any]:
@@ -280,11 +280,11 @@ def _assumptions(hypothesis: Any) -> dict[str, Any]:
     }
 
 
-def _absorbed(state: DriftState, found: tracking.Diagnostics) -> Absorbed[DriftState]:
+def _absorbed(state: DriftState, found: mixture.Diagnostics) -> Absorbed[DriftState]:
     tracker = state.tracker
     classes, rows = found.probabilities.shape
-    tracks = tracking.class_tracks(tracker.holding or tracker.hypotheses, classes, *tracker.view[1:3])
-    overlap = tracking.overlap(found.probabilities)
+    tracks = mixture.class_tracks(tracker.holding or tracker.hypotheses, classes, *tracker.view[1:3])
+    overlap = mixture.overlap(found.probabilities)
     record = dict(zip(TRACK_DIMS, tracks, strict=True)) | {
         "feature": tracker.view.columns,
         "tracked_features": len(tracker.view.columns),

@@ -12,7 +12,7 @@ from sklearn.utils._param_validation import Interval
 from sklearn.utils.validation import check_is_fitted
 
 from driftbayes.checkpoint import CheckpointError, Tree
-from driftbayes.inference import online_gp
+from driftbayes.inference import gp
 from driftbayes.limits import LimitError
 from driftbayes.models import Rows, drifting_softmax_gp, kernels
 
@@ -23,7 +23,7 @@ MAX_COVARIANCE_ENTRIES = 500_000_000
 """The limit on (label_window + 3) x particles x classes x n_inducing², which is 4 GB at worst."""
 
 
-class DriftGPClassifier(StreamClassifier[online_gp.State]):
+class DriftGPClassifier(StreamClassifier[gp.online.State]):
     """Follows class boundaries of any shape through a stream, from whatever labels arrive.
 
     The model is :func:`driftbayes.models.drifting_softmax_gp`. Particles carry the drift rates and the
@@ -76,7 +76,7 @@ class DriftGPClassifier(StreamClassifier[online_gp.State]):
         "n_inducing": [Interval(Integral, 2, None, closed="left")],
         "particles": [Interval(Integral, 1, None, closed="left")],
     }
-    _state_type = online_gp.State
+    _state_type = gp.online.State
     _record_dims: ClassVar[Mapping[str, tuple[str, ...]]] = dict.fromkeys(
         ("log_relevance", "log_relevance_sd"), ("feature",)
     )
@@ -122,33 +122,33 @@ class DriftGPClassifier(StreamClassifier[online_gp.State]):
         self.__dict__.pop("_prior", None)  # a new stream takes the parameters as they are now
         return super()._fit(X, y, declared)
 
-    def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[online_gp.State]:
+    def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[gp.online.State]:
         if not hasattr(self, "_prior"):
             drift = None if self.drift is None else float(self.drift)
             form = kernels.KernelForm.of(self.kernel, X.shape[1])
-            self._prior = online_gp.Prior.of(form, drift, bool(self.learn_kernel))
+            self._prior = gp.online.Prior.of(form, drift, bool(self.learn_kernel))
         scaling = Scaling.of(X)
-        settings = online_gp.Settings(
+        settings = gp.online.Settings(
             int(self.particles), int(self.n_inducing), seed, scaling.centre, scaling.scale
         )
         self._check_size(settings, labels)
-        with online_gp.one_blas_thread():
-            return self._absorbed(*online_gp.start(self._prior, settings, X, labels), X)
+        with gp.online.one_blas_thread():
+            return self._absorbed(*gp.online.start(self._prior, settings, X, labels), X)
 
     def _advance(
-        self, state: online_gp.State, X: Matrix, labels: Codes, dt: float
-    ) -> Absorbed[online_gp.State]:
+        self, state: gp.online.State, X: Matrix, labels: Codes, dt: float
+    ) -> Absorbed[gp.online.State]:
         self._check_size(state.settings, labels)
-        with online_gp.one_blas_thread():
-            return self._absorbed(*online_gp.advance(self._prior, state, X, labels, dt), X)
+        with gp.online.one_blas_thread():
+            return self._absorbed(*gp.online.advance(self._prior, state, X, labels, dt), X)
 
-    def _probabilities(self, state: online_gp.State, X: Matrix, steps_ahead: float) -> Matrix:
-        with online_gp.one_blas_thread():  # the matrices are too small for threads to pay
-            return online_gp.probabilities(self._prior, state, X, steps_ahead)
+    def _probabilities(self, state: gp.online.State, X: Matrix, steps_ahead: float) -> Matrix:
+        with gp.online.one_blas_thread():  # the matrices are too small for threads to pay
+            return gp.online.probabilities(self._prior, state, X, steps_ahead)
 
-    def _model(self, state: online_gp.State, rows: Rows) -> pm.Model:
+    def _model(self, state: gp.online.State, rows: Rows) -> pm.Model:
         return drifting_softmax_gp(
-            replace(rows, x=online_gp.complete(state, rows.x)),
+            replace(rows, x=gp.online.complete(state, rows.x)),
             self._prior.form.kernel(),
             drift=self._prior.drift,
             learn_kernel=self._prior.learn_kernel,
@@ -157,8 +157,8 @@ class DriftGPClassifier(StreamClassifier[online_gp.State]):
         )
 
     def _absorbed(
-        self, state: online_gp.State, diagnostics: online_gp.Diagnostics, X: Matrix
-    ) -> Absorbed[online_gp.State]:
+        self, state: gp.online.State, diagnostics: gp.online.Diagnostics, X: Matrix
+    ) -> Absorbed[gp.online.State]:
         particles = self._prior.decode(state.scores)
         log_relevance = np.log(particles.relevance)
         record = {
@@ -201,7 +201,7 @@ class DriftGPClassifier(StreamClassifier[online_gp.State]):
                 "This classifier's kernel is your own code. Pass it again: load(path, kernel=...)."
             )
         self = super()._from_tree(tree, **code)
-        self._prior = online_gp.Prior.of(form, saved["drift"], saved["learn_kernel"])
+        self._prior = gp.online.Prior.of(form, saved["drift"], saved["learn_kernel"])
         same_scores = len(self._prior.is_rate) == self._steps[-1].state.scores.shape[1]
         if not (same_scores and np.allclose(self._probe_kernel(), saved["kernel_probe"])):
             raise CheckpointError("The kernel that was passed is not the one that was fitted.")
@@ -214,7 +214,7 @@ class DriftGPClassifier(StreamClassifier[online_gp.State]):
         state = self._steps[-1].state
         return self._prior.kernel(self._prior.decode(state.scores), 0).among(state.points[:4])
 
-    def _check_size(self, settings: online_gp.Settings, labels: Codes) -> None:
+    def _check_size(self, settings: gp.online.Settings, labels: Codes) -> None:
         classes = int(labels.max(initial=1)) + 1
         entries = (self.label_window + 3) * settings.particles * classes * settings.n_inducing**2
         if entries > MAX_COVARIANCE_ENTRIES:

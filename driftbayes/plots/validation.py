@@ -12,7 +12,7 @@ from scipy import stats
 from .text import literal
 
 if TYPE_CHECKING:
-    from driftbayes.validation import CalibrationReport, ValidationReport
+    from driftbayes.filtering.validation import CalibrationReport, ValidationReport
 
 _BINS = 10
 

@@ -8,9 +8,9 @@ import xarray as xr
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from .stream import SimulatedStream
+from driftbayes.inference import numerics
 
-Array = NDArray[np.float64]
+from .stream import SimulatedStream
 
 
 def rotating(
@@ -59,21 +59,21 @@ def rotating(
     )
 
 
-def _line(u: Array, start: tuple[float, float], end: tuple[float, float]) -> Array:
+def _line(u: numerics.Array, start: tuple[float, float], end: tuple[float, float]) -> numerics.Array:
     return np.asarray(start) + u[:, None] * np.subtract(end, start)
 
 
-def _arc(u: Array) -> list[Array]:
+def _arc(u: numerics.Array) -> list[numerics.Array]:
     point = 2.2 * np.stack([np.cos(2 * np.pi * u), np.sin(2 * np.pi * u)], axis=-1)
     return [point, -point]
 
 
-def _pair(x: Array, y: Array) -> list[Array]:
+def _pair(x: numerics.Array, y: numerics.Array) -> list[numerics.Array]:
     return [np.stack([x + side, y], axis=-1) for side in (-2.0, 2.0)]
 
 
 # From the share of the stream that has passed to each component's path, and each one's weight.
-_SCENARIOS: dict[str, Callable[[Array], tuple[list[Array], list[Any]]]] = {
+_SCENARIOS: dict[str, Callable[[numerics.Array], tuple[list[numerics.Array], list[Any]]]] = {
     "still": lambda u: (_pair(0 * u, 0 * u), [1, 1]),
     "crossing": lambda u: ([_line(u, (-6, -3), (6, 3)), _line(u, (6, -3), (-6, 3))], [1, 1]),
     "splitting": lambda u: (
@@ -117,9 +117,9 @@ def scenario(name: str, *, steps: int = 60, rows: int = 300, random_seed: Any = 
 
 
 def _sample(
-    mean: Array,
-    variance: Array,
-    share: Array,
+    mean: numerics.Array,
+    variance: numerics.Array,
+    share: numerics.Array,
     counts: Any,
     owner: NDArray[np.int64],
     rng: np.random.Generator,

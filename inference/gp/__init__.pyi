@@ -1,3 +1,4 @@
+from . import online as online
 from .covariance import Covariance as Covariance
 from .covariance import Hyperparameters as Hyperparameters
 from .covariance import IndefiniteKernelError as IndefiniteKernelError

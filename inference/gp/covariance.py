@@ -23,7 +23,7 @@ from scipy.linalg import LinAlgError, cholesky, eigvalsh
 
 from driftbayes.models import kernels
 
-from .softmax import Array
+from ..numerics.arrays import Array
 
 
 class IndefiniteKernelError(ValueError):

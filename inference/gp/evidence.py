@@ -10,6 +10,7 @@ from scipy.optimize import minimize
 
 from driftbayes.models import kernels
 
+from ..numerics.arrays import Array
 from .covariance import (
     Covariance,
     Hyperparameters,
@@ -19,7 +20,6 @@ from .covariance import (
 )
 from .inducing import InducingLaplace
 from .laplace import ExactLaplace
-from .softmax import Array
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from scipy.linalg import lapack, solve_triangular
 from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
 
+from ..numerics.arrays import Array
 from .covariance import Covariance, Hyperparameters, check_semidefinite
 from .evidence import Labels
 from .inducing import InducingLaplace, row_blocks
 from .laplace import ExactLaplace
 from .posterior import Posterior
 from .sampling import sample_weights
-from .softmax import Array
 
 
 def fit_latent(

@@ -10,9 +10,9 @@ from itertools import combinations_with_replacement
 import numpy as np
 from scipy.linalg import helmert
 
+from ..numerics.arrays import Array
 from .laplace import invert
 from .softmax import (
-    Array,
     Operator,
     conjugate_gradients,
     curvature_noise,

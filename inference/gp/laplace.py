@@ -11,8 +11,8 @@ so the cost is O(n_classes n_rows^3), not O((n_classes n_rows)^3).
 import numpy as np
 from scipy.linalg import cho_solve, cholesky, lapack
 
+from ..numerics.arrays import Array
 from .softmax import (
-    Array,
     conjugate_gradients,
     curvature_noise,
     find_mode,

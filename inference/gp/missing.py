@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.covariance import ledoit_wolf
 
-from .softmax import Array
+from ..numerics.arrays import Array
 
 _MOST_FEATURES = 1000
 

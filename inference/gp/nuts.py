@@ -6,9 +6,9 @@ import xarray as xr
 
 from driftbayes.models import kernels
 
+from ..numerics.arrays import Array
 from .covariance import Hyperparameters
 from .posterior import Posterior
-from .softmax import Array
 
 
 def start_at(model: pm.Model, at: Hyperparameters) -> None:

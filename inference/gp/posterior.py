@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 from scipy.linalg import cholesky, solve_triangular
 from scipy.special import expit
 
+from ..numerics.arrays import Array
 from .covariance import Covariance, Hyperparameters
 from .inducing import row_blocks
-from .softmax import Array, softmax
+from .softmax import softmax
 
 
 @dataclass(frozen=True)

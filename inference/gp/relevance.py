@@ -16,11 +16,11 @@ from scipy.special import log_softmax
 
 from driftbayes.models import kernels
 
+from ..numerics.arrays import Array
 from . import screening
 from .covariance import Covariance, Hyperparameters
 from .evidence import Evidence, Labels, maximise
 from .laplace import exact_mode
-from .softmax import Array
 
 type Columns = NDArray[np.int64]
 

@@ -8,8 +8,8 @@ start from that Gaussian and advance together, which makes each leapfrog step tw
 import numpy as np
 from numpy.typing import NDArray
 
+from ..numerics.arrays import Array
 from .inducing import row_blocks, weighted_gram
-from .softmax import Array
 
 _TARGET_ACCEPTANCE = 0.75
 _MOST_STEPS = 24

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from scipy import special
 from scipy.spatial.distance import pdist, squareform
 
+from ..numerics.arrays import Array
 from .inducing import row_blocks
-from .softmax import Array
 
 _PAIR_BUDGET = 2e10
 """Multiplications that the scan of all pairs may take. Past it, only promising features are paired."""

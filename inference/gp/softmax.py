@@ -5,12 +5,11 @@ Hessian of the log likelihood is ``W = diag(p) - p p'``.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-type Array = NDArray[Any]
+from ..numerics.arrays import Array
+
 """Of floats: double precision, except in the sampler and the screening tests."""
 type Operator = Callable[[Array], Array]
 

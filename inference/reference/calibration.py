@@ -9,11 +9,11 @@ import pymc as pm
 import xarray as xr
 from scipy import stats
 
-from ..smc.errors import ImpossibleObservationError
+from ..errors import ImpossibleObservationError
+from ..numerics.arrays import Array
 from ..smc.results import export_rng
-from ..smc.stage import Array
-from ..smc.state_space import StateSpace
-from ..smc.stepper import Settings, initial_state, step
+from ..smc.stepping import Settings, initial_state, step
+from ..state_space.space import StateSpace
 
 
 def simulate_from_prior(

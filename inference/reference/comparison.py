@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..smc.stage import Array
+from ..numerics.arrays import Array
 
 ALLOWED_ERRORS = 3.0
 """How many Monte Carlo standard errors a difference may have on top of the tolerance."""

@@ -20,13 +20,13 @@ from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.traversal import ancestors
 
-from ..smc.batched import BatchedFunction
-from ..smc.derive.concrete import Concrete, is_tensor
-from ..smc.errors import ImpossibleObservationError
+from ..errors import ImpossibleObservationError
+from ..graph.concrete import Concrete, is_tensor
+from ..graph.interpreter import BatchedFunction
+from ..numerics.arrays import Array
 from ..smc.smoothing import sample_paths
-from ..smc.stage import Array
-from ..smc.state_space import StateSpace
-from ..smc.stepper import Settings, initial_state, step
+from ..smc.stepping import Settings, initial_state, step
+from ..state_space.space import StateSpace
 
 LARGEST_R_HAT = 1.02
 """Of hundreds of well-mixed quantities, the worst is often above the usual 1.01 by chance."""

@@ -7,10 +7,10 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from ..smc.derive.axes import TIME, Axes
-from ..smc.derive.concrete import Concrete
-from ..smc.derive.steps import Term, find_terms
-from ..smc.state_space import StateSpace
+from ..graph.concrete import Concrete
+from ..state_space.axes import TIME, Axes
+from ..state_space.space import StateSpace
+from ..state_space.steps import Term, find_terms
 
 
 def up_to(model: pm.Model, space: StateSpace, last: int) -> pm.Model:

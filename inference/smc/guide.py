@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from .resampling import systematic
-from .stage import Array, Stage
+from ..numerics.arrays import Array
+from ..numerics.resampling import systematic
+from ..state_space.stage import Stage
 
 PILOT_PARTICLES = 512
 PRIOR_SHARE = 0.02

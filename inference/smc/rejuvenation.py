@@ -10,7 +10,8 @@ from typing import Self
 
 import numpy as np
 
-from .stage import Array, Stage
+from ..numerics.arrays import Array
+from ..state_space.stage import Stage
 
 
 @dataclass(frozen=True)

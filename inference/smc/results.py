@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ..numerics.arrays import Array
+from ..state_space.space import StateSpace
 from .smoothing import equal_weight, sample_paths
-from .stage import Array
-from .state_space import StateSpace
-from .stepper import EXPORT, FilterState, Settings, StepInfo, initial_state, step
+from .stepping import EXPORT, FilterState, Settings, StepInfo, initial_state, step
 
 INTERVAL = {"eti89_lb": 0.055, "eti89_ub": 0.945}
 

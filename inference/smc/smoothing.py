@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from .feeds import StepData
+from ..numerics.arrays import Array
+from ..numerics.resampling import systematic
+from ..numerics.threads import one_blas_thread
+from ..state_space.feeds import StepData
+from ..state_space.space import StateSpace
+from ..state_space.stage import Stage
 from .rejuvenation import StaticsGivenState, log_kernel
-from .resampling import systematic
-from .stage import Array, Stage
-from .state_space import StateSpace
-from .stepper import FilterState
-from .threads import one_blas_thread
+from .stepping import FilterState
 
 CANDIDATES = 64
 """How many other parents a path weighs against its own at each step back."""

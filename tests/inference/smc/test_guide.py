@@ -4,8 +4,8 @@ import numpy as np
 import pymc as pm
 from scipy import stats
 
-from driftbayes.inference.smc import StateSpace
 from driftbayes.inference.smc.guide import Guide
+from driftbayes.inference.state_space import StateSpace
 
 
 def look_ahead(model, y):

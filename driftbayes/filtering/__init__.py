@@ -1,0 +1,5 @@
+"""The particle filter for any PyMC state-space model, its results, and its validation."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,4 @@
+from .particle_filter import CollapseWarning as CollapseWarning
+from .particle_filter import ImpossibleObservationError as ImpossibleObservationError
+from .particle_filter import ParticleFilter as ParticleFilter
+from .particle_filter import UnfilterableModelError as UnfilterableModelError

@@ -1,0 +1,1 @@
+"""Running a PyTensor graph on many particles. Nothing here knows of time."""

@@ -1,0 +1,251 @@
+"""The hypotheses that a first labelled batch supports, and whether unlabelled rows may move them.
+
+Unlabelled rows reward a better density, which on real data is often a worse classifier. So each structure is
+*rehearsed*: its labels are hidden and it is refitted to the same rows. If it wanders off to other clusters
+than the classes, it would do the same on the stream, and it is not used.
+"""
+
+import warnings
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import xlogy
+from sklearn.exceptions import ConvergenceWarning
+
+from driftbayes.models import COVARIANCES, UNLABELLED, Mixture, describe_groups, slice_classes
+
+from ..numerics.arrays import Array
+from .hypothesis import Hypothesis, Pins, classify, update_all
+from .moments import POOLED, STILL, Codes, Dynamics, Moments, Shape, covariance_parameters
+from .proposals import MOST_COMPONENTS
+from .rows import LABEL_ERROR, Blocks, standard_blocks
+from .update import absorb
+
+_FIRST_DYNAMICS = (
+    Dynamics(0.25, 0.0, 0.06, 0.0, 0.0),
+    Dynamics(0.06, 0.03, 0.06, 0.0, 0.0),
+    Dynamics(0.25, 0.01, 0.06, 0.0, 0.95),
+    Dynamics(0.06, 0.0, 0.06, 0.0, 0.0),
+)
+_HEAVY_TAILS = 4.0
+# (shrinkage, ridge). The second and third are tried only where classes have few rows for their features.
+_REGULARISERS = ((1.0, 1e-8), (10.0, 1e-8), (1e-3, 1e-2))
+_MOST_ROWS = 4000  # that are used to compare structures
+_FOLDS = 4
+_WILD = 20  # times as far from its class's median as most rows are, and in standard deviations of all rows
+_MOST_DISAGREEMENT = 0.08  # the share of rows whose class a rehearsal may change
+_ENTANGLED = 1 / 3  # of the errors of guessing the commonest class; with more, classes are not clusters
+
+
+class Candidate(NamedTuple):
+    """A structure fitted to the labelled rows, with its marks."""
+
+    hypothesis: Hypothesis  # its weight is the held-out log density of rows and labels
+    label_scores: Array  # (row,) the held-out log probability of each label
+    errors: int  # held-out rows given the wrong class
+    steady: bool  # in rehearsal, few rows changed class
+    well_specified: bool  # in rehearsal, the density gained no more than chance would give
+
+
+def first_hypotheses(
+    x: Array, labels: Codes, pins: Pins, rng: np.random.Generator
+) -> tuple[list[Hypothesis], bool]:
+    """Return hypotheses for the standardised rows ``x``, best first, and whether they need caution."""
+    x, labels = _tame(x, labels)
+    # Rows go to folds, and to the sample that is marked, evenly within each class.
+    order = rng.permutation(len(x))
+    order = order[np.argsort(labels[order], kind="stable")]
+    x, labels = x[order], labels[order]
+    rank = np.arange(len(x)) - np.searchsorted(labels, labels)
+    stride = -(-len(x) // _MOST_ROWS)
+    fold = np.where(
+        (rank % stride == 0) & (np.bincount(labels)[labels] > stride), rank // stride % _FOLDS, -1
+    )
+
+    covariances = ("diagonal", "pooled", "full") if pins.covariance is None else (pins.covariance,)
+    tails = (np.inf, _HEAVY_TAILS) if pins.tail_df is None else (pins.tail_df,)
+    scarce = np.bincount(labels).min() < 10 * x.shape[1]
+    candidates = []
+    for (membership, owner), covariance, tail_df in product(
+        _partitions(x, labels, pins, rng), covariances, tails
+    ):
+        options = [
+            _mark(
+                x,
+                labels,
+                fold,
+                membership,
+                owner,
+                Shape(COVARIANCES.index(covariance), tail_df, ridge),
+                shrinkage,
+            )
+            for shrinkage, ridge in _REGULARISERS[: 3 if scarce else 1]
+        ]
+        best = max(options, key=lambda option: option.label_scores.sum())
+        candidates.append(options[0] if _as_good(options[0], best, errors=1) else best)
+
+    best = max(candidates, key=lambda candidate: candidate.label_scores.sum())
+    good = [candidate for candidate in candidates if _as_good(candidate, best, errors=1 if scarce else 2)]
+    trusted = [candidate for candidate in good if candidate.steady or candidate.well_specified]
+    marked = np.bincount(labels[fold >= 0], minlength=1)
+    if best.errors > _ENTANGLED * (marked.sum() - marked.max()):
+        # With no gap between the classes, unlabelled rows place the boundary only if the model is right.
+        densest = max(candidates, key=lambda candidate: candidate.hypothesis.log_weight)
+        trusted = trusted if densest.well_specified else []
+    cautious = not trusted if pins.cautious is None else pins.cautious
+    if cautious:
+        # No structure is right, so average all that get at least a third as far beyond guessing as the best.
+        guessing = xlogy(marked, marked / max(int(marked.sum()), 1)).sum()
+        enough = min(guessing + (best.label_scores.sum() - guessing) / 3, best.label_scores.sum())
+        ranked = sorted(candidates, key=lambda candidate: -candidate.label_scores.sum())
+        return [candidate.hypothesis for candidate in ranked if candidate.label_scores.sum() >= enough], True
+    kept = trusted or good
+    hypotheses = sorted(
+        (candidate.hypothesis for candidate in kept), key=lambda hypothesis: -hypothesis.log_weight
+    )
+    return hypotheses, False
+
+
+def with_first_dynamics(hypotheses: list[Hypothesis], pins: Pins) -> list[Hypothesis]:
+    """Pair each structure with a few very different kinds of drift."""
+    return [
+        hypothesis.child(
+            0.0, dynamics=dynamics, moments=hypothesis.moments.with_unknown_velocity(dynamics.common_drift)
+        )
+        for hypothesis in hypotheses
+        for dynamics in dict.fromkeys(map(pins.apply, _FIRST_DYNAMICS))
+    ]
+
+
+def first_mixture(x: Array, labels: Codes, hypothesis: Hypothesis, seed: int) -> Mixture:
+    """Fit the structure of ``hypothesis`` to labelled, standardised rows."""
+    x, labels = _tame(x, labels)
+    pins = Pins(components=tuple(np.bincount(hypothesis.moments.owner)))
+    ((membership, owner),) = _partitions(x, labels, pins, np.random.default_rng(seed))
+    moments = _fit_groups(x, membership, owner, hypothesis.shape, shrinkage=1.0)
+    return Mixture(owner, moments.weight, moments.mean, moments.covariance)
+
+
+def _tame(x: Array, labels: Codes) -> tuple[Array, Codes]:
+    """Return the labelled rows, less those that are wildly far from the rest of their class."""
+    keep = labels != UNLABELLED
+    for code in range(labels.max() + 1):
+        own = np.ma.masked_invalid(x[labels == code])
+        distance = np.ma.filled(np.abs(own - np.ma.median(own, axis=0)), 0.0).max(axis=1)
+        keep[labels == code] = distance <= _WILD * max(np.quantile(distance, 0.75, method="lower"), 1.0)
+    return x[keep], labels[keep]
+
+
+def _as_good(candidate: Candidate, best: Candidate, errors: float) -> bool:
+    """Is the labels' held-out score within so many standard errors, or a trifle, of the best?"""
+    gap = best.label_scores - candidate.label_scores
+    return gap.sum() <= errors * np.sqrt((gap**2).sum()) + 0.02 * len(gap)
+
+
+def _partitions(
+    x: Array, labels: Codes, pins: Pins, rng: np.random.Generator
+) -> Iterator[tuple[Array, Codes]]:
+    """Yield ``membership`` and ``owner`` for one component per class, and for as many as BIC prefers."""
+    classes = labels.max() + 1
+    if pins.components is None:
+        yield slice_classes(x, labels, [1] * classes)
+        choices = [range(1, MOST_COMPONENTS + 1)] * classes
+    else:
+        choices = [range(count, count + 1) for count in np.resize(pins.components, classes)]
+    parts = [_cluster(x[labels == code], choices[code], rng) for code in range(classes)]
+    owner = np.repeat(np.arange(classes), [part.shape[1] for part in parts])
+    membership = np.zeros((len(x), len(owner)))
+    for code, part in enumerate(parts):
+        membership[np.ix_(labels == code, owner == code)] = part
+    if pins.components is not None or len(owner) > classes:
+        yield membership, owner
+
+
+def _cluster(x: Array, counts: range, rng: np.random.Generator) -> Array:
+    """Return the rows' membership of the Gaussian mixture, of one of ``counts``, with the best BIC."""
+    rows, features = x.shape
+    best, best_bic = slice_classes(x, np.zeros(rows, dtype=np.int64), [counts[0]])[0], np.inf
+    # A component needs several rows for each of its parameters, or it is a fit to outliers or to ties.
+    least = 3 * (features + 1) * (features + 2) // 2
+    if counts[-1] == 1 or rows < least * max(counts[0], 2):
+        return best
+    from sklearn.mixture import GaussianMixture  # slow to import, and a resumed stream never needs it
+
+    x = np.ma.filled(np.ma.masked_invalid(x) - np.ma.masked_invalid(x).mean(axis=0), 0.0)
+    x /= np.maximum(x.std(axis=0), 1e-12)
+    sample = x[:: -(-rows // _MOST_ROWS)]
+    for count in counts:
+        if count > best.shape[1] + 2 or rows < least * count:
+            break
+        seed = int(rng.integers(2**32))
+        mixture = GaussianMixture(count, reg_covar=1e-3, n_init=2, init_params="k-means++", random_state=seed)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            membership = mixture.fit(sample).predict_proba(x)
+        if (bic := mixture.bic(sample)) < best_bic and membership.sum(axis=0).min() >= least:
+            best, best_bic = membership, bic
+    return best
+
+
+def _mark(
+    x: Array, labels: Codes, fold: Codes, membership: Array, owner: Codes, shape: Shape, shrinkage: float
+) -> Candidate:
+    """Fit a structure, score it by cross-validation, and rehearse it."""
+
+    def fit(rows: NDArray[np.bool] | slice) -> Hypothesis:
+        return Hypothesis(shape, STILL, _fit_groups(x[rows], membership[rows], owner, shape, shrinkage), 0.0)
+
+    classes, label_scores, density, errors = int(labels.max()) + 1, [np.empty(0)], 0.0, 0
+    for part in range(fold.max() + 1):
+        held, trained = fold == part, fit(fold != part)
+        data = standard_blocks(x[held], labels[held])
+        probabilities = classify([trained], data, held.sum(), classes, 0.0)[0]
+        label_scores.append(np.log(probabilities[labels[held], np.arange(held.sum())] + LABEL_ERROR))
+        errors += int(np.count_nonzero(probabilities.argmax(axis=0) != labels[held]))
+        density += update_all([trained], data, 0.0)[0].evidence
+
+    whole = fit(slice(None))._replace(log_weight=density)
+    sample = x[fold >= 0]
+    hidden = standard_blocks(sample, np.full(len(sample), UNLABELLED))
+    return Candidate(
+        whole, np.concatenate(label_scores), errors, *_rehearse(whole, hidden, len(sample), classes)
+    )
+
+
+def _fit_groups(x: Array, membership: Array, owner: Codes, shape: Shape, shrinkage: float) -> Moments:
+    """Return the belief that rows of known membership give. Heavy tails reweight the rows."""
+    covariance = COVARIANCES[shape.covariance]
+    rows = np.maximum(membership.sum(axis=0), 1e-3)
+    moments = Moments.of(describe_groups(x, membership + 1e-9, owner, covariance, shrinkage), rows, shape)  # type: ignore[arg-type]
+    for _ in range(3 if np.isfinite(shape.tail_df) else 0):
+        residual = np.nan_to_num(x - moments.mean[:, None])
+        distance = (residual @ np.linalg.inv(moments.covariance) * residual).sum(axis=2).T
+        precision = (shape.tail_df + x.shape[1]) / (shape.tail_df + distance)
+        mixture = describe_groups(x, membership * precision + 1e-9, owner, covariance, shrinkage)  # type: ignore[arg-type]
+        moments = Moments.of(mixture, rows, shape)._replace(weight=moments.weight)
+    return moments
+
+
+def _rehearse(fitted: Hypothesis, hidden: Blocks, rows: int, classes: int) -> tuple[bool, bool]:
+    """Refit without labels. Did few rows change class, and did the density gain no more than by chance?"""
+    shape, moments = fitted.shape, fitted.moments
+    count, features = moments.mean.shape
+    loose = moments._replace(
+        spread=moments.spread + np.diag(np.repeat([1.0, 0.0], count)),
+        covariance_rows=moments.covariance_rows / 4,
+        weight_rows=moments.weight_rows / 4,
+    )
+    refitted = absorb(hidden, loose, shape, STILL._replace(share_drift=1.0), 0.0, 50)[0]
+    frozen = [fitted.child(0.0, moments=belief.frozen()) for belief in (moments, refitted)]
+    before, after = (
+        classify([hypothesis], hidden, rows, classes, 0.0)[0].argmax(axis=0) for hypothesis in frozen
+    )
+    gain = np.diff([outcome.evidence for outcome in update_all(frozen, hidden, 0.0)])[0]
+    # If the model is right, twice the gain is at most chi-squared on the number of parameters (Hausman,
+    # 1978).
+    covariances = 1 if shape.covariance == POOLED else count
+    parameters = count * (features + 1) + covariances * covariance_parameters(shape, features)
+    steady = bool(np.count_nonzero(before != after) <= _MOST_DISAGREEMENT * rows)
+    return steady, bool(2 * gain < parameters + 2 * np.sqrt(2 * parameters))

@@ -1,0 +1,102 @@
+"""A particle: one hypothesis about structure and drift, with the moments that it implies."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..numerics.arrays import Array
+from ..numerics.threads import map_in_threads
+from .moments import Dynamics, Moments, Shape
+from .rows import Blocks, classify_rows
+from .update import PASSES, absorb
+
+
+class Pins(NamedTuple):
+    """The choices that the user has made. None leaves one to the data."""
+
+    covariance: str | None = None
+    components: tuple[int, ...] | None = None  # one number for all classes, or one for each
+    tail_df: float | None = None
+    mean_drift: float | None = None
+    velocity_drift: float | None = None
+    variance_drift: float | None = None
+    share_drift: float | None = None
+    common_drift: float | None = None
+    cautious: bool | None = None
+
+    def apply(self, dynamics: Dynamics) -> Dynamics:
+        pinned = (getattr(self, name) for name in Dynamics._fields)
+        return Dynamics(
+            *(float(own if pin is None else pin) for own, pin in zip(dynamics, pinned, strict=True))
+        )
+
+
+class Hypothesis(NamedTuple):
+    """Assumptions, the posterior under them, and a weight."""
+
+    shape: Shape
+    dynamics: Dynamics
+    moments: Moments
+    log_weight: float
+
+    def by_component(self) -> "Hypothesis":
+        """Return a copy in which each component is a class."""
+        return self.child(0.0, moments=self.moments._replace(owner=np.arange(len(self.moments.owner))))
+
+    @property
+    def structure(self) -> Hashable:
+        return self.shape, self.moments.owner.tobytes()
+
+    def child(self, cost: float, **changes: Shape | Dynamics | Moments) -> "Hypothesis":
+        """Return a changed copy, less probable by ``cost`` nats."""
+        return self._replace(log_weight=self.log_weight - cost, **changes)  # type: ignore[arg-type]
+
+
+class Outcome(NamedTuple):
+    """A hypothesis after a batch, weighted by the batch's evidence."""
+
+    hypothesis: Hypothesis
+    prior: Moments
+    evidence: float
+    strained: bool  # the batch was far from what it had forecast
+    skewed: bool  # the batch's shares were
+
+
+def weights(hypotheses: Sequence[Hypothesis]) -> list[float]:
+    """Return normalised weights. The first hypothesis must be the best."""
+    relative = [math.exp(hypothesis.log_weight - hypotheses[0].log_weight) for hypothesis in hypotheses]
+    total = sum(relative)
+    return [weight / total for weight in relative]
+
+
+def update_all(hypotheses: Sequence[Hypothesis], data: Blocks, dt: float) -> list[Outcome]:
+    """Move each hypothesis on by ``dt`` and update it with ``data``."""
+
+    def update(hypothesis: Hypothesis) -> Outcome:
+        shape, dynamics, prior, log_weight = hypothesis
+        moments, evidence, *surprises = absorb(data, prior, shape, dynamics, dt, PASSES)
+        return Outcome(
+            Hypothesis(shape, dynamics, moments, log_weight + evidence), prior, evidence, *surprises
+        )
+
+    components = sum(len(hypothesis.moments.owner) for hypothesis in hypotheses)
+    return map_in_threads(
+        update, hypotheses, operations=data.x.size * (data.x.shape[1] + 20) * components * 3
+    )
+
+
+def classify(
+    hypotheses: Sequence[Hypothesis], data: Blocks, rows: int, classes: int, steps_ahead: float
+) -> tuple[Array, Array]:
+    """Average the hypotheses' probabilities, of shape (class, row), by weight.
+
+    Also returns each row's least squared distance to a component of the first hypothesis.
+    """
+    probabilities, nearest = np.zeros((classes, rows)), np.empty(rows)
+    for (shape, dynamics, moments, _), weight in zip(
+        hypotheses[::-1], weights(hypotheses)[::-1], strict=True
+    ):
+        classify_rows(data, moments, shape, dynamics, steps_ahead, weight, probabilities, nearest)
+    return probabilities, nearest

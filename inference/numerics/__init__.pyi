@@ -1,0 +1,17 @@
+from . import counter_rng as counter_rng
+from . import vector_math as vector_math
+from . import weights as weights
+from .arrays import Array as Array
+from .arrays import Indices as Indices
+from .counter_rng import derive_key as derive_key
+from .counter_rng import fill_normal as fill_normal
+from .counter_rng import fill_uniform as fill_uniform
+from .resampling import SCHEMES as SCHEMES
+from .resampling import multinomial as multinomial
+from .resampling import residual as residual
+from .resampling import stratified as stratified
+from .resampling import systematic as systematic
+from .threads import one_blas_thread as one_blas_thread
+from .vector_math import vector_exp as vector_exp
+from .vector_math import vector_log as vector_log
+from .weights import normalise as normalise

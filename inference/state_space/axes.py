@@ -1,0 +1,199 @@
+"""How operations pass an axis from their inputs to their output, and so which axes run along time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.ops import ViewOp
+from pytensor.raise_op import CheckAndRaise
+from pytensor.scalar import Cast
+from pytensor.scan.op import Scan
+from pytensor.tensor.basic import Alloc, ExtractDiag, Join
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.math import Argmax, Dot
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.shape import Reshape, SpecifyShape
+from pytensor.tensor.special import LogSoftmax, LogSumExp, Softmax
+from pytensor.tensor.subtensor import (
+    AdvancedIncSubtensor,
+    AdvancedSubtensor,
+    IncSubtensor,
+    Subtensor,
+    unflatten_index_variables,
+)
+
+from ..graph.concrete import Concrete, Variable, is_tensor
+
+TIME = "time"
+"""The clock of an axis with one entry for each step. An axis of rows has its time index as its clock."""
+
+
+@dataclass(frozen=True)
+class Indexing:
+    """``x[indices]`` taken apart, with one index for each axis of ``x``.
+
+    Each entry of ``result_axes`` is the axis of ``x`` that an axis of the result slices, or, counting back
+    from -1, the axis of the index arrays that it runs along.
+    """
+
+    indices: tuple[Any, ...]
+    result_axes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, node: Any) -> "Indexing":
+        skip = 2 if isinstance(node.op, IncSubtensor | AdvancedIncSubtensor) else 1
+        indices = tuple(unflatten_index_variables(node.inputs[skip:], node.op.idx_list))
+        indices += (slice(None),) * (node.inputs[0].ndim - len(indices))
+        sliced = [axis for axis, index in enumerate(indices) if isinstance(index, slice)]
+        picked = [axis for axis in range(len(indices)) if axis not in sliced]
+        depth = max((indices[axis].ndim for axis in picked), default=0)
+        # NumPy puts the index arrays' axes in their place if they are neighbours, and first otherwise.
+        place = picked[0] if picked and picked[-1] - picked[0] < len(picked) else 0
+        return cls(indices, (*sliced[:place], *range(-depth, 0), *sliced[place:]))
+
+    def varying(self, back: int) -> list[int]:
+        """Return the axes of ``x`` whose index array varies along its axis ``back``."""
+        return [
+            axis
+            for axis, index in enumerate(self.indices)
+            if not isinstance(index, slice) and index.ndim >= -back and not index.type.broadcastable[back]
+        ]
+
+
+def bare(variable: Variable) -> Variable:
+    """Return ``variable`` without casts and added axes."""
+    while (node := variable.owner) is not None and (
+        isinstance(node.op, DimShuffle | SpecifyShape | ViewOp)
+        or isinstance(getattr(node.op, "scalar_op", None), Cast)
+    ):
+        variable = node.inputs[0]
+    return variable
+
+
+class Axes:
+    """The axes of one model's graph."""
+
+    def __init__(self, model: Any, time_dim: str, concrete: Concrete) -> None:
+        self.concrete, self.time_dim = concrete, time_dim
+        self.steps = int(concrete.value(model.dim_lengths[time_dim]))
+        self.dims = {
+            variable: tuple(model.named_vars_to_dims.get(name) or (None,) * variable.ndim)
+            for name, variable in model.named_vars.items()
+        }
+        self._declared = {*model.free_RVs, *model.data_vars}
+        self._clocks: dict[tuple[Variable, int], Any] = {}
+
+    def sources(self, variable: Variable, axis: int) -> dict[int, int]:
+        """Return ``{input position: its axis}`` for the inputs that vary along ``axis`` of the output.
+
+        Raises NotImplementedError if an entry of the output depends on other positions along that axis.
+        """
+        inputs = variable.owner.inputs
+        return {
+            position: source
+            for position, source in self._aligned(variable, axis).items()
+            if source >= 0 and not inputs[position].type.broadcastable[source]
+        }
+
+    def _aligned(self, variable: Variable, axis: int) -> dict[int, int]:
+        node, op, shape = variable.owner, variable.owner.op, self.concrete.shape
+        match op:
+            case Elemwise():
+                return dict.fromkeys(range(len(node.inputs)), axis)
+            case DimShuffle():
+                return {} if op.new_order[axis] == "x" else {0: op.new_order[axis]}
+            case CAReduce() | Argmax() | LogSumExp():
+                return {0: [kept for kept in range(node.inputs[0].ndim) if kept not in op.axis][axis]}
+            case Softmax() | LogSoftmax() | CumOp() | Join():
+                if axis in np.atleast_1d(op.axis) % variable.ndim:
+                    raise NotImplementedError(f"{op} mixes different times")
+                return dict.fromkeys(range(len(node.inputs)), axis)
+            case SpecifyShape() | CheckAndRaise() | ViewOp():
+                return {0: axis}
+            case Alloc():
+                return {0: axis - variable.ndim + node.inputs[0].ndim}
+            case Dot():
+                return {axis: axis}
+            case ExtractDiag() if axis < variable.ndim - 1:
+                return {0: [a for a in range(variable.ndim + 1) if a not in (op.axis1, op.axis2)][axis]}
+            case Subtensor():
+                return {0: Indexing.of(node).result_axes[axis]}
+            case RandomVariable():
+                if axis >= variable.ndim - op.ndim_supp:
+                    raise NotImplementedError("its distribution ties all times together")
+                return dict.fromkeys(range(2, len(node.inputs)), axis)
+            case Blockwise():
+                batch = op.batch_ndim(node)
+                if axis < batch:
+                    return dict.fromkeys(range(len(node.inputs)), axis)
+                name = op.outputs_sig[variable.index][axis - batch]
+                if any(core.count(name) > 1 for core in op.inputs_sig):
+                    raise NotImplementedError(f"{op.core_op} mixes different times")
+                return {i: batch + core.index(name) for i, core in enumerate(op.inputs_sig) if name in core}
+            case Reshape():
+                before, old = np.prod(shape(variable)[:axis]), shape(node.inputs[0])
+                for source, length in enumerate(old):
+                    if length == shape(variable)[axis] and np.prod(old[:source]) == before:
+                        return {0: source}
+                raise NotImplementedError("a reshape mixes time with another axis")
+        # For any other operation go by lengths. If that is wrong, the check of the joint density says so.
+        length = shape(variable)[axis]
+        return {
+            position: shape(parent).index(length)
+            for position, parent in enumerate(node.inputs)
+            if is_tensor(parent) and length in shape(parent)
+        }
+
+    def counts_positions(self, index: Variable, length: int) -> bool:
+        """Whether ``index`` is just ``arange(length)``, as in ``p[arange(n), label]``."""
+        return (
+            bare(index) not in self._declared
+            and not self.concrete.is_random(index)
+            and np.array_equal(self.concrete.value(index).ravel(), np.arange(length))
+        )
+
+    def clock(self, variable: Variable, axis: int) -> Any:
+        """Return ``TIME``, the time index that ties this axis's rows to steps, or None."""
+        if (variable, axis) not in self._clocks:
+            self._clocks[variable, axis] = self._find_clock(variable, axis)
+        return self._clocks[variable, axis]
+
+    def _find_clock(self, variable: Variable, axis: int) -> Any:
+        node, dims = variable.owner, self.dims.get(variable)
+        if dims and dims[axis] == self.time_dim:
+            return TIME
+        if variable in self._declared or node is None:
+            unnamed = dims is not None and dims[axis] is None
+            return TIME if unnamed and self.concrete.shape(variable)[axis] == self.steps else None
+        along = isinstance(node.op, CumOp | Join) and (node.op.axis or 0) % variable.ndim == axis
+        if along or (isinstance(node.op, Scan) and axis == 0):
+            return TIME if self.concrete.shape(variable)[axis] >= self.steps - 1 else None
+        if isinstance(node.op, OpFromGraph):
+            return self.clock(self.concrete.inline(variable), axis)
+        if isinstance(node.op, AdvancedSubtensor):
+            found = self._indexed_clocks(node, axis)
+        else:
+            try:
+                sources = self.sources(variable, axis)
+            except NotImplementedError:
+                return None
+            found = [self.clock(node.inputs[position], source) for position, source in sources.items()]
+        clocks = [clock for clock in found if clock is not None]
+        return next((clock for clock in clocks if clock is not TIME), clocks[0] if clocks else None)
+
+    def _indexed_clocks(self, node: Any, axis: int) -> list[Any]:
+        x, indexing = node.inputs[0], Indexing.of(node)
+        source = indexing.result_axes[axis]
+        if source >= 0:
+            return [self.clock(x, source)]
+        clocks = []
+        for picked in indexing.varying(source):
+            index, clock = indexing.indices[picked], self.clock(x, picked)
+            if self.counts_positions(index, self.concrete.shape(x)[picked]):
+                clocks.append(clock)
+            else:
+                clocks.append(bare(index) if clock is TIME else self.clock(index, index.ndim + source))
+        return clocks

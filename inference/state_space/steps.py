@@ -1,0 +1,236 @@
+"""Ask the unroller for everything that each step needs, until the steps begin to repeat."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pytensor
+from pymc.distributions.custom import CustomSymbolicDistRV
+from pytensor.graph.traversal import ancestors
+
+from ..errors import UnfilterableModelError
+from ..graph.concrete import Concrete, Variable
+from .axes import TIME, Axes, bare
+from .distributions import check_distributions
+from .feeds import Feed, Feeds
+from .observations import Observation, find_observations, likelihood_term, log_densities, parameters_of
+from .unroll import At, RowsAt, Unroller
+
+LONGEST_START = 400
+"""How many steps may pass before a model's steps all look alike."""
+
+
+@dataclass(frozen=True)
+class Term:
+    """A likelihood term or a potential, over all of the model's own data."""
+
+    name: str
+    density: Variable
+    axis: int
+    clock: Any  # TIME, a time index, or None for a term that belongs to step 0
+    observation: Observation | None
+
+    def at(self, step: int) -> At:
+        return step if self.clock is TIME else RowsAt(self.clock, step)
+
+
+@dataclass
+class Step:
+    """One step of the unrolled graph."""
+
+    terms: dict[str, Variable] = field(default_factory=dict)
+    reported: dict[str, Variable] = field(default_factory=dict)
+    predicted: dict[str, Variable] = field(default_factory=dict)
+    paths: dict[tuple[str, int, int], Variable] = field(default_factory=dict)  # by name, axis and lead
+    sites: list[Variable] = field(default_factory=list)
+
+
+def find_terms(model: Any, axes: Axes, data_names: dict[Variable, str]) -> list[Term]:
+    """Return the model's terms, and add the tensors that hold their observed values to ``data_names``."""
+    named = set(model.named_vars.values())
+    terms = [_timed(potential.name, potential, None, axes) for potential in model.potentials]
+    for observation in find_observations(model):
+        value = pytensor.shared(observation.values, name=observation.name)
+        data_names[value] = observation.name
+        if bare(observation.holder) in data_names:
+            data_names[bare(observation.holder)] = observation.name
+        dims = axes.dims[model.named_vars[observation.name]]
+        axes.dims[value] = tuple(dim or "" for dim in dims)
+        term = _timed(observation.name, likelihood_term(observation, value, named), observation, axes)
+        if term.clock is None and axes.time_dim in dims:
+            raise UnfilterableModelError(
+                f"Cannot filter {term.name!r}: its density does not split by time. "
+                "Write it one step at a time, with any lagged values as pm.Data."
+            )
+        terms.append(term)
+    return terms
+
+
+def _timed(name: str, density: Variable, observation: Observation | None, axes: Axes) -> Term:
+    timed = [
+        (axis, clock) for axis in range(density.ndim) if (clock := axes.clock(density, axis)) is not None
+    ]
+    axis, clock = timed[0] if timed else (0, None)
+    if clock is TIME and (length := axes.concrete.shape(density)[axis]) != axes.steps:
+        raise UnfilterableModelError(
+            f"Cannot filter {name!r}: it has {length} entries for {axes.steps} steps. "
+            "Give it one for each step, with NaN where nothing is observed."
+        )
+    if clock is not None and clock is not TIME:
+        steps = None if clock.owner or clock.ndim != 1 else axes.concrete.value(clock)
+        if steps is None or np.any(steps < 0) or np.any(steps >= axes.steps):
+            raise UnfilterableModelError(
+                f"Cannot filter {name!r}: its rows must be tied to time by a vector of pm.Data that holds "
+                f"step numbers from 0 to {axes.steps - 1}."
+            )
+    return Term(name, density, axis, clock, observation)
+
+
+class UnrolledModel:
+    """The first steps of a model, as many as it takes to see them repeat."""
+
+    def __init__(self, model: Any, time_dim: str) -> None:
+        if time_dim not in model.dim_lengths:
+            raise UnfilterableModelError(
+                f"The model has no dimension {time_dim!r}; it has {list(model.dim_lengths)}. "
+                "Declare it in the model's coords, and name it in the dims of what varies in time."
+            )
+        check_distributions(model)
+        self.model, self.axes = model, Axes(model, time_dim, Concrete())
+        data_names = {data: data.name for data in model.data_vars}
+        self.terms = find_terms(model, self.axes, data_names)
+        if all(term.clock is None for term in self.terms):
+            self._refuse_timeless(data_names)
+        self.unroller = Unroller(model, self.axes, data_names)
+        hidden = {part for term in self.terms if term.observation for part in term.observation.parts}
+        self.free = [variable for variable in model.free_RVs if variable not in hidden]
+        self._deterministics = [variable for variable in model.deterministics if variable not in hidden]
+        self.time_axes: dict[str, int] = {}
+        self.steps: list[Step] = []
+        self.memory = 1
+        while len(self.steps) < self.unroller.unsettled + 2 * self.memory + 3:
+            if self.unroller.unsettled > LONGEST_START:
+                raise UnfilterableModelError(
+                    f"Cannot filter {self.terms[-1].name!r}: the model changes its form after step "
+                    f"{self.unroller.unsettled}. Express the change with pm.Data."
+                )
+            self._add_step()
+        self.constants = self._report_statics()
+        self.feeds = self._gather_feeds(data_names)
+
+    def _refuse_timeless(self, data_names: dict[Variable, str]) -> None:
+        unroller = Unroller(self.model, self.axes, data_names)
+        for term in self.terms:  # the unroller can usually say what is in the way
+            with unroller.inside(term.name):
+                unroller.whole(term.density)
+        raise UnfilterableModelError(
+            f"No observed variable of the model varies along {self.axes.time_dim!r}."
+        )
+
+    def _add_step(self) -> None:
+        unroller, step = self.unroller, Step()
+        now = unroller.step = len(self.steps)
+        known_paths, known_sites = set(unroller.paths), set(unroller.sites)
+        for term in self.terms:
+            with unroller.inside(term.name):
+                if term.clock is not None:
+                    step.terms[term.name] = unroller.window(term.density, term.axis, term.at(now)).sum()
+                elif now == 0:
+                    step.terms[term.name] = unroller.whole(term.density).sum()
+        for variable in self.free:
+            if self.axes.time_dim in self.axes.dims[variable] or any(
+                variable is key[0] for key in unroller.paths
+            ):
+                self._report(variable, step)
+        for variable in self._deterministics:
+            with suppress(UnfilterableModelError):  # a summary of the whole path need not stop the filter
+                self._report(variable, step)
+        for (variable, axis, position), window in unroller.paths.items():
+            if (variable, axis, position) not in known_paths:
+                step.paths[variable.name, axis, position - now] = window
+        used = set(ancestors(self.roots(step), self._older_than(now)))
+        step.sites = [site for site in unroller.sites if site in used and site not in known_sites]
+        for term in self.terms:
+            if term.observation and term.clock is not None:
+                with suppress(UnfilterableModelError), unroller.inside(term.name):
+                    draw = unroller.redraw(term.observation.distribution, term.axis, term.at(now))
+                    step.predicted[term.name] = draw
+        lags = [now - unroller.born[past] for past in self.frontier(self.roots(step), now)]
+        self.memory = max([self.memory, *(min(lag, unroller.unsettled + 1) for lag in lags)])
+        self.steps.append(step)
+
+    def _report(self, variable: Variable, step: Step) -> None:
+        for axis, length in enumerate(self.axes.concrete.shape(variable)):
+            if length == self.axes.steps and self.axes.clock(variable, axis) is TIME:
+                step.reported[variable.name] = self.unroller.window(variable, axis, self.unroller.step)
+                self.time_axes[variable.name] = axis
+                return
+
+    def _report_statics(self) -> dict[str, Variable]:
+        """Return the named variables that do not vary in time."""
+        self.unroller.step, reported = 0, {}
+        unfolding = {key[0] for key in self.unroller.paths}
+        for variable in self.free:
+            if variable not in unfolding:
+                with self.unroller.inside(variable):
+                    reported[variable.name] = self.unroller.whole(variable)
+        for variable in self._deterministics:
+            named = {v for v in ancestors([variable]) if v in self.axes.dims}
+            timed = any(self.axes.clock(variable, axis) is not None for axis in range(variable.ndim))
+            if not timed and not named & unfolding:
+                with suppress(UnfilterableModelError), self.unroller.inside(variable):
+                    reported[variable.name] = self.unroller.whole(variable)
+        return reported
+
+    def _gather_feeds(self, data_names: dict[Variable, str]) -> Feeds:
+        reads = {read: key for key, read in self.unroller.reads.items()}
+        last = len(self.steps) - 1
+        used = [
+            reads[v] for v in ancestors(self.roots(self.steps[last]), self._older_than(last)) if v in reads
+        ]
+        lagged = {name for name, step in used if step < last}  # a later step cannot do without these
+        observed = {term.name for term in self.terms if term.observation} - lagged
+        aliases = {data.name: name for data, name in data_names.items() if data.name not in (name, None)}
+        feeds = {name: self._described(feed) for name, feed in self.unroller.feeds.items()}
+        return Feeds(feeds, frozenset(observed), aliases)
+
+    def _described(self, feed: Feed) -> Feed:
+        """Add what the model declares of a feed and the array of its values does not show."""
+        seen = next((term.observation for term in self.terms if term.name == feed.name), None)
+        if seen and not seen.distribution.dtype.startswith("float"):
+            feed = replace(feed, whole_numbers=True)
+        declared = self.model.named_vars_to_dims.get(feed.name, ())
+        dims = [dim for axis, dim in enumerate(declared) if axis != feed.axis]
+        return replace(feed, labels=self.model.coords.get(dims[-1]) or ()) if dims else feed
+
+    @staticmethod
+    def roots(step: Step) -> list[Variable]:
+        return [*step.terms.values(), *step.reported.values(), *step.predicted.values(), *step.paths.values()]
+
+    def _older_than(self, step: int) -> set[Variable]:
+        return {variable for variable, born in self.unroller.born.items() if born < step}
+
+    def frontier(self, roots: list[Variable], step: int) -> set[Variable]:
+        """Return what ``roots`` take from the steps before ``step``."""
+        older = self._older_than(step)
+        return {variable for variable in ancestors(roots, older) if variable in older}
+
+    def prior_densities(self, number: int) -> dict[str, Variable]:
+        """Return the log density of what each path draws at one step, given its past."""
+        step, sites, shapes = self.steps[number], self.unroller.sites, Concrete()
+        densities = {}
+        for variable in self.free:
+            own = [site for site in step.sites if sites[site] is variable]
+            windows = [window for (name, _, _), window in step.paths.items() if name == variable.name]
+            sizes = [sum(np.prod(shapes.shape(part)) for part in parts) for parts in (own, windows)]
+            with self.unroller.inside(variable):
+                # Only a user's own distribution may stretch its draws, and so have a Jacobian.
+                if own and isinstance(variable.owner.op, CustomSymbolicDistRV) and sizes[0] == sizes[1]:
+                    given = self._older_than(number) | set(self.unroller.paths.values())
+                    terms = log_densities({window: window for window in windows}, given)
+                else:
+                    terms = [log_densities({site: site}, parameters_of(site, sites))[0] for site in own]
+            if terms:
+                densities[variable.name] = sum(term.sum() for term in terms)
+        return densities
