@@ -71,3 +71,22 @@ def combine_blocks(sums: NDArray[np.float64]) -> tuple[float, float]:
         total += scale * sums[block, 1]
         squares += scale * scale * sums[block, 2]
     return largest + math.log(total), total * total / squares
+
+
+@_compiled
+def reweighted(
+    log_weights: NDArray[np.float64], log_total: float, log_factors: NDArray[np.float64]
+) -> tuple[NDArray[np.float64], float, float]:
+    """Normalise weights by their ``log_total``, and multiply them. Also return the new log total and ESS."""
+    new = np.empty(log_weights.size)
+    for index in range(new.size):
+        new[index] = log_weights[index] - log_total + log_factors[index]
+    largest, total, squares = largest_finite(new), 0.0, 0.0
+    if largest == -math.inf:
+        return new, -math.inf, 0.0
+    for index in range(new.size):
+        weight = vector_exp(new[index] - largest)
+        weight = weight if weight <= 1.0 else 0.0
+        total += weight
+        squares += weight * weight
+    return new, largest + math.log(total), total * total / squares

@@ -1,3 +1,4 @@
+from . import loop as loop
 from .results import Run as Run
 from .results import disagreements as disagreements
 from .results import draws_dataset as draws_dataset
