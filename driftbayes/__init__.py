@@ -8,9 +8,13 @@ import os
 
 import lazy_loader
 
+from .checkpoint.release import names as _released_names
+
 # In a checkout, models/ and inference/ lie beside this folder; in a wheel they lie inside it.
 if not os.path.isdir(os.path.join(__path__[0], "models")):
     __path__.append(os.path.dirname(__path__[0]))
+
+_released_names.install()
 
 __version__ = "0.1.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
-from cattrs.cols import is_namedtuple, namedtuple_dict_structure_factory, namedtuple_dict_unstructure_factory
 from numpy.typing import NDArray
 from scipy.special import entr
 from sklearn.utils._param_validation import Interval, StrOptions
@@ -16,7 +15,6 @@ from sklearn.utils.validation import check_is_fitted
 
 import driftbayes
 from driftbayes import models
-from driftbayes.checkpoint import Tree, converter
 from driftbayes.inference import mixture
 from driftbayes.limits import LimitError
 
@@ -37,15 +35,6 @@ class DriftState(NamedTuple):
 
     tracker: mixture.Tracker
     watch: mixture.features.Watch | None
-
-
-def _is_state(hint: Any) -> bool:
-    return is_namedtuple(hint) and hint.__module__.startswith((__name__, mixture.__name__))
-
-
-# Numba takes named tuples and not dataclasses. Checkpoints store their fields by name all the same.
-converter.register_unstructure_hook_factory(_is_state, namedtuple_dict_unstructure_factory)
-converter.register_structure_hook_factory(_is_state, namedtuple_dict_structure_factory)
 
 
 class DriftClassifier(StreamClassifier[DriftState]):
@@ -102,7 +91,6 @@ class DriftClassifier(StreamClassifier[DriftState]):
         "cautious": ["boolean", None],
         "features": [StrOptions({"auto", "all"}), "array-like"],
     }
-    _state_type = DriftState
     _record_dims = TRACK_DIMS
     _warnings: ClassVar[Mapping[str, str]] = {
         "may_swap": "Classes overlap enough for their tracks to swap. Label a few rows once they part.",
@@ -250,12 +238,6 @@ class DriftClassifier(StreamClassifier[DriftState]):
                 "Use features='auto' to track the relevant ones."
             )
         return np.unique([position[name] for name in wanted])
-
-    def _parameters_to_tree(self) -> Tree:
-        parameters = super()._parameters_to_tree()
-        for name in ("components", "features"):
-            parameters[name] = np.asarray(parameters[name], dtype=object).tolist()
-        return parameters
 
 
 def _relevance(X: Matrix, labels: Codes, seed: int) -> NDArray[np.float64]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import pymc as pm
@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from sklearn.utils._param_validation import Interval
 from sklearn.utils.validation import check_is_fitted
 
-from driftbayes.checkpoint import CheckpointError, Tree
 from driftbayes.inference import gp
 from driftbayes.limits import LimitError
 from driftbayes.models import Rows, drifting_softmax_gp, kernels
@@ -76,7 +75,6 @@ class DriftGPClassifier(StreamClassifier[gp.online.State]):
         "n_inducing": [Interval(Integral, 2, None, closed="left")],
         "particles": [Interval(Integral, 1, None, closed="left")],
     }
-    _state_type = gp.online.State
     _record_dims: ClassVar[Mapping[str, tuple[str, ...]]] = dict.fromkeys(
         ("log_relevance", "log_relevance_sd"), ("feature",)
     )
@@ -171,48 +169,6 @@ class DriftGPClassifier(StreamClassifier[gp.online.State]):
             **diagnostics._asdict(),
         }
         return Absorbed(state, self._probabilities(state, X, 0.0), record)
-
-    def _parameters_to_tree(self) -> Tree:
-        parameters = super()._parameters_to_tree()
-        if not isinstance(self.kernel, str | None):
-            parameters["kernel"] = None
-        return parameters
-
-    def _to_tree(self) -> Tree:
-        tree, form = super()._to_tree(), self._prior.form
-        tree["prior"] = {
-            "kernel": form.tree if form.key else None,
-            "kernel_is_object": not isinstance(self.kernel, str | None),
-            "kernel_probe": self._probe_kernel(),
-            "drift": self._prior.drift,
-            "learn_kernel": self._prior.learn_kernel,
-        }
-        return tree
-
-    @classmethod
-    def _from_tree(cls, tree: Tree, **code: Any) -> Self:
-        saved, width = tree["prior"], tree["features"]
-        if saved["kernel"]:
-            form = kernels.KernelForm(saved["kernel"], width)
-        elif "kernel" in code:
-            form = kernels.KernelForm.of(code.pop("kernel"), width)
-        else:
-            raise CheckpointError(
-                "This classifier's kernel is your own code. Pass it again: load(path, kernel=...)."
-            )
-        self = super()._from_tree(tree, **code)
-        self._prior = gp.online.Prior.of(form, saved["drift"], saved["learn_kernel"])
-        same_scores = len(self._prior.is_rate) == self._steps[-1].state.scores.shape[1]
-        if not (same_scores and np.allclose(self._probe_kernel(), saved["kernel_probe"])):
-            raise CheckpointError("The kernel that was passed is not the one that was fitted.")
-        if saved["kernel_is_object"]:
-            self.kernel = form.kernel()
-        return self
-
-    def _probe_kernel(self) -> Matrix:
-        """Return a few of the kernel's values, by which a checkpoint recognises it."""
-        state = self._steps[-1].state
-        return self._prior.kernel(self._prior.decode(state.scores), 0).among(state.points[:4])
 
     def _check_size(self, settings: gp.online.Settings, labels: Codes) -> None:
         classes = int(labels.max(initial=1)) + 1

@@ -16,7 +16,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 import driftbayes
-from driftbayes.checkpoint import Checkpointable, CheckpointError, Tree, converter
+from driftbayes.checkpoint import Checkpointable
 from driftbayes.inference import gp
 from driftbayes.limits import LimitError
 from driftbayes.models import UNLABELLED, kernels, softmax_gp
@@ -365,52 +365,6 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         if not missing.any():
             return matrix
         return gp.impute(np.where(missing, fit.fill[columns], matrix), missing, fit.X[:, columns])
-
-    def _probe_kernel(self) -> NDArray[np.float64]:
-        """Return a corner of the kernel matrix, by which a kernel that is passed again can be recognised."""
-        return gp.Covariance.of(self._form)(self._fit.hyperparameters, self._fit.posterior.points[:8])
-
-    def _to_tree(self) -> Tree:
-        check_is_fitted(self)
-        params = self.get_params(deep=False)
-        is_object = not isinstance(self.kernel, str | None)
-        seed = int(self.random_state) if isinstance(self.random_state, Integral) else None
-        return {
-            "params": params | {"kernel": None if is_object else self.kernel, "random_state": seed},
-            "kernel_probe": self._probe_kernel(),
-            "kernel_is_object": is_object,
-            "kernel": self._form.tree if self._form.key else None,
-            "classes": self.classes_.tolist(),
-            "feature_names": self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None,
-            "fit": converter.unstructure(self._fit),
-        }
-
-    @classmethod
-    def _from_tree(cls, tree: Tree, **code: Any) -> Self:
-        if set(code) != (expected := set() if tree["kernel"] else {"kernel"}):
-            raise CheckpointError(
-                "This classifier's kernel is your own code. Pass it again: load(path, kernel=...)."
-                if expected
-                else f"This checkpoint is complete, so load takes no {', '.join(code)}."
-            )
-        self = cls(**tree["params"])
-        self._fit = converter.structure(tree["fit"], _Fit)
-        self.n_features_in_ = width = self._fit.X.shape[1]
-        self._form = (
-            kernels.KernelForm(tree["kernel"], width)
-            if tree["kernel"]
-            else kernels.KernelForm.of(code["kernel"], width)
-        )
-        same_form = len(self._form.parameters) == len(self._fit.hyperparameters.parameters)
-        if expected and not (same_form and np.allclose(self._probe_kernel(), tree["kernel_probe"], atol=0)):
-            raise CheckpointError("The kernel that was passed is not the one that was fitted.")
-        if tree["kernel_is_object"]:
-            self.kernel = code.get("kernel") or self._form.kernel()
-        self.classes_ = class_array(tree["classes"])
-        if tree["feature_names"] is not None:
-            self.feature_names_in_ = np.array(tree["feature_names"], dtype=object)
-        self._summarise()
-        return self
 
 
 def _check_nuts_rows(n_rows: int) -> None:

@@ -1,12 +1,10 @@
-"""The bounded record of a stream's recent steps, and its forms for ArviZ and for checkpoints."""
+"""The bounded record of a stream's recent steps, and its form for ArviZ."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-from driftbayes.checkpoint import Tree
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -60,25 +58,3 @@ def draw_posterior(filtered: "xr.Dataset", draws: int, rng: np.random.Generator)
             values = mean.to_numpy() + filtered[f"{name}_sd"].to_numpy() * noise
             variables[name] = (("chain", "draw", *mean.dims), values)
     return xr.Dataset(variables, coords={"chain": [0], "draw": np.arange(draws), **filtered.coords})
-
-
-def pack_records(records: Sequence[Record]) -> Tree:
-    """Lay each entry's values end to end, so that a long history is a few arrays and not thousands."""
-    return {
-        name: {
-            "values": np.concatenate([np.ravel(record[name]) for record in records]),
-            "shapes": np.array([np.shape(record[name]) for record in records], dtype=np.int64),
-        }
-        for name in records[0]
-    }
-
-
-def unpack_records(tree: Tree) -> tuple[Record, ...]:
-    """Undo :func:`pack_records`."""
-    columns = []
-    for packed in tree.values():
-        pieces = np.split(packed["values"], np.cumsum(packed["shapes"].prod(axis=1))[:-1])
-        columns.append(
-            [flat.reshape(shape)[()] for flat, shape in zip(pieces, packed["shapes"], strict=True)]
-        )
-    return tuple(dict(zip(tree, values, strict=True)) for values in zip(*columns, strict=True))

@@ -67,7 +67,6 @@ class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
         "initial_variance": [Interval(Real, 0, np.inf, closed="neither")],
         "resample_threshold": [Interval(Real, 0, 1, closed="both")],
     }
-    _state_type = kalman_particle.State
     _record_dims = TRACK_DIMS
     _warnings: ClassVar[Mapping[str, str]] = {
         "collapsed": "A variance filter collapsed onto one particle, so a wild value or a sudden change "

@@ -21,17 +21,15 @@ from sklearn.utils import Tags
 from sklearn.utils._param_validation import Interval
 from sklearn.utils.validation import check_is_fitted
 
-from driftbayes.checkpoint import Checkpointable, Tree, converter
+from driftbayes.checkpoint import Checkpointable
 from driftbayes.limits import check_limit
 from driftbayes.models import UNLABELLED, Rows, stack_batches
 
 from .history import (
     Record,
     draw_posterior,
-    pack_records,
     stack_records,
     summarise_probabilities,
-    unpack_records,
 )
 from .inputs import (
     all_or_nothing,
@@ -75,7 +73,7 @@ class Absorbed[State](NamedTuple):
     record: Record  # with the same entries at every step
 
 
-class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
+class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
     """Base of the classifiers that follow a stream, one batch per time step.
 
     Attributes
@@ -99,7 +97,6 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
         "history": [Interval(Integral, 1, None, closed="left")],
         "random_state": ["random_state", np.random.Generator],
     }
-    _state_type: ClassVar[type]  # immutable, and made of arrays and numbers
     _record_dims: ClassVar[Mapping[str, tuple[str, ...]]]  # the dimensions of the records' arrays
     _warnings: ClassVar[Mapping[str, str]] = {}  # the records' boolean flags, and what each tells the user
 
@@ -385,48 +382,6 @@ class StreamClassifier[State](ClassifierMixin, BaseEstimator, Checkpointable):
         ordered = np.zeros((len(probabilities), len(self._classes)))
         ordered[:, latest.slots] = probabilities
         return ordered
-
-    def _parameters_to_tree(self) -> Tree:
-        """Return the constructor's arguments as plain data. The seed in use stands in for a generator."""
-        parameters = self.get_params(deep=False)
-        if not isinstance(self.random_state, Integral | None):
-            parameters["random_state"] = self._seed
-        return parameters
-
-    @classmethod
-    def _parameters_from_tree(cls, tree: Tree, **code: Any) -> Tree:
-        if code:
-            raise ValueError(f"Loading a {cls.__name__} takes no {', '.join(code)}.")
-        return tree
-
-    def _to_tree(self) -> Tree:
-        check_is_fitted(self)
-        names = getattr(self, "feature_names_in_", None)
-        return {
-            "parameters": self._parameters_to_tree(),
-            "seed": self._seed,
-            "classes": self._classes,
-            "features": self.n_features_in_,
-            "feature_names": None if names is None else names.tolist(),
-            "steps": [converter.unstructure(step, self._step_type()) for step in self._steps],
-            "history": pack_records(self._records),
-        }
-
-    @classmethod
-    def _from_tree(cls, tree: Tree, **code: Any) -> Self:
-        self = cls(**cls._parameters_from_tree(tree["parameters"], **code))
-        self._seed = tree["seed"]
-        self._classes, self.classes_ = tree["classes"], class_array(tree["classes"])
-        self.n_features_in_ = tree["features"]
-        if tree["feature_names"] is not None:
-            self.feature_names_in_ = np.array(tree["feature_names"], dtype=object)
-        self._steps = tuple(converter.structure(step, cls._step_type()) for step in tree["steps"])
-        self._records = unpack_records(tree["history"])
-        return self
-
-    @classmethod
-    def _step_type(cls) -> Any:
-        return Step[cls._state_type]  # type: ignore[name-defined]
 
 
 def _check_later_labels(y: Any, n_rows: int, known: list[Hashable]) -> tuple[Codes, list[Hashable]]:

@@ -13,12 +13,12 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import cattrs
 import filelock
 
 from driftbayes.checkpoint import (
     CheckpointError,
     Tree,
-    converter,
     pack,
     read_manifest,
     unpack,
@@ -87,7 +87,7 @@ class State:
             "journal_bytes": self.journal.sync(),
             "streams": [
                 {
-                    "clock": converter.unstructure(tracker.clock),
+                    "clock": cattrs.unstructure(tracker.clock),
                     "ledger": tracker.ledger.to_array(),
                     "tail": tracker.ledger.tail,
                 }
@@ -153,7 +153,7 @@ class State:
         if not run:
             return
         for tracker, stream in zip(self.trackers.values(), run["streams"], strict=True):
-            tracker.clock = converter.structure(stream["clock"], Clock)
+            tracker.clock = cattrs.structure(stream["clock"], Clock)
             tracker.ledger = Ledger(stream["ledger"], stream["tail"])
         self.rows, self.journal.columns = run["rows"], run["columns"]
         self._journal_as_found = run["journal_bytes"]

@@ -2,7 +2,9 @@ import contextlib
 import io
 import json
 import os
+import pickle
 import zipfile
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import driftbayes as db
-from driftbayes.checkpoint import read_manifest, write_manifest
+from driftbayes.checkpoint import fields, read_manifest, write_manifest
 
 pytestmark = pytest.mark.filterwarnings("ignore::driftbayes.DriftWarning")
 STREAM = db.simulate.rotating(steps=2, rows_per_class=10, random_seed=0)
@@ -70,7 +72,7 @@ def test_damage_anywhere_is_refused_or_harmless(path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda manifest, _: manifest.update(format=2), "format 2.*upgrade"),
+        (lambda manifest, _: manifest.update(format=3), "format 3.*upgrade"),
         (lambda manifest, _: manifest.update(kind="load"), "not one of this library's classes"),
         (lambda manifest, _: manifest.pop("kind"), "damaged"),
         (lambda manifest, _: manifest["content"]["steps"][0].pop("state"), "cannot be restored"),
@@ -128,3 +130,24 @@ def test_missing_files_and_folders(path):
         db.load(path.parent / "absent")
     with pytest.raises(db.CheckpointError, match=r"Cannot save .*No such file"):
         db.load(path).save(path.parent / "absent" / "a")
+
+
+def test_a_pickle_keeps_a_subclass_its_own_attributes_and_a_generator():
+    mine = Mine(particles=5, random_state=np.random.default_rng(0))
+    mine.note_ = "line 4"
+    assert pickle.loads(pickle.dumps(mine)).note_ == "line 4"
+    twin = pickle.loads(pickle.dumps(mine.fit(STREAM.X[0], STREAM.y[0])))
+    assert (type(twin), twin.note_) == (Mine, "line 4")
+    assert twin.random_state.random() == mine.random_state.random()
+    np.testing.assert_array_equal(twin.update(STREAM.X[1]), mine.update(STREAM.X[1]))
+
+
+def test_an_attribute_that_its_schema_lacks_is_noticed():
+    with pytest.raises(NotImplementedError, match="added"):
+        fields.Struct(namedtuple("Grown", "old added"), old=fields.INT)
+
+
+def test_arrays_that_disagree_in_length_are_refused(path):
+    rewrite(path, lambda manifest, _: manifest["content"]["steps"][0]["labels"].update(shape=[3]))
+    with pytest.raises(db.CheckpointError, match="labels: row has length 3"):
+        db.load(path)

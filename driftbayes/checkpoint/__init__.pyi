@@ -1,0 +1,10 @@
+from .archive import FORMAT_VERSION as FORMAT_VERSION
+from .archive import CheckpointError as CheckpointError
+from .archive import Tree as Tree
+from .archive import read_manifest as read_manifest
+from .archive import write_manifest as write_manifest
+from .saving import KINDS as KINDS
+from .saving import Checkpointable as Checkpointable
+from .saving import load as load
+from .saving import pack as pack
+from .saving import unpack as unpack
