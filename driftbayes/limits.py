@@ -13,7 +13,16 @@ LIMITS: dict[Quantity, tuple[int, str]] = {
 
 
 class LimitError(ValueError):
-    """The problem is larger than a stated limit."""
+    """The problem is larger than a stated limit. The message names the cure, and nothing has changed.
+
+    Examples
+    --------
+    >>> try:
+    ...     db.KalmanParticleClassifier(particles=10**7).fit([[0.0], [1.0]], ["a", "b"])
+    ... except db.LimitError as error:
+    ...     print(str(error).partition(".")[0])
+    20,000,000 particles is past the limit of 10,000,000
+    """
 
 
 def check_limit(quantity: Quantity, count: int) -> None:

@@ -235,7 +235,10 @@ def classify_streams[Name: Hashable](
 
     Returns
     -------
-    dict from each name to its :class:`StreamResult`
+    dict
+        From each name to a result with three attributes. ``classifier`` is as it stands after the last batch.
+        ``probabilities`` has an array of shape (rows, classes) for each batch, after the update on it.
+        ``error`` is None, or why the stream failed, in which case its classifier is as it was given.
 
     Examples
     --------

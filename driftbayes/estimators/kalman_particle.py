@@ -30,26 +30,40 @@ class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
 
     Parameters
     ----------
-    mean_walk : float
+    mean_walk : float, default 0.1
         ``Q`` of eq. 3: the variance of a mean's step in one unit of time.
     variance_walk : float, optional
         The variance of ``u`` in eq. 9: of a log-variance's step between pairs of rows. The paper's is 1. By
         default it is set so that the filter remembers two batches the size of the first, and at least 60
         pairs.
-    relative : bool
+    relative : bool, default True
         Measure ``Q``, the first ``P = 1`` and the first particles against each class's first sample variance,
         so that results do not depend on units. With False they are in the data's units, as in the paper.
-    particles : int
+    particles : int, default 1000
         For each class and feature.
-    initial_variance : float
+    initial_variance : float, default 10.0
         The variance of the first particles, which are log-variances.
-    resample_threshold : float
+    resample_threshold : float, default 0.8
         Resample when the effective sample size falls below this share of the particles.
-    label_window : int
+    label_window : int, default 10
         How many steps late ``add_labels`` may be. That many batches are kept in memory.
-    history : int
+    history : int, default 1000
         How many steps ``to_datatree`` and ``health_`` reach back.
-    random_state : int, Generator or None
+    random_state : int or Generator, optional
+        The same seed gives the same results.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (classes,)
+        The first batch's classes in sorted order, then later ones in the order of their arrival.
+    n_features_in_ : int
+        The number of features in the first batch.
+    feature_names_in_ : ndarray of shape (features,)
+        Their names, if that batch was a DataFrame.
+    step_ : int
+        The number of the latest batch. The one given to ``fit`` is step 0.
+    health_ : DataFrame
+        One row for each recent step, with the ``lowest_ess`` of its variance filters and any ``warning``.
 
     Examples
     --------

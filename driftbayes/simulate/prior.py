@@ -19,10 +19,27 @@ def from_model(model: "pm.Model", *, draws: int = 1, random_seed: Any = None) ->
     both come from the model's own graph, whatever its options. With correlated
     features, the truth's ``log_variance`` is the model's: that of a feature given the ones before it.
 
+    Parameters
+    ----------
+    model : pm.Model
+        Made by ``drifting_gaussians``.
+    draws : int, default 1
+        The number of streams.
+    random_seed : int or Generator, optional
+        The same seed gives the same stream.
+
+    Returns
+    -------
+    list of SimulatedStream
+        One for each draw.
+
     Examples
     --------
-    >>> model = drifting_gaussians(rotating(steps=10, random_seed=0).batches(), mean_drift=0.1)
-    >>> (stream,) = from_model(model, random_seed=1)
+    >>> batches = db.simulate.rotating(steps=4, rows_per_class=10, random_seed=0).batches()
+    >>> model = db.models.drifting_gaussians(batches, mean_drift=0.1)
+    >>> (stream,) = db.simulate.from_model(model, random_seed=1)
+    >>> stream.X[3].shape
+    (20, 2)
     """
     import pymc as pm
     from pytensor.graph import graph_replace

@@ -29,17 +29,28 @@ def rotating(
 
     Parameters
     ----------
-    classes, steps, rows_per_class : int
+    classes : int, default 2
+        The number of classes.
+    steps : int, default 100
+        The number of batches.
+    rows_per_class : int, default 100
+        In each batch.
     phase : float, optional
         The angle between classes: ``2π / classes`` by default, as in the paper's text. Eq. 13 has ``π /
         classes``.
-    rotation : float
+    rotation : float, default π
         The angle turned from the first step to the last.
-    random_seed : int, Generator or None
+    random_seed : int or Generator, optional
+        The same seed gives the same stream.
+
+    Returns
+    -------
+    SimulatedStream
+        With two features, and the classes 0, 1, ...
 
     Examples
     --------
-    >>> rotating(steps=3, random_seed=0).X[0].shape
+    >>> db.simulate.rotating(steps=3, random_seed=0).X[0].shape
     (200, 2)
     """
     if min(classes, steps, rows_per_class) < 1:
@@ -98,9 +109,22 @@ def scenario(name: str, *, steps: int = 60, rows: int = 300, random_seed: Any = 
         parts and goes round both sides of the other. ``"stopping"``: they circle, stop, and go on.
         ``"jumping"``: both move at once by more than their distance. ``"unbalanced"``: one has 5% of the
         rows. ``"shifting_shares"``: only the class shares change.
-    steps, rows : int
-        The number of batches, and their size.
-    random_seed : int, Generator or None
+    steps : int, default 60
+        The number of batches.
+    rows : int, default 300
+        In each batch.
+    random_seed : int or Generator, optional
+        The same seed gives the same stream.
+
+    Returns
+    -------
+    SimulatedStream
+        With two features, and the classes 0 and 1.
+
+    Examples
+    --------
+    >>> db.simulate.scenario("crossing", steps=5, rows=50, random_seed=0).X[4].shape
+    (50, 2)
     """
     if name not in _SCENARIOS:
         raise ValueError(f"name must be one of {SCENARIOS}, not {name!r}.")

@@ -234,7 +234,7 @@ def truncate(_):
 
 def make_newer(_):
     with zipfile.ZipFile("state", "w") as archive:
-        archive.writestr("manifest.json", '{"format": 2, "written_by": "9.0"}')
+        archive.writestr("manifest.json", '{"format": 9, "written_by": "9.0"}')
 
 
 def rewrite(change):
