@@ -1,18 +1,24 @@
-"""The filter behind ``DriftClassifier``: sequential Monte Carlo over hypotheses that carry Gaussian moments.
+"""The tracker behind ``DriftClassifier``: a beam search over Gaussian filters.
 
+A *hypothesis* fixes the structure and the drift scales of :func:`driftbayes.models.drifting_gaussians`, and
+carries an approximate Gaussian filter for the rest. In each step the leader proposes changes, every
+hypothesis is weighted by its evidence, and the best few are kept. Nothing is resampled, so the weights rank
+hypotheses and are not posterior probabilities. ``docs/drift-classifier.md`` lists all that the tracker does
+beyond the model.
+
+- ``constants``: every number that can be tuned, with its meaning.
 - ``moments``, ``rows``, ``update``: what one hypothesis believes, and its compiled update by one batch.
-- ``hypothesis``, ``proposals``, ``population``: particles, how they may change, and their weighting and
-  pruning.
-- ``beginning``: the hypotheses that the first labelled batch supports.
+- ``hypothesis``, ``proposals``, ``beam``: hypotheses, how they may change, and their weighting and pruning.
+- ``initialisation``: the hypotheses that the first labelled batch supports.
 - ``caution``: the fallbacks for when unlabelled rows cannot be trusted.
 - ``tracker``: one whole step. ``features`` chooses its columns, ``view`` prepares them, and ``summary`` reads
   its results.
 """
 
-from . import features
-from .beginning import first_mixture
+from . import constants, features
+from .constants import MOST_COMPONENTS
 from .hypothesis import Pins
-from .proposals import MOST_COMPONENTS
+from .initialisation import first_mixture
 from .summary import class_tracks, overlap
 from .tracker import (
     Diagnostics,
@@ -33,6 +39,7 @@ __all__ = [
     "View",
     "advance",
     "class_tracks",
+    "constants",
     "features",
     "first_mixture",
     "novelty",

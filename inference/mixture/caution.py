@@ -15,15 +15,13 @@ import numpy as np
 from driftbayes.models import UNLABELLED
 
 from ..numerics.arrays import Array
+from . import constants as c
+from .beam import evolve
 from .hypothesis import Hypothesis, Pins, update_all
 from .moments import STILL, Dynamics
-from .population import evolve
 from .rows import Blocks
 
-_WITH_LABELS = Dynamics(0.06, 0.0, 0.03, 0.03, 0.0)  # the drift allowed for when a batch has labels
-_RIGID_ROWS = 4.0  # an unlabelled batch counts as this many rows
-_RIGID_DRIFT = 0.4
-_HOLDING_POWERS = (0.01, 0.03, 0.1)
+_WITH_LABELS = Dynamics(*c.COMMITTEE_DYNAMICS)
 
 
 def rigid_committee(hypotheses: Sequence[Hypothesis], pins: Pins) -> list[Hypothesis]:
@@ -34,7 +32,7 @@ def rigid_committee(hypotheses: Sequence[Hypothesis], pins: Pins) -> list[Hypoth
 
 def update_rigid(committee: Sequence[Hypothesis], data: Blocks, dt: float, pins: Pins) -> list[Hypothesis]:
     hidden = data.worth * (data.label == UNLABELLED)
-    tempered = data._replace(worth=hidden * min(_RIGID_ROWS / max(hidden.sum(), 1), 1))
+    tempered = data._replace(worth=hidden * min(c.RIGID_ROWS / max(hidden.sum(), 1), 1))
     shift = _common_shift(committee, tempered, 0.0 if pins.mean_drift == 0 else dt)
     moved = [member.child(0.0, moments=member.moments.shifted(shift)) for member in committee]
     if hidden.sum() == data.worth.sum() > 0:
@@ -50,7 +48,7 @@ def _common_shift(committee: Sequence[Hypothesis], data: Blocks, dt: float) -> A
     for member in committee:
         if len(member.moments.owner) == count:
             frozen = member.moments.frozen()
-            frozen.spread[:count, :count] = _RIGID_DRIFT**2 * dt
+            frozen.spread[:count, :count] = c.RIGID_DRIFT**2 * dt
             movers.append(Hypothesis(member.shape, STILL, frozen, 0.0))
     outcomes = update_all(movers, data, 0.0)
     return np.median([moved.moments.mean[0] - prior.mean[0] for moved, prior, *_ in outcomes], axis=0)
@@ -58,14 +56,14 @@ def _common_shift(committee: Sequence[Hypothesis], data: Blocks, dt: float) -> A
 
 def holding_committee(hypotheses: Sequence[Hypothesis]) -> list[Hypothesis]:
     """Return one member for each power and each of the best few structures, in that order."""
-    champions = list({hypothesis.structure: hypothesis for hypothesis in hypotheses[::-1]}.values())
-    champions.sort(key=lambda hypothesis: -hypothesis.log_weight)
-    return [champion._replace(log_weight=0.0) for _ in _HOLDING_POWERS for champion in champions[:2]]
+    best = list({hypothesis.structure: hypothesis for hypothesis in hypotheses[::-1]}.values())
+    best.sort(key=lambda hypothesis: -hypothesis.log_weight)
+    return [member._replace(log_weight=0.0) for _ in c.HOLDING_POWERS for member in best[:2]]
 
 
 def update_holding(committee: Sequence[Hypothesis], data: Blocks, dt: float) -> list[Hypothesis]:
-    size, updated = len(committee) // len(_HOLDING_POWERS), []
-    for index, power in enumerate(_HOLDING_POWERS):
+    size, updated = len(committee) // len(c.HOLDING_POWERS), []
+    for index, power in enumerate(c.HOLDING_POWERS):
         tempered = data._replace(worth=data.worth * np.where(data.label == UNLABELLED, power, 1.0))
         members = [
             member._replace(dynamics=_WITH_LABELS if data.labelled else STILL)

@@ -14,6 +14,7 @@ from scipy.special import chdtri
 from driftbayes.models import UNLABELLED, describe_groups
 
 from ..numerics.arrays import Array
+from . import constants as c
 from .hypothesis import Hypothesis
 from .moments import Codes
 from .proposals import reshape
@@ -22,11 +23,6 @@ from .view import View
 
 type Relevance = Callable[[Array, Codes], Array]
 """From labelled rows to a number for each column, zero for those of no use."""
-
-_MEMORY = 0.7  # of the screen, per batch
-_FALSE_ALARMS = 1e-3  # per batch, over all columns
-_MOST_LABELLED = 500  # rows kept for the relevance model
-_LEAST_ROWS = 20  # that a batch needs to show a new column's moments
 
 
 class Watch(NamedTuple):
@@ -45,13 +41,13 @@ class Watch(NamedTuple):
     @property
     def flagged(self) -> Codes:
         """The columns that differ between classes, the clearest first."""
-        limit = chdtri(self.freedom, _FALSE_ALARMS / len(self.score)) if self.freedom else np.inf
+        limit = chdtri(self.freedom, c.SCREEN_FALSE_ALARMS / len(self.score)) if self.freedom else np.inf
         return np.argsort(-self.score, kind="stable")[: np.count_nonzero(self.score > limit)]
 
 
 def is_wide(features: int, labelled: int) -> bool:
     """Are there so many features, for the labelled rows, that they would drown the useful ones?"""
-    return features > 256 or features > max(20, labelled / 2)
+    return features > c.ALWAYS_WIDE or features > max(c.NEVER_WIDE, labelled / 2)
 
 
 def varying(X: Array) -> Codes:
@@ -64,13 +60,12 @@ def first_choice(X: Array, labels: Codes, relevance: Relevance) -> tuple[Codes, 
     known, columns = labels != UNLABELLED, varying(X)
     X, labels = X[known], labels[known]
     if not is_wide(len(columns), len(X)):
-        watch = Watch(min(X.shape[1], 256), np.zeros(X.shape[1]), 0.0, X[:0], labels[:0], 0, 0)
+        watch = Watch(min(X.shape[1], c.ALWAYS_WIDE), np.zeros(X.shape[1]), 0.0, X[:0], labels[:0], 0, 0)
         return columns if len(columns) else np.arange(1), watch if len(columns) < X.shape[1] else None
-    latest = slice(-_MOST_LABELLED, None)
-    patience = min(max(len(X), 50), _MOST_LABELLED)
-    watch = Watch(
-        min(max(len(X) // 5, 5), 64), np.zeros(X.shape[1]), 0.0, X[latest], labels[latest], patience, 0
-    )
+    latest = slice(-c.RELEVANCE_ROWS, None)
+    patience = min(max(len(X), c.RELEVANCE_WAIT[0]), c.RELEVANCE_ROWS)
+    most = int(np.clip(len(X) // c.ROWS_PER_COLUMN, *c.TRACKED_COLUMNS))
+    watch = Watch(most, np.zeros(X.shape[1]), 0.0, X[latest], labels[latest], patience, 0)
     watch = _screen(watch, X, np.eye(labels.max() + 1)[labels])
     chosen = _choose(watch, _relevant(relevance(X, labels)))
     return chosen if len(chosen) else np.sort(np.argsort(-watch.score, kind="stable")[:2]), watch
@@ -87,12 +82,12 @@ def revisit(
     watch = _screen(watch, X[trusted], membership[trusted])
     if watch.patience and known.any():
         watch = watch._replace(
-            X=np.vstack([watch.X, X[known]])[-_MOST_LABELLED:],
-            labels=np.append(watch.labels, labels[known])[-_MOST_LABELLED:],
+            X=np.vstack([watch.X, X[known]])[-c.RELEVANCE_ROWS :],
+            labels=np.append(watch.labels, labels[known])[-c.RELEVANCE_ROWS :],
             waited=watch.waited + int(known.sum()),
         )
     current = tracker.view.columns
-    if len(X) < _LEAST_ROWS:
+    if len(X) < c.LEAST_ROWS:
         return watch, None, membership
 
     keep = current
@@ -101,7 +96,7 @@ def revisit(
     chosen = np.intersect1d(_choose(watch, keep), np.union1d(current, varying(X)))
     changed = len(chosen) > 0 and not np.array_equal(chosen, np.sort(current))
     if due:
-        patience = len(watch.X) if changed else min(2 * watch.patience, 16 * _MOST_LABELLED)
+        patience = len(watch.X) if changed else min(2 * watch.patience, c.RELEVANCE_WAIT[1])
         watch = watch._replace(patience=patience, waited=0)
     return watch, chosen if changed else None, membership
 
@@ -141,7 +136,7 @@ def _choose(watch: Watch, first: Codes) -> Codes:
 
 def _screen(watch: Watch, X: Array, membership: Array) -> Watch:
     """Add ``n R²`` of each column on the memberships, which is chi-squared if the column is noise."""
-    if len(X) < _LEAST_ROWS:
+    if len(X) < c.LEAST_ROWS:
         return watch
     directions, sizes, _ = np.linalg.svd(membership - membership.mean(axis=0), full_matrices=False)
     directions = directions[:, sizes > 0.5]
@@ -153,5 +148,6 @@ def _screen(watch: Watch, X: Array, membership: Array) -> Watch:
     total = (x**2).sum(axis=0)
     score = len(X) * ((directions.T @ x) ** 2).sum(axis=0) / np.where(total > 0, total, 1.0)
     return watch._replace(
-        score=_MEMORY * watch.score + score, freedom=_MEMORY * watch.freedom + directions.shape[1]
+        score=c.SCREEN_MEMORY * watch.score + score,
+        freedom=c.SCREEN_MEMORY * watch.freedom + directions.shape[1],
     )

@@ -1,4 +1,4 @@
-"""A particle: one hypothesis about structure and drift, with the moments that it implies."""
+"""One hypothesis about structure and drift, with the moments that it implies."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -8,9 +8,10 @@ import numpy as np
 
 from ..numerics.arrays import Array
 from ..numerics.threads import map_in_threads
+from . import constants as c
 from .moments import Dynamics, Moments, Shape
 from .rows import Blocks, classify_rows
-from .update import PASSES, absorb
+from .update import absorb
 
 
 class Pins(NamedTuple):
@@ -60,8 +61,8 @@ class Outcome(NamedTuple):
     hypothesis: Hypothesis
     prior: Moments
     evidence: float
-    strained: bool  # the batch was far from what it had forecast
-    skewed: bool  # the batch's shares were
+    surprised: bool  # the batch was far from what it had forecast
+    shares_surprised: bool  # the batch's shares were
 
 
 def weights(hypotheses: Sequence[Hypothesis]) -> list[float]:
@@ -76,7 +77,7 @@ def update_all(hypotheses: Sequence[Hypothesis], data: Blocks, dt: float) -> lis
 
     def update(hypothesis: Hypothesis) -> Outcome:
         shape, dynamics, prior, log_weight = hypothesis
-        moments, evidence, *surprises = absorb(data, prior, shape, dynamics, dt, PASSES)
+        moments, evidence, *surprises = absorb(data, prior, shape, dynamics, dt, c.PASSES)
         return Outcome(
             Hypothesis(shape, dynamics, moments, log_weight + evidence), prior, evidence, *surprises
         )

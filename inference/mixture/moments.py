@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from driftbayes.models import COVARIANCES, START_SPEED, Mixture
 
 from ..numerics.arrays import Array
+from . import constants as c
 
 Codes = NDArray[np.int64]
 
 SPHERICAL, DIAGONAL, POOLED, FULL = map(COVARIANCES.index, ("spherical", "diagonal", "pooled", "full"))
-LEAST_WEIGHT = 1e-3  # keeps an absent component within reach of the rows that bring it back
 
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}, "no_cfunc_wrapper": True}
 compiled = njit(cache=True, nogil=True, **_OPTIONS)
@@ -155,7 +155,7 @@ def forecast(moments: Moments, shape: Shape, dynamics: Dynamics, dt: float) -> M
     for k in range(count):
         blur = dynamics.variance_drift**2 * dt * variances_per_row / 2
         covariance_rows[k] = 1 / (1 / covariance_rows[k] + blur)
-        weight[k] = max(weight[k], LEAST_WEIGHT) if dynamics.share_drift > 0 else weight[k]
+        weight[k] = max(weight[k], c.LEAST_WEIGHT) if dynamics.share_drift > 0 else weight[k]
         total += weight[k]
     for k in range(count):
         weight[k] /= total

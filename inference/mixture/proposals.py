@@ -1,10 +1,11 @@
-"""The transition kernel over hypotheses: how the kind of drift, and the classes' structure, may change.
+"""The moves of the beam search: how the kind of drift, and the classes' structure, may change.
 
 Each change has a cost in nats, the negative log of its prior probability in one step. The next batches'
 evidence must repay it.
 """
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -12,49 +13,38 @@ import numpy as np
 from driftbayes.models import Mixture
 
 from ..numerics.arrays import Array
+from . import constants as c
 from .hypothesis import Hypothesis, Pins, classify
 from .moments import DIAGONAL, POOLED, SPHERICAL, Codes, Moments, Shape
 from .rows import Blocks
 
-MOST_COMPONENTS = 8  # in one class
-LADDERS = {
-    "mean_drift": (0.003, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1.0),
-    "velocity_drift": (0.0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3),
-    "variance_drift": (0.003, 0.01, 0.03, 0.06, 0.12, 0.25),
-    "share_drift": (0.0, 0.03, 0.1, 0.3, 1.0),
-    "common_drift": (0.0, 0.6, 0.95, 0.999),
-}
-_SWITCH, _RESHAPE, _SHOCK, _SPLIT, _RELABEL = 2.0, 4.0, 6.0, 8.0, 10.0  # costs
-_LEAN, _LEANING = 1.0, ("mean_drift", "variance_drift")  # a rung up costs this much less, and one down more
-_SHARE_RENT = 0.005  # per unlabelled row
-_COMPONENT_RENT = 1.0
-
 
 def dynamics_moves(parent: Hypothesis, pins: Pins) -> list[tuple[str, float]]:
-    """List the moves of one rung, up or down, on the ladder of any drift scale that is not pinned."""
+    """List the moves to a neighbouring point on the grid of any drift scale that is not pinned."""
     moves = []
-    for (name, ladder), value in zip(LADDERS.items(), parent.dynamics, strict=True):
+    for (name, grid), value in zip(c.GRIDS.items(), parent.dynamics, strict=True):
         if getattr(pins, name) is None:
-            rung = ladder.index(value)
-            moves += [(name, ladder[other]) for other in (rung - 1, rung + 1) if 0 <= other < len(ladder)]
+            # The value need not be on the grid: a checkpoint may come from a version with another.
+            below, above = bisect_left(grid, value) - 1, bisect_right(grid, value)
+            moves += [(name, grid[other]) for other in (below, above) if 0 <= other < len(grid)]
     # Shares that have once left the labelled ones have no reason to stand still again.
     return [move for move in moves if move != ("share_drift", 0.0)]
 
 
-def rent(hypothesis: Hypothesis, unlabelled: float) -> float:
+def complexity_penalty(hypothesis: Hypothesis, unlabelled: float) -> float:
     """Return what a hypothesis pays, in nats, to keep its freedoms for one more batch.
 
     Spare components and drifting shares are how one class takes another's rows. No model is exactly right, so
     they always gain a little density, and must gain more than this.
     """
-    shares = _SHARE_RENT * unlabelled if hypothesis.dynamics.share_drift else 0.0
-    return shares + _COMPONENT_RENT * len(hypothesis.moments.owner)
+    shares = c.SHARE_PENALTY * unlabelled if hypothesis.dynamics.share_drift else 0.0
+    return shares + c.COMPONENT_PENALTY * len(hypothesis.moments.owner)
 
 
 def free_shares(parent: Hypothesis, pins: Pins, cost: float, moments: Moments) -> Hypothesis:
     """Return a child whose class shares are to be learned afresh, unless they are pinned."""
     dynamics = pins.apply(
-        parent.dynamics._replace(share_drift=parent.dynamics.share_drift or LADDERS["share_drift"][1])
+        parent.dynamics._replace(share_drift=parent.dynamics.share_drift or c.FREED_SHARE_DRIFT)
     )
     return parent.child(
         cost, dynamics=dynamics, moments=moments._replace(weight_rows=float(len(moments.owner)))
@@ -66,8 +56,10 @@ def switch_dynamics(parent: Hypothesis, name: str, value: float) -> Hypothesis:
     if name == "velocity_drift" and parent.dynamics.velocity_drift == 0:
         moments = moments.with_unknown_velocity(parent.dynamics.common_drift)
     # Too much drift only widens the intervals, but too little leaves the truth outside them.
-    lean = math.copysign(_LEAN, value - getattr(parent.dynamics, name)) if name in _LEANING else 0.0
-    return parent.child(_SWITCH - lean, dynamics=parent.dynamics._replace(**{name: value}), moments=moments)
+    cost = c.GRID_MOVE_COST
+    if name in ("mean_drift", "variance_drift"):
+        cost -= math.copysign(c.UPWARD_DISCOUNT, value - getattr(parent.dynamics, name))
+    return parent.child(cost, dynamics=parent.dynamics._replace(**{name: value}), moments=moments)
 
 
 def restructure(
@@ -75,7 +67,7 @@ def restructure(
 ) -> list[Hypothesis]:
     """Propose one of: another of the trusted ``shapes``, a split of a component, or a merger of two."""
     moments, move = parent.moments, rng.random()
-    if move < 0.4:
+    if move < c.RESHAPE_CHANCE:
         near = [
             shape
             for shape in shapes
@@ -84,18 +76,20 @@ def restructure(
         if not near:
             return []
         shape = near[rng.integers(len(near))]
-        return [parent.child(_RESHAPE, shape=shape, moments=reshape(moments, shape))]
+        return [parent.child(c.RESHAPE_COST, shape=shape, moments=reshape(moments, shape))]
     if pins.components is not None:
         return []
     siblings = np.bincount(moments.owner)[moments.owner] - 1
-    if move < 0.55 and siblings.any():
+    if move < c.RESHAPE_CHANCE + c.MERGE_CHANCE and siblings.any():
         chosen = int(rng.choice(np.flatnonzero(siblings)))
-        return [parent.child(_SWITCH, moments=reshape(_merge(moments, chosen), parent.shape))]
+        return [parent.child(c.MERGE_COST, moments=reshape(_merge(moments, chosen), parent.shape))]
     # Modes that are parting show first as a component that has grown long.
     length = np.einsum("kii->k", np.linalg.solve(moments.unit, moments.covariance))
-    chosen = int(np.argmax(np.log(moments.weight) + 8 * np.log(length) + rng.gumbel(size=len(length))))
-    if siblings[chosen] + 1 < MOST_COMPONENTS:
-        return [parent.child(_SPLIT, moments=reshape(_split(moments, chosen), parent.shape))]
+    chosen = int(
+        np.argmax(np.log(moments.weight) + c.SPLIT_PREFERENCE * np.log(length) + rng.gumbel(size=len(length)))
+    )
+    if siblings[chosen] + 1 < c.MOST_COMPONENTS:
+        return [parent.child(c.SPLIT_COST, moments=reshape(_split(moments, chosen), parent.shape))]
     return []
 
 
@@ -103,21 +97,21 @@ def shocks(parent: Hypothesis, pins: Pins) -> Iterator[Hypothesis]:
     """For a batch that no hypothesis had forecast, propose jumps, turns, new shares and new spreads."""
     moments, count = parent.moments, len(parent.moments.owner)
     if pins.mean_drift is None:
-        for common, own in ((100.0, 0.0), (1.0, 1.0)):
+        for common, own in c.JUMP_VARIANCES:
             spread = moments.spread.copy()
             spread[:count, :count] += common + own * np.eye(count)
-            yield parent.child(_SHOCK, moments=moments._replace(spread=spread))
+            yield parent.child(c.SHOCK_COST, moments=moments._replace(spread=spread))
     if pins.velocity_drift is None and parent.dynamics.velocity_drift > 0:
         motion = moments.motion.copy()
         motion[count:] = 0
         turned = moments._replace(motion=motion).with_unknown_velocity(parent.dynamics.common_drift)
-        yield parent.child(_SHOCK, moments=turned)
+        yield parent.child(c.SHOCK_COST, moments=turned)
     if pins.share_drift is None:
-        weight = 0.9 * moments.weight + 0.1 / count
-        yield free_shares(parent, pins, _SHOCK, moments._replace(weight=weight))
+        weight = (1 - c.SHOCK_EVEN_SHARE) * moments.weight + c.SHOCK_EVEN_SHARE / count
+        yield free_shares(parent, pins, c.SHOCK_COST, moments._replace(weight=weight))
     if pins.variance_drift is None:
-        rows = np.minimum(moments.covariance_rows, 10.0 * len(moments.unit))
-        yield parent.child(_SHOCK, moments=moments._replace(covariance_rows=rows))
+        rows = np.minimum(moments.covariance_rows, c.SHOCK_COVARIANCE_ROWS * len(moments.unit))
+        yield parent.child(c.SHOCK_COST, moments=moments._replace(covariance_rows=rows))
 
 
 def new_shares(parent: Hypothesis, pins: Pins, data: Blocks, dt: float) -> list[Hypothesis]:
@@ -128,12 +122,12 @@ def new_shares(parent: Hypothesis, pins: Pins, data: Blocks, dt: float) -> list[
     old, worth = parent.moments.weight, data.worth.reshape(-1)
     even = parent.child(0.0, moments=parent.moments._replace(weight=np.full_like(old, 1 / len(old))))
     density, new = classify([even.by_component()], data, len(worth), len(old), dt)[0], even.moments.weight
-    for _ in range(10):
-        rows = new * (density @ (worth / (new @ density))) + 0.1
+    for _ in range(c.SHARE_PASSES):
+        rows = new * (density @ (worth / (new @ density))) + c.SHARE_PRIOR_ROWS
         new = rows / rows.sum()
-    if worth @ np.log(new @ density / (old @ density)) < _SHOCK + len(old):
+    if worth @ np.log(new @ density / (old @ density)) < c.SHOCK_COST + len(old):
         return []
-    return [free_shares(parent, pins, _SHOCK, parent.moments._replace(weight=new))]
+    return [free_shares(parent, pins, c.SHOCK_COST, parent.moments._replace(weight=new))]
 
 
 def repairs(
@@ -151,11 +145,13 @@ def repairs(
     votes = membership @ labelled  # (component, class)
     owned = moments.owner[:, None] == np.arange(classes)
 
-    swapped = linear_sum_assignment(owned.T @ votes + 0.1 * np.eye(classes), maximize=True)[1][moments.owner]
-    outvoted = (votes + 0.5 * owned).argmax(axis=1)
+    swapped = linear_sum_assignment(owned.T @ votes + c.SWAP_TIE_VOTES * np.eye(classes), maximize=True)[1][
+        moments.owner
+    ]
+    outvoted = (votes + c.OWNER_VOTES * owned).argmax(axis=1)
     for owner in np.unique([swapped, outvoted], axis=0):
         if (owner != moments.owner).any() and len(np.unique(owner)) == classes:
-            yield parent.child(_RELABEL, moments=moments._replace(owner=owner))
+            yield parent.child(c.RELABEL_COST, moments=moments._replace(owner=owner))
 
     motion, spread, weight = moments.motion.copy(), moments.spread.copy(), moments.weight.copy()
     for code in np.flatnonzero((votes * owned).sum(axis=0) < labelled.sum(axis=0) / 2):
@@ -163,10 +159,10 @@ def repairs(
         centre = np.average(motion[own], axis=0, weights=weight[own])
         motion[own] += _median(x[labels == code], centre) - centre
         motion[count + own] = 0
-        spread[own, own] += 1.0
-        weight[own] = np.maximum(weight[own], 0.5 * labelled[:, code].mean() / len(own))
+        spread[own, own] += c.RESTART_VARIANCE
+        weight[own] = np.maximum(weight[own], c.RESTART_SHARE * labelled[:, code].mean() / len(own))
     found = moments._replace(motion=motion, spread=spread, weight=weight / weight.sum())
-    yield free_shares(parent, pins, _RELABEL, found)
+    yield free_shares(parent, pins, c.RELABEL_COST, found)
 
 
 def add_class(parent: Hypothesis, pins: Pins, x: Array, share: float) -> Hypothesis:
@@ -177,7 +173,7 @@ def add_class(parent: Hypothesis, pins: Pins, x: Array, share: float) -> Hypothe
     grown.owner[count] = moments.owner.max() + 1
     grown.motion[count], grown.motion[-1] = _median(x, moments.weight @ moments.mean), 0.0
     grown.spread[[count, -1]] = grown.spread[:, [count, -1]] = 0.0
-    grown.spread[count, count] = 1.0
+    grown.spread[count, count] = c.RESTART_VARIANCE
     if parent.shape.covariance != POOLED:
         grown.covariance[count], grown.covariance_rows[count] = average, len(average) + 2.0
     grown = grown._replace(weight=np.append((1 - share) * moments.weight, share))
@@ -206,16 +202,18 @@ def _split(moments: Moments, k: int) -> Moments:
     """Part component ``k`` along its longest axis, keeping its mean and covariance."""
     count = len(moments.owner)
     lengths, axes = np.linalg.eigh(moments.covariance[k])
-    offset = 0.6 * np.sqrt(lengths[-1]) * axes[:, -1]
+    offset = c.SPLIT_OFFSET * np.sqrt(lengths[-1]) * axes[:, -1]
     halves = [k, k + 1]
     parted = moments.select(np.insert(np.arange(count), k, k))
-    parted = parted._replace(weight_rows=min(moments.weight_rows, 100.0 * count))
+    parted = parted._replace(weight_rows=min(moments.weight_rows, c.SPLIT_WEIGHT_ROWS * count))
     parted.weight[halves] /= 2
     parted.motion[halves] += [offset, -offset]
     parted.covariance[halves] -= np.outer(offset, offset)
-    parted.covariance_rows[halves] = min(moments.covariance_rows[k] / 2, 20.0 * len(offset))
-    parted.spread[halves, halves] += 0.1
-    parted.spread[np.add(halves, count + 1), np.add(halves, count + 1)] += 0.003
+    parted.covariance_rows[halves] = min(
+        moments.covariance_rows[k] / 2, c.SPLIT_COVARIANCE_ROWS * len(offset)
+    )
+    parted.spread[halves, halves] += c.SPLIT_MEAN_VARIANCE
+    parted.spread[np.add(halves, count + 1), np.add(halves, count + 1)] += c.SPLIT_VELOCITY_VARIANCE
     return parted
 
 

@@ -12,16 +12,8 @@ from driftbayes.models import UNLABELLED
 
 from ..numerics import vector_exp, vector_log
 from ..numerics.arrays import Array
+from . import constants as c
 from .moments import Codes, Dynamics, Moments, Shape, blurred_covariance, compiled, forecast, private, whiten
-
-LABEL_ERROR = 1e-3
-"""The chance that a given label is wrong. It bounds what one mistaken label can do."""
-WILD_SHARE = 1e-5
-"""The prior share of rows that belong to no class, which come from a broad Cauchy distribution."""
-
-_BLOCK = 256
-_MATRIX_PRODUCTS_PAY = 12  # features
-FAR = 1e50  # standardised values are clipped here, so that their squares stay finite
 
 
 class Blocks(NamedTuple):
@@ -31,7 +23,7 @@ class Blocks(NamedTuple):
     label: Codes  # (block, row)
     worth: Array  # (block, row) how many rows each one counts as
     width: Array  # (block, row) how many features it has
-    log_wild: Array  # (block, row) the log of WILD_SHARE times its density as a wild row
+    log_wild: Array  # (block, row) the log of c.WILD_SHARE times its density as a wild row
     complete: bool  # no value is missing
     labelled: bool  # some row has a label
 
@@ -63,13 +55,13 @@ class Sums(NamedTuple):
 def to_blocks(X: Array, labels: Codes, columns: Codes, centre: Array, scale: Array, middle: Array) -> Blocks:
     """Standardise and lay out the tracked ``columns`` of ``X``. Wild rows are those far from ``middle``."""
     rows, features = len(X), len(columns)
-    blocks = (rows + _BLOCK - 1) // _BLOCK
+    blocks = (rows + c.BLOCK - 1) // c.BLOCK
     size = (rows // max(blocks, 1) + 8) // 8 * 8
     x, label = np.zeros((blocks, features, size)), np.full((blocks, size), UNLABELLED)
     worth, width, log_wild = np.zeros((blocks, size)), np.zeros((blocks, size)), np.zeros((blocks, size))
     constant = np.empty(features + 1)
     for present in range(features + 1):
-        constant[present] = math.log(WILD_SHARE) + _log_student_constant(1.0, float(present))
+        constant[present] = math.log(c.WILD_SHARE) + _log_student_constant(1.0, float(present))
     complete, labelled = True, False
     for b in range(blocks):
         used = min(size, rows - b * size)
@@ -83,7 +75,7 @@ def to_blocks(X: Array, labels: Codes, columns: Codes, centre: Array, scale: Arr
                 if math.isnan(value):
                     x[b, j, i], complete = value, False
                 else:
-                    x[b, j, i] = min(max(value * inverse, -FAR), FAR)
+                    x[b, j, i] = min(max(value * inverse, -c.FAR), c.FAR)
                     width[b, i] += 1
                     log_wild[b, i] += (x[b, j, i] - middle[j]) ** 2
         for i in range(size):
@@ -156,10 +148,10 @@ def _evaluate(
                     pull = 0.0
                     for j in range(features):
                         pull += 0.0 if math.isnan(x[j, i]) else precision[missing[a], j] * residual[j, i]
-                    for c in range(len(missing)):
-                        residual[missing[c], i] -= conditional[c, a] * pull
+                    for other in range(len(missing)):
+                        residual[missing[other], i] -= conditional[other, a] * pull
 
-    if features >= _MATRIX_PRODUCTS_PAY:
+    if features >= c.MATRIX_PRODUCTS_PAY:
         white = np.dot(whitening, residual)
         for j in range(features):
             for i in range(size):
@@ -228,7 +220,7 @@ def sum_rows(data: Blocks, mixture: Components) -> Sums:
     residual, weighted = np.empty((count, features, size)), np.empty((features, size))
     distance, soft = np.empty((count, size)), np.empty((count, size))
     log_total, share, log_wild = np.empty(size), np.empty(size), np.empty(size)
-    log_likelihood, log_error = 0.0, math.log(LABEL_ERROR)
+    log_likelihood, log_error = 0.0, math.log(c.LABEL_ERROR)
 
     for b in range(blocks):
         label, width, worth = data.label[b], data.width[b], data.worth[b]
@@ -272,11 +264,11 @@ def _add_moments(residual: Array, share: Array, weighted: Array, first: Array, s
             weighted[j, i] = share[i] * residual[j, i]
             total += weighted[j, i]
         first[j] += total
-    product = np.dot(weighted, residual.T) if features >= _MATRIX_PRODUCTS_PAY else second
+    product = np.dot(weighted, residual.T) if features >= c.MATRIX_PRODUCTS_PAY else second
     for j in range(features):
         for m in range(j + 1):
             second[j, m] += (
-                product[j, m] if features >= _MATRIX_PRODUCTS_PAY else _dot(weighted[j], residual[m])
+                product[j, m] if features >= c.MATRIX_PRODUCTS_PAY else _dot(weighted[j], residual[m])
             )
 
 
@@ -287,8 +279,8 @@ def _add_hidden_spread(data: Blocks, b: int, precision: Array, soft: Array, seco
         if data.width[b, i] < len(precision):
             missing, conditional, _ = _missing_block(data.x[b], i, precision)
             for a in range(len(missing)):
-                for c in range(a + 1):
-                    second[missing[a], missing[c]] += data.worth[b, i] * soft[i] * conditional[a, c]
+                for other in range(a + 1):
+                    second[missing[a], missing[other]] += data.worth[b, i] * soft[i] * conditional[a, other]
 
 
 @compiled

@@ -6,13 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..numerics.arrays import Array
+from . import constants as c
 from .hypothesis import Hypothesis, weights
 from .moments import SPHERICAL, Moments, Shape, compiled, trace_against, whiten
-
-_NEGLIGIBLE = 4.0  # nats behind the leader
-# In a steady Kalman filter of gain g, the rows' noise makes 1 / (2 - g) of the error: from a half to all of
-# it.
-_FROM_NOISE = 0.75
 
 
 def class_tracks(hypotheses: Sequence[Hypothesis], classes: int, centre: Array, scale: Array) -> Array:
@@ -20,7 +16,7 @@ def class_tracks(hypotheses: Sequence[Hypothesis], classes: int, centre: Array, 
 
     These are the moments of the mixture of the hypotheses, so the SDs include their disagreement.
     """
-    likely = [hypothesis for hypothesis in hypotheses if hypothesis.log_weight > -_NEGLIGIBLE]
+    likely = [hypothesis for hypothesis in hypotheses if hypothesis.log_weight > -c.TRACK_GAP]
     each = np.empty((len(likely), 4, classes, len(scale)))
     for hypothesis, tracks in zip(likely, each, strict=True):
         _describe(hypothesis.moments, hypothesis.shape, tracks)
@@ -60,7 +56,9 @@ def _describe(moments: Moments, shape: Shape, tracks: Array) -> None:
             # The Kalman filter takes the rows' noise to be shaped like `unit`. Its error has their true
             # shape.
             tracks[0, code, j] = mean
-            tracks[1, code, j] = spread * (_FROM_NOISE * noise + (1 - _FROM_NOISE) * moments.unit[j, j])
+            tracks[1, code, j] = spread * (
+                c.ERROR_FROM_NOISE * noise + (1 - c.ERROR_FROM_NOISE) * moments.unit[j, j]
+            )
             tracks[2, code, j] = math.log(variance)
             tracks[3, code, j] = vagueness
 
@@ -96,6 +94,6 @@ def overlap(probabilities: Array) -> float:
         for probability in row:
             members += probability
             doubt += probability * (1 - probability)
-        if min(members, len(row) - members) >= 5:
+        if min(members, len(row) - members) >= c.LEAST_OVERLAP_ROWS:
             worst = max(worst, doubt / (members * (1 - members / len(row))))
     return worst

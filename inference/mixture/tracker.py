@@ -10,23 +10,13 @@ from driftbayes.models import UNLABELLED
 
 from ..numerics.arrays import Array
 from . import caution, proposals
-from .beginning import first_hypotheses, with_first_dynamics
+from . import constants as c
+from .beam import evolve
 from .hypothesis import Hypothesis, Pins, classify
+from .initialisation import first_hypotheses, with_first_dynamics
 from .moments import Codes, Moments, Shape
-from .population import evolve
 from .rows import Blocks, to_blocks
 from .view import View
-
-_VOTES = 3  # hypotheses averaged in a prediction, at most
-_NEGLIGIBLE = 3.0  # nats behind the leader
-_UNUSUAL = 0.01  # a row this far into every component's tail fits no class
-_MOST_STRETCH = 2.0  # nor does one whose squared distance the new covariances shrank by more than this
-_UNFORESEEN = 4.0  # nor does one with this novelty under the forecast
-_MOST_UNEXPLAINED = 0.3  # a batch is distrusted if more than this share of its rows fit no class
-_STRAYS = 5  # and they are more than so many
-_CALM_STEPS = 3  # batches in a row that must fit before the tracks are trusted again
-_AGREEMENT = 0.98  # or just one, if the tracks and the committee agree on this share of its rows
-_RETURN_COST = 5.0  # nats, for the hypothesis that the batches that fitted no class were a passing fault
 
 
 class Tracker(NamedTuple):
@@ -51,7 +41,7 @@ class Tracker(NamedTuple):
         """The hypotheses whose predictions are averaged, the leading one first."""
         if self.holding or self.rigid:
             return self.holding or self.hypotheses
-        return tuple(voter for voter in self.hypotheses[:_VOTES] if voter.log_weight > -_NEGLIGIBLE)
+        return tuple(voter for voter in self.hypotheses[: c.VOTERS] if voter.log_weight > -c.CONTENDER_GAP)
 
 
 class Diagnostics(NamedTuple):
@@ -81,30 +71,30 @@ def advance(tracker: Tracker, X: Array, labels: Codes, dt: float) -> tuple[Track
         tracker = _add_classes(tracker, X, labels)
     seed, step, pins, view, shapes, before, rigid, holding, calm = tracker
     rows, classes, untied = len(X), tracker.classes, view.without_ties(X, seed, step + 1)
-    lesson = data if untied is X else _blocks(tracker, untied, labels)
+    training = data if untied is X else _blocks(tracker, untied, labels)
     if rigid:
         tracker = tracker._replace(
-            step=step + 1, hypotheses=tuple(caution.update_rigid(before, lesson, dt, pins))
+            step=step + 1, hypotheses=tuple(caution.update_rigid(before, training, dt, pins))
         )
         return tracker, _diagnose(tracker, data, rows, np.nan)
 
     rng = np.random.default_rng([seed, step + 1]) if None in pins[:-1] else None
-    returns = [holding[0]._replace(dynamics=before[0].dynamics, log_weight=-_RETURN_COST)] if holding else []
-    hypotheses, best, shocked = evolve([*before, *returns], lesson, dt, shapes, pins, rng)
+    returns = [holding[0]._replace(dynamics=before[0].dynamics, log_weight=-c.RETURN_COST)] if holding else []
+    hypotheses, best, shocked = evolve([*before, *returns], training, dt, shapes, pins, rng)
     tracker = Tracker(seed, step + 1, pins, view, shapes, tuple(hypotheses), rigid)
-    found = _diagnose(tracker, data, rows, best.evidence, best.prior if best.strained else None)
-    fits = found.unexplained <= _MOST_UNEXPLAINED or found.unexplained * rows <= _STRAYS
+    found = _diagnose(tracker, data, rows, best.evidence, best.prior if best.surprised else None)
+    fits = found.unexplained <= c.MOST_UNEXPLAINED or found.unexplained * rows <= c.STRAYS
     if shocked:  # a split or a jump may have hidden the strange rows since
-        unforeseen = np.count_nonzero(_novelty(before[0], data, rows, dt) > _UNFORESEEN) / max(rows, 1)
+        unforeseen = np.count_nonzero(_novelty(before[0], data, rows, dt) > c.UNFORESEEN) / max(rows, 1)
         found = found._replace(unexplained=max(found.unexplained, float(unforeseen)))
     if pins.cautious is False or (fits and not holding):
         return tracker, found
 
-    committee = caution.update_holding(holding or caution.holding_committee(before), lesson, dt)
+    committee = caution.update_holding(holding or caution.holding_committee(before), training, dt)
     cautious = classify(committee, data, rows, classes, 0.0)[0]
     calm = calm + (rows > 0) if fits else 0
-    agreed = rows and np.mean(cautious.argmax(axis=0) == found.probabilities.argmax(axis=0)) > _AGREEMENT
-    if calm >= _CALM_STEPS or (fits and agreed):
+    agreed = rows and np.mean(cautious.argmax(axis=0) == found.probabilities.argmax(axis=0)) > c.AGREEMENT
+    if calm >= c.CALM_STEPS or (fits and agreed):
         return tracker, found
     return tracker._replace(holding=tuple(committee), calm=calm), found._replace(probabilities=cautious)
 
@@ -155,7 +145,7 @@ def _diagnose(
         # A bad batch stretches the covariances until it fits, so it is judged by the new means and the old
         # ones.
         unstretched = leader.child(0.0, moments=leader.moments._replace(covariance=prior.covariance))
-        limit = np.minimum(limit, _MOST_STRETCH * (nearest + 2))
+        limit = np.minimum(limit, c.MOST_STRETCH * (nearest + 2))
         nearest = classify([unstretched], data, rows, tracker.classes, 0.0)[1]
     unexplained = np.count_nonzero(nearest > limit) / max(rows, 1)
     return Diagnostics(probabilities, evidence / max(rows, 1), unexplained)
@@ -165,13 +155,15 @@ def _diagnose(
 def _unusual_distances(features: int, df: float) -> Array:
     """Return the squared distance past which a row is unusual, by its number of values, from 0 up."""
     width = np.maximum(np.arange(features + 1), 1)
-    return special.chdtri(width, _UNUSUAL) if np.isinf(df) else width * special.fdtri(width, df, 1 - _UNUSUAL)
+    return (
+        special.chdtri(width, c.UNUSUAL) if np.isinf(df) else width * special.fdtri(width, df, 1 - c.UNUSUAL)
+    )
 
 
 def _add_classes(tracker: Tracker, X: Array, labels: Codes) -> Tracker:
     for code in range(tracker.classes, labels.max() + 1):
         x = tracker.view.standardise(X[labels == code])
-        share = min(max(len(x) / np.count_nonzero(labels != UNLABELLED), 0.05), 1 / (code + 1))
+        share = min(max(len(x) / np.count_nonzero(labels != UNLABELLED), c.LEAST_NEW_SHARE), 1 / (code + 1))
         tracker = tracker._replace(
             hypotheses=tuple(
                 proposals.add_class(member, tracker.pins, x, share) for member in tracker.hypotheses

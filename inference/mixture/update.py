@@ -11,6 +11,7 @@ import math
 import numpy as np
 
 from ..numerics.arrays import Array
+from . import constants as c
 from .moments import (
     FULL,
     POOLED,
@@ -28,10 +29,6 @@ from .moments import (
 )
 from .rows import Blocks, Components, Sums, sum_rows
 
-PASSES = 8
-_TOLERANCE = 0.1  # nats
-_LEAST_INFORMATION = 0.05  # as a share of what the same rows would give if labelled
-
 
 @compiled
 def absorb(
@@ -39,7 +36,7 @@ def absorb(
 ) -> tuple[Moments, float, bool, bool]:
     """Move ``moments`` on by ``dt``, and update them in at most ``passes`` passes over ``data``.
 
-    Returns the posterior; the log evidence of ``data``; whether the prior was strained, that is, pulled much
+    Returns the posterior; the log evidence of ``data``; whether the forecast failed, by being pulled much
     further than it allows for or left with many wild rows; and whether its shares were far from the batch's.
     """
     prior = forecast(moments, shape, dynamics, dt)
@@ -80,14 +77,14 @@ def absorb(
             data, Components(prior.owner, weight, motion, whitening, log_determinant, shape.tail_df)
         )
         gain, objective = sums.log_likelihood - penalty - objective, sums.log_likelihood - penalty
-        if gain < _TOLERANCE:
+        if gain < c.TOLERANCE:
             break
 
     # Soft labels and heavy tails tell less than as many labelled Gaussian rows would.
     efficiency = 1.0 if math.isinf(shape.tail_df) else 1 - 2 / (shape.tail_df + features + 2)
     on_mean, on_covariance = np.empty(count), np.empty(count)
     for k in range(count):
-        least = _LEAST_INFORMATION * sums.rows[k]
+        least = c.LEAST_INFORMATION * sums.rows[k]
         on_mean[k] = max(efficiency * sums.rows[k] - sums.lost_on_mean[k], least)
         on_covariance[k] = max(efficiency * sums.rows[k] - sums.lost_on_covariance[k], least)
     _, spread, _, occam = _condition(prior, motion, sums.first, on_mean, precision, unit_whitening)
@@ -111,8 +108,9 @@ def absorb(
     )
     moved = sums.log_likelihood - objective  # half a chi-squared, if the prior is right
     wild = _total(data.worth.reshape(-1)) - _total(sums.rows)
-    strained = moved > count * features + 5 or wild > 2 + 0.02 * _total(sums.rows)
-    return posterior, objective - occam, strained, misfit > count + 3
+    most_wild = c.SURPRISING_WILD_ROWS + c.SURPRISING_WILD_SHARE * _total(sums.rows)
+    surprised = moved > count * features + c.SURPRISING_MOVE or wild > most_wild
+    return posterior, objective - occam, surprised, misfit > count + c.SURPRISING_SHARES
 
 
 @private
@@ -162,11 +160,11 @@ def _condition(
             for a in range(2 * count):
                 motion[a, j] += column[a] * pull
         for a in range(2 * count):
-            for c in range(2 * count):
+            for b in range(2 * count):
                 # For row and column k this form avoids subtracting nearly equal numbers.
-                exact = a == k or c == k
-                loss = column[a] * column[c] * information * shrink
-                spread[a, c] = spread[a, c] * shrink if exact else spread[a, c] - loss
+                exact = a == k or b == k
+                loss = column[a] * column[b] * information * shrink
+                spread[a, b] = spread[a, b] * shrink if exact else spread[a, b] - loss
 
     # At the optimum the prior pulls back as hard as the rows pull, which gives the distance with no inverse.
     distance = 0.0

@@ -5,11 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..numerics.arrays import Array
+from . import constants as c
 from .moments import Codes
-from .rows import FAR
-
-_LEAST_ROWS = 20  # before repeated values mean anything
-_FINE = 0.1  # standard deviations; a smaller grain changes a variance by under a thousandth
 
 
 class View(NamedTuple):
@@ -26,12 +23,12 @@ class View(NamedTuple):
         for index, column in enumerate(columns):
             values = X[~np.isnan(X[:, column]), column]
             distinct = np.unique(values)
-            if len(values) >= _LEAST_ROWS and 1 < len(distinct) <= len(values) / 4:
+            if len(values) >= c.LEAST_ROWS and 1 < len(distinct) <= len(values) / c.ROWS_PER_VALUE:
                 grain[index] = np.diff(distinct).min()
-        return cls(columns, centre, scale, np.where(grain > _FINE * scale, grain, 0.0))
+        return cls(columns, centre, scale, np.where(grain > c.FINEST_GRAIN * scale, grain, 0.0))
 
     def standardise(self, X: Array) -> Array:
-        return np.clip((X[:, self.columns] - self.centre) / self.scale, -FAR, FAR)
+        return np.clip((X[:, self.columns] - self.centre) / self.scale, -c.FAR, c.FAR)
 
     def without_ties(self, X: Array, seed: int, step: int) -> Array:
         """Return the rows to learn from, which are ``X`` itself if it has no ties to remove.
@@ -40,7 +37,7 @@ class View(NamedTuple):
         offer. So a discrete value is spread evenly over its grain, and a stuck column is taken as missing.
         """
         stuck = self.columns[:0]
-        if len(X) >= _LEAST_ROWS and (X[0] == X[-1]).any():
+        if len(X) >= c.LEAST_ROWS and (X[0] == X[-1]).any():
             stuck = self.columns[(X[:, self.columns] == X[0, self.columns]).all(axis=0) & (self.grain == 0)]
         if not len(stuck) and not self.grain.any():
             return X

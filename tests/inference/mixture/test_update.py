@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 from scipy.special import logsumexp, softmax
 
+from driftbayes.inference.mixture import constants, rows, update
 from driftbayes.inference.mixture import moments as beliefs
-from driftbayes.inference.mixture import rows, update
 from driftbayes.inference.mixture.moments import Dynamics, Moments, Shape
 from driftbayes.models import Mixture
 
@@ -34,14 +34,14 @@ def plain_sums(x, labels, mixture, df):
     for row, label in zip(x, labels, strict=True):
         seen = ~np.isnan(row)
         log_joint = [
-            np.log(weight * (rows.LABEL_ERROR if label not in (-1, owner) else 1))
+            np.log(weight * (constants.LABEL_ERROR if label not in (-1, owner) else 1))
             + stats.multivariate_t(mean[seen], covariance[np.ix_(seen, seen)], df).logpdf(row[seen])
             for owner, weight, mean, covariance in zip(
                 OWNER, mixture.weight, mixture.mean, mixture.covariance, strict=True
             )
         ]
         wild = stats.multivariate_t(np.zeros(seen.sum()), df=1).logpdf(row[seen])
-        log_joint.append(wild + np.log(rows.WILD_SHARE * (1 if label == -1 else rows.LABEL_ERROR)))
+        log_joint.append(wild + np.log(constants.WILD_SHARE * (1 if label == -1 else constants.LABEL_ERROR)))
         total += logsumexp(log_joint)
         for k, soft in enumerate(softmax(log_joint)[:3]):
             covariance, residual = mixture.covariance[k], (row - mixture.mean[k])[seen]
@@ -90,7 +90,7 @@ def test_labelled_rows_with_a_known_pooled_covariance_give_kalmans_filter():
     prior = prior._replace(covariance_rows=np.full(3, 1e9))
     x, source = draw(rng, mixture, 30)
     posterior, evidence, *_ = update.absorb(
-        rows.standard_blocks(x, source), prior, shape, dynamics, dt, update.PASSES
+        rows.standard_blocks(x, source), prior, shape, dynamics, dt, constants.PASSES
     )
 
     covariance, together = mixture.covariance[0], 0.6 + 0.4 * np.eye(3)
@@ -120,7 +120,7 @@ def test_soft_labels_reach_the_mode_and_evidence_of_a_grid_posterior():
     x = rng.normal(rng.choice([-1.2, 1.9], 200))
     prior = Moments.of(mixture, np.full(2, 9.0), shape).frozen()
     data = rows.standard_blocks(x[:, None], np.full(200, -1))
-    posterior, evidence, *_ = update.absorb(data, prior, shape, dynamics, 1.0, update.PASSES)
+    posterior, evidence, *_ = update.absorb(data, prior, shape, dynamics, 1.0, constants.PASSES)
 
     def log_joint(a, b):
         likelihood = np.log((stats.norm.pdf(x - a[..., None]) + stats.norm.pdf(x - b[..., None])) / 2).sum(
@@ -156,7 +156,7 @@ def test_a_vague_prior_gives_the_sample_covariance_in_the_chosen_shape(covarianc
         "full": full,
     }[covariance]
     np.testing.assert_allclose(
-        update.absorb(data, prior, shape, beliefs.STILL, 0.0, update.PASSES)[0].covariance,
+        update.absorb(data, prior, shape, beliefs.STILL, 0.0, constants.PASSES)[0].covariance,
         expected,
         atol=1e-4,
     )

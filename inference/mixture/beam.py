@@ -1,4 +1,4 @@
-"""One step of sequential Monte Carlo over hypotheses: propose, weight by evidence, prune."""
+"""One step of the beam search: propose, weight by evidence, and keep the best few, with no resampling."""
 
 from collections.abc import Sequence
 
@@ -6,15 +6,11 @@ import numpy as np
 
 from driftbayes.models import UNLABELLED
 
+from . import constants as c
 from . import proposals
 from .hypothesis import Hypothesis, Outcome, Pins, classify, update_all
 from .moments import Shape
 from .rows import Blocks, standard_blocks
-
-_SURVIVORS = 5  # hypotheses kept for their weight
-_CHAMPIONS = 2  # and others, kept as the best of a rival structure
-_SWITCHES = 3  # changes of drift scale tried in each step
-_HOPELESS = 30.0  # nats behind the leader
 
 
 def evolve(
@@ -34,18 +30,21 @@ def evolve(
         present = {
             hypothesis.dynamics
             for hypothesis in hypotheses
-            if hypothesis.log_weight > -3 and hypothesis.structure == parent.structure
+            if hypothesis.log_weight > -c.CONTENDER_GAP and hypothesis.structure == parent.structure
         }
         moves = proposals.dynamics_moves(parent, pins)
         switched = (proposals.switch_dynamics(parent, *moves[index]) for index in rng.permutation(len(moves)))
         new = (child for child in switched if child.dynamics not in present)
-        candidates += [child for _, child in zip(range(_SWITCHES), new, strict=False)]
+        candidates += [child for _, child in zip(range(c.GRID_MOVES), new, strict=False)]
         candidates += proposals.restructure(parent, shapes, pins, rng)
     unlabelled = int(np.count_nonzero(data.worth * (data.label == UNLABELLED)))
 
     def weigh(candidates: list[Hypothesis]) -> list[Outcome]:
         return update_all(
-            [Hypothesis(*one[:3], one.log_weight - proposals.rent(one, unlabelled)) for one in candidates],
+            [
+                Hypothesis(*one[:3], one.log_weight - proposals.complexity_penalty(one, unlabelled))
+                for one in candidates
+            ],
             data,
             dt,
         )
@@ -54,15 +53,15 @@ def evolve(
 
     # Costly proposals wait until the batch shows that they may be needed.
     best, origin = max(zip(outcomes, candidates, strict=True), key=lambda pair: _log_weight(pair[0]))
-    rescues = list(proposals.shocks(origin, pins)) if best.strained else []
-    if outcomes[0].skewed and pins.share_drift is None:
-        rescues += proposals.new_shares(parent, pins, data, dt)
+    remedies = list(proposals.shocks(origin, pins)) if best.surprised else []
+    if outcomes[0].shares_surprised and pins.share_drift is None:
+        remedies += proposals.new_shares(parent, pins, data, dt)
     if data.labelled:
-        rescues += _repairs(parent, pins, best.hypothesis, data)
-    if rescues:
-        outcomes += weigh(rescues)
+        remedies += _repairs(parent, pins, best.hypothesis, data)
+    if remedies:
+        outcomes += weigh(remedies)
     outcomes.sort(key=_log_weight, reverse=True)
-    return prune([outcome.hypothesis for outcome in outcomes]), outcomes[0], best.strained
+    return prune([outcome.hypothesis for outcome in outcomes]), outcomes[0], best.surprised
 
 
 def prune(ranked: Sequence[Hypothesis]) -> list[Hypothesis]:
@@ -71,10 +70,10 @@ def prune(ranked: Sequence[Hypothesis]) -> list[Hypothesis]:
     seen, structures, best = set(), set(), ranked[0].log_weight
     for hypothesis in ranked:
         structure = hypothesis.structure
-        if best - hypothesis.log_weight > _HOPELESS or len(kept) == _SURVIVORS + _CHAMPIONS:
+        if best - hypothesis.log_weight > c.BEAM_DEPTH or len(kept) == c.BEAM_WIDTH + c.RIVAL_STRUCTURES:
             break
         if (structure, hypothesis.dynamics) not in seen and (
-            len(kept) < _SURVIVORS or structure not in structures
+            len(kept) < c.BEAM_WIDTH or structure not in structures
         ):
             kept.append(Hypothesis(*hypothesis[:3], hypothesis.log_weight - best))
             seen.add((structure, hypothesis.dynamics))

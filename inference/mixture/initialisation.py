@@ -1,7 +1,7 @@
 """The hypotheses that a first labelled batch supports, and whether unlabelled rows may move them.
 
 Unlabelled rows reward a better density, which on real data is often a worse classifier. So each structure is
-*rehearsed*: its labels are hidden and it is refitted to the same rows. If it wanders off to other clusters
+refitted to the same rows with their labels hidden. If it wanders off to other clusters
 than the classes, it would do the same on the stream, and it is not used.
 """
 
@@ -18,26 +18,11 @@ from sklearn.exceptions import ConvergenceWarning
 from driftbayes.models import COVARIANCES, UNLABELLED, Mixture, describe_groups, slice_classes
 
 from ..numerics.arrays import Array
+from . import constants as c
 from .hypothesis import Hypothesis, Pins, classify, update_all
 from .moments import POOLED, STILL, Codes, Dynamics, Moments, Shape, covariance_parameters
-from .proposals import MOST_COMPONENTS
-from .rows import LABEL_ERROR, Blocks, standard_blocks
+from .rows import Blocks, standard_blocks
 from .update import absorb
-
-_FIRST_DYNAMICS = (
-    Dynamics(0.25, 0.0, 0.06, 0.0, 0.0),
-    Dynamics(0.06, 0.03, 0.06, 0.0, 0.0),
-    Dynamics(0.25, 0.01, 0.06, 0.0, 0.95),
-    Dynamics(0.06, 0.0, 0.06, 0.0, 0.0),
-)
-_HEAVY_TAILS = 4.0
-# (shrinkage, ridge). The second and third are tried only where classes have few rows for their features.
-_REGULARISERS = ((1.0, 1e-8), (10.0, 1e-8), (1e-3, 1e-2))
-_MOST_ROWS = 4000  # that are used to compare structures
-_FOLDS = 4
-_WILD = 20  # times as far from its class's median as most rows are, and in standard deviations of all rows
-_MOST_DISAGREEMENT = 0.08  # the share of rows whose class a rehearsal may change
-_ENTANGLED = 1 / 3  # of the errors of guessing the commonest class; with more, classes are not clusters
 
 
 class Candidate(NamedTuple):
@@ -46,8 +31,8 @@ class Candidate(NamedTuple):
     hypothesis: Hypothesis  # its weight is the held-out log density of rows and labels
     label_scores: Array  # (row,) the held-out log probability of each label
     errors: int  # held-out rows given the wrong class
-    steady: bool  # in rehearsal, few rows changed class
-    well_specified: bool  # in rehearsal, the density gained no more than chance would give
+    steady: bool  # with the labels hidden, few rows changed class
+    well_specified: bool  # with the labels hidden, the density gained no more than chance would give
 
 
 def first_hypotheses(
@@ -60,14 +45,14 @@ def first_hypotheses(
     order = order[np.argsort(labels[order], kind="stable")]
     x, labels = x[order], labels[order]
     rank = np.arange(len(x)) - np.searchsorted(labels, labels)
-    stride = -(-len(x) // _MOST_ROWS)
+    stride = -(-len(x) // c.MOST_MARKED_ROWS)
     fold = np.where(
-        (rank % stride == 0) & (np.bincount(labels)[labels] > stride), rank // stride % _FOLDS, -1
+        (rank % stride == 0) & (np.bincount(labels)[labels] > stride), rank // stride % c.FOLDS, -1
     )
 
     covariances = ("diagonal", "pooled", "full") if pins.covariance is None else (pins.covariance,)
-    tails = (np.inf, _HEAVY_TAILS) if pins.tail_df is None else (pins.tail_df,)
-    scarce = np.bincount(labels).min() < 10 * x.shape[1]
+    tails = (np.inf, c.HEAVY_TAILS) if pins.tail_df is None else (pins.tail_df,)
+    scarce = np.bincount(labels).min() < c.SCARCE_ROWS * x.shape[1]
     candidates = []
     for (membership, owner), covariance, tail_df in product(
         _partitions(x, labels, pins, rng), covariances, tails
@@ -82,16 +67,17 @@ def first_hypotheses(
                 Shape(COVARIANCES.index(covariance), tail_df, ridge),
                 shrinkage,
             )
-            for shrinkage, ridge in _REGULARISERS[: 3 if scarce else 1]
+            for shrinkage, ridge in c.REGULARISERS[: None if scarce else 1]
         ]
         best = max(options, key=lambda option: option.label_scores.sum())
-        candidates.append(options[0] if _as_good(options[0], best, errors=1) else best)
+        candidates.append(options[0] if _as_good(options[0], best, c.SCORE_ERRORS / 2) else best)
 
     best = max(candidates, key=lambda candidate: candidate.label_scores.sum())
-    good = [candidate for candidate in candidates if _as_good(candidate, best, errors=1 if scarce else 2)]
+    errors = c.SCORE_ERRORS / (1 + scarce)
+    good = [candidate for candidate in candidates if _as_good(candidate, best, errors)]
     trusted = [candidate for candidate in good if candidate.steady or candidate.well_specified]
     marked = np.bincount(labels[fold >= 0], minlength=1)
-    if best.errors > _ENTANGLED * (marked.sum() - marked.max()):
+    if best.errors > c.ENTANGLED * (marked.sum() - marked.max()):
         # With no gap between the classes, unlabelled rows place the boundary only if the model is right.
         densest = max(candidates, key=lambda candidate: candidate.hypothesis.log_weight)
         trusted = trusted if densest.well_specified else []
@@ -116,7 +102,7 @@ def with_first_dynamics(hypotheses: list[Hypothesis], pins: Pins) -> list[Hypoth
             0.0, dynamics=dynamics, moments=hypothesis.moments.with_unknown_velocity(dynamics.common_drift)
         )
         for hypothesis in hypotheses
-        for dynamics in dict.fromkeys(map(pins.apply, _FIRST_DYNAMICS))
+        for dynamics in dict.fromkeys(pins.apply(Dynamics(*scales)) for scales in c.FIRST_DYNAMICS)
     ]
 
 
@@ -135,14 +121,16 @@ def _tame(x: Array, labels: Codes) -> tuple[Array, Codes]:
     for code in range(labels.max() + 1):
         own = np.ma.masked_invalid(x[labels == code])
         distance = np.ma.filled(np.abs(own - np.ma.median(own, axis=0)), 0.0).max(axis=1)
-        keep[labels == code] = distance <= _WILD * max(np.quantile(distance, 0.75, method="lower"), 1.0)
+        keep[labels == code] = distance <= c.WILD_DISTANCE * max(
+            np.quantile(distance, 0.75, method="lower"), 1.0
+        )
     return x[keep], labels[keep]
 
 
 def _as_good(candidate: Candidate, best: Candidate, errors: float) -> bool:
     """Is the labels' held-out score within so many standard errors, or a trifle, of the best?"""
     gap = best.label_scores - candidate.label_scores
-    return gap.sum() <= errors * np.sqrt((gap**2).sum()) + 0.02 * len(gap)
+    return gap.sum() <= errors * np.sqrt((gap**2).sum()) + c.SCORE_SLACK * len(gap)
 
 
 def _partitions(
@@ -152,7 +140,7 @@ def _partitions(
     classes = labels.max() + 1
     if pins.components is None:
         yield slice_classes(x, labels, [1] * classes)
-        choices = [range(1, MOST_COMPONENTS + 1)] * classes
+        choices = [range(1, c.MOST_COMPONENTS + 1)] * classes
     else:
         choices = [range(count, count + 1) for count in np.resize(pins.components, classes)]
     parts = [_cluster(x[labels == code], choices[code], rng) for code in range(classes)]
@@ -169,19 +157,25 @@ def _cluster(x: Array, counts: range, rng: np.random.Generator) -> Array:
     rows, features = x.shape
     best, best_bic = slice_classes(x, np.zeros(rows, dtype=np.int64), [counts[0]])[0], np.inf
     # A component needs several rows for each of its parameters, or it is a fit to outliers or to ties.
-    least = 3 * (features + 1) * (features + 2) // 2
+    least = c.ROWS_PER_PARAMETER * (features + 1) * (features + 2) // 2
     if counts[-1] == 1 or rows < least * max(counts[0], 2):
         return best
     from sklearn.mixture import GaussianMixture  # slow to import, and a resumed stream never needs it
 
     x = np.ma.filled(np.ma.masked_invalid(x) - np.ma.masked_invalid(x).mean(axis=0), 0.0)
     x /= np.maximum(x.std(axis=0), 1e-12)
-    sample = x[:: -(-rows // _MOST_ROWS)]
+    sample = x[:: -(-rows // c.MOST_MARKED_ROWS)]
     for count in counts:
-        if count > best.shape[1] + 2 or rows < least * count:
+        if count > best.shape[1] + c.CLUSTER_PATIENCE or rows < least * count:
             break
         seed = int(rng.integers(2**32))
-        mixture = GaussianMixture(count, reg_covar=1e-3, n_init=2, init_params="k-means++", random_state=seed)
+        mixture = GaussianMixture(
+            count,
+            reg_covar=c.CLUSTER_RIDGE,
+            n_init=c.CLUSTER_STARTS,
+            init_params="k-means++",
+            random_state=seed,
+        )
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             membership = mixture.fit(sample).predict_proba(x)
         if (bic := mixture.bic(sample)) < best_bic and membership.sum(axis=0).min() >= least:
@@ -192,7 +186,7 @@ def _cluster(x: Array, counts: range, rng: np.random.Generator) -> Array:
 def _mark(
     x: Array, labels: Codes, fold: Codes, membership: Array, owner: Codes, shape: Shape, shrinkage: float
 ) -> Candidate:
-    """Fit a structure, score it by cross-validation, and rehearse it."""
+    """Fit a structure, score it by cross-validation, and refit it without labels."""
 
     def fit(rows: NDArray[np.bool] | slice) -> Hypothesis:
         return Hypothesis(shape, STILL, _fit_groups(x[rows], membership[rows], owner, shape, shrinkage), 0.0)
@@ -202,7 +196,7 @@ def _mark(
         held, trained = fold == part, fit(fold != part)
         data = standard_blocks(x[held], labels[held])
         probabilities = classify([trained], data, held.sum(), classes, 0.0)[0]
-        label_scores.append(np.log(probabilities[labels[held], np.arange(held.sum())] + LABEL_ERROR))
+        label_scores.append(np.log(probabilities[labels[held], np.arange(held.sum())] + c.LABEL_ERROR))
         errors += int(np.count_nonzero(probabilities.argmax(axis=0) != labels[held]))
         density += update_all([trained], data, 0.0)[0].evidence
 
@@ -210,7 +204,7 @@ def _mark(
     sample = x[fold >= 0]
     hidden = standard_blocks(sample, np.full(len(sample), UNLABELLED))
     return Candidate(
-        whole, np.concatenate(label_scores), errors, *_rehearse(whole, hidden, len(sample), classes)
+        whole, np.concatenate(label_scores), errors, *_refit_unlabelled(whole, hidden, len(sample), classes)
     )
 
 
@@ -219,7 +213,7 @@ def _fit_groups(x: Array, membership: Array, owner: Codes, shape: Shape, shrinka
     covariance = COVARIANCES[shape.covariance]
     rows = np.maximum(membership.sum(axis=0), 1e-3)
     moments = Moments.of(describe_groups(x, membership + 1e-9, owner, covariance, shrinkage), rows, shape)  # type: ignore[arg-type]
-    for _ in range(3 if np.isfinite(shape.tail_df) else 0):
+    for _ in range(c.REWEIGHTINGS if np.isfinite(shape.tail_df) else 0):
         residual = np.nan_to_num(x - moments.mean[:, None])
         distance = (residual @ np.linalg.inv(moments.covariance) * residual).sum(axis=2).T
         precision = (shape.tail_df + x.shape[1]) / (shape.tail_df + distance)
@@ -228,16 +222,16 @@ def _fit_groups(x: Array, membership: Array, owner: Codes, shape: Shape, shrinka
     return moments
 
 
-def _rehearse(fitted: Hypothesis, hidden: Blocks, rows: int, classes: int) -> tuple[bool, bool]:
+def _refit_unlabelled(fitted: Hypothesis, hidden: Blocks, rows: int, classes: int) -> tuple[bool, bool]:
     """Refit without labels. Did few rows change class, and did the density gain no more than by chance?"""
     shape, moments = fitted.shape, fitted.moments
     count, features = moments.mean.shape
     loose = moments._replace(
         spread=moments.spread + np.diag(np.repeat([1.0, 0.0], count)),
-        covariance_rows=moments.covariance_rows / 4,
-        weight_rows=moments.weight_rows / 4,
+        covariance_rows=moments.covariance_rows / c.REFIT_DISCOUNT,
+        weight_rows=moments.weight_rows / c.REFIT_DISCOUNT,
     )
-    refitted = absorb(hidden, loose, shape, STILL._replace(share_drift=1.0), 0.0, 50)[0]
+    refitted = absorb(hidden, loose, shape, STILL._replace(share_drift=1.0), 0.0, c.REFIT_PASSES)[0]
     frozen = [fitted.child(0.0, moments=belief.frozen()) for belief in (moments, refitted)]
     before, after = (
         classify([hypothesis], hidden, rows, classes, 0.0)[0].argmax(axis=0) for hypothesis in frozen
@@ -247,5 +241,5 @@ def _rehearse(fitted: Hypothesis, hidden: Blocks, rows: int, classes: int) -> tu
     # 1978).
     covariances = 1 if shape.covariance == POOLED else count
     parameters = count * (features + 1) + covariances * covariance_parameters(shape, features)
-    steady = bool(np.count_nonzero(before != after) <= _MOST_DISAGREEMENT * rows)
-    return steady, bool(2 * gain < parameters + 2 * np.sqrt(2 * parameters))
+    steady = bool(np.count_nonzero(before != after) <= c.MOST_DISAGREEMENT * rows)
+    return steady, bool(2 * gain < parameters + c.REFIT_GAIN_ERRORS * np.sqrt(2 * parameters))
