@@ -26,7 +26,7 @@ _FAR = 1e100  # standardised values are clipped here, so that their squares stay
 
 
 @dataclass(frozen=True)
-class Settings:
+class KalmanSettings:
     """The constants of the algorithm; see :class:`driftbayes.KalmanParticleClassifier`."""
 
     mean_walk: float
@@ -38,10 +38,10 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class State:
+class Tracks:
     """All tracks at one time step, in standardised units. Arrays are (class, feature) unless noted."""
 
-    settings: Settings
+    settings: KalmanSettings
     key: int
     centre: Array  # (feature,) a standardised value is (x - centre) / scale
     scale: Array  # (feature,)
@@ -81,6 +81,8 @@ def filter_log_variance(
     for every particle, and without it a pair of zeros needs no special case. With no pair, the particles only
     move.
     """
+    # This is not `smc.loop`: a step here is one pair of rows, for which that loop's calls from Python took 29
+    # microseconds with 1,000 particles against 10 here, and would hold the lock that threads need.
     size = particles.size
     noise, floor, lowest = np.empty(size), math.log(_VARIANCE_FLOOR), float(size)
     for pair in range(max(half_sums.size, 1)):
@@ -103,18 +105,18 @@ def filter_log_variance(
 
 
 def start(
-    settings: Settings, centre: Array, scale: Array, X: Array, labels: NDArray[np.int64], seed: int
-) -> tuple[State, float]:
+    settings: KalmanSettings, centre: Array, scale: Array, X: Array, labels: NDArray[np.int64], seed: int
+) -> tuple[Tracks, float]:
     """Start every class from its labelled rows. Return the state and the lowest effective sample size."""
     tracks, clouds = np.empty((0, X.shape[1])), np.empty((0, X.shape[1], settings.particles))
     key = int(derive_key(seed % 2**63, 0))
-    empty = State(
+    empty = Tracks(
         settings, key, centre, scale, np.empty(0), tracks, tracks, tracks, tracks, tracks, clouds, clouds
     )
     return _add_classes(empty, _standardise(empty, X), labels)
 
 
-def advance(state: State, X: Array, labels: NDArray[np.int64], dt: float) -> tuple[State, float]:
+def advance(state: Tracks, X: Array, labels: NDArray[np.int64], dt: float) -> tuple[Tracks, float]:
     """Run one round of Algorithm 3. Return the new state and the lowest effective sample size."""
     classes, features = state.mean.shape
     assigned = np.where(labels == UNLABELLED, probabilities(state, X).argmax(axis=1), labels)
@@ -155,7 +157,7 @@ def advance(state: State, X: Array, labels: NDArray[np.int64], dt: float) -> tup
     return grown, min(lowest, lowest_new)
 
 
-def probabilities(state: State, X: Array) -> Array:
+def probabilities(state: Tracks, X: Array) -> Array:
     """Return the Bayes classifier's probabilities, of shape (rows, classes), at the current estimates."""
     x = _standardise(state, X)
     deviance = [
@@ -165,18 +167,18 @@ def probabilities(state: State, X: Array) -> Array:
     return softmax(np.log(state.labelled) - np.column_stack(deviance) / 2, axis=1)
 
 
-def log_variance_sd(state: State) -> Array:
+def log_variance_sd(state: Tracks) -> Array:
     """Return the posterior standard deviation of each log-variance, of shape (class, feature)."""
     weights = np.exp(state.log_weights)
     centred = state.log_variances - (weights * state.log_variances).sum(axis=2, keepdims=True)
     return np.sqrt((weights * centred**2).sum(axis=2))
 
 
-def _standardise(state: State, X: Array) -> Array:
+def _standardise(state: Tracks, X: Array) -> Array:
     return np.clip((X - state.centre) / state.scale, -_FAR, _FAR)
 
 
-def _follow_variance(state: State, track: tuple[int, int], residuals: Array, dt: float) -> float:
+def _follow_variance(state: Tracks, track: tuple[int, int], residuals: Array, dt: float) -> float:
     """Move one track's particles, in a state that is still being built."""
     half_sums, state.unpaired[track] = pair_up(state.unpaired[track], residuals)
     return filter_log_variance(
@@ -189,7 +191,7 @@ def _follow_variance(state: State, track: tuple[int, int], residuals: Array, dt:
     )
 
 
-def _add_classes(state: State, x: Array, labels: NDArray[np.int64]) -> tuple[State, float]:
+def _add_classes(state: Tracks, x: Array, labels: NDArray[np.int64]) -> tuple[Tracks, float]:
     """Start tracks for the labels past the state's classes, at their sample means and variances."""
     settings, known = state.settings, len(state.mean)
     codes = range(known, labels.max(initial=UNLABELLED) + 1)

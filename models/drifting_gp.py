@@ -70,11 +70,11 @@ def drifting_softmax_gp(
     drift : float, optional
         The standard deviation, in logits, of one unit of time's step in each class's values and level. By
         default both rates are unknown, vary in time, and may be zero.
-    learn_kernel : bool
+    learn_kernel : bool, default True
         If false, the kernel is used as given.
     inducing_points : array-like of shape (inducing, features), optional
         In the units of the batches. By default, up to 32 rows that lie far apart.
-    standardize : bool
+    standardize : bool, default True
         Whether to centre and scale the features by the first batch. The priors expect a spread of about 1.
 
     Returns
@@ -86,7 +86,7 @@ def drifting_softmax_gp(
     Examples
     --------
     >>> stream = db.simulate.rotating(steps=4, random_seed=0)
-    >>> model = drifting_softmax_gp(zip(stream.X, stream.y), "matern52")
+    >>> model = db.models.drifting_softmax_gp(zip(stream.X, stream.y), "matern52")
     """
     rows = stack_batches(batches)
     _check(rows, drift)

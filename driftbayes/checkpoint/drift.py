@@ -36,7 +36,7 @@ _HYPOTHESIS = Struct(
     log_weight=FLOAT,
 )
 _TRACKER = Struct(
-    mixture.Tracker,
+    mixture.TrackerState,
     seed=INT,
     step=INT,
     pins=Struct(

@@ -15,9 +15,9 @@ from_release = trees.drift_gp_classifier
 
 _STEPS = stream.steps_of(
     Struct(
-        gp.online.State,
+        gp.online.GPState,
         settings=Struct(
-            gp.online.Settings,
+            gp.online.GPSettings,
             particles=INT,
             n_inducing=INT,
             seed=INT,

@@ -14,9 +14,9 @@ from_release = trees.stream_classifier
 
 _STEPS = stream.steps_of(
     Struct(
-        kalman_particle.State,
+        kalman_particle.Tracks,
         settings=Struct(
-            kalman_particle.Settings,
+            kalman_particle.KalmanSettings,
             mean_walk=FLOAT,
             variance_walk=FLOAT,
             relative=BOOL,

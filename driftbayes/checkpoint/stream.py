@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from driftbayes.estimators.history import Record
 from driftbayes.estimators.inputs import class_array
-from driftbayes.estimators.stream import Step
+from driftbayes.estimators.stream import KeptBatch
 
 from .archive import Tree
 from .estimator import construct, read_feature_names, write_feature_names
@@ -22,7 +22,7 @@ def steps_of(state: Field) -> Many:
     """Return the schema of the recent steps, given that of a classifier's state."""
     return Many(
         Struct(
-            Step,
+            KeptBatch,
             index=INT,
             time=FLOAT,
             dt=FLOAT,

@@ -33,7 +33,7 @@ _STRAYS, _UNEXPLAINED = 5, 0.05  # rows that may fit no class without a warning:
 class DriftState(NamedTuple):
     """The tracker, and the watch on any columns that it leaves out."""
 
-    tracker: mixture.Tracker
+    tracker: mixture.TrackerState
     watch: mixture.features.Watch | None
 
 
@@ -56,14 +56,14 @@ class DriftClassifier(StreamClassifier[DriftState]):
     cautious : bool, optional
         True: unlabelled rows only move all classes together. False: they are always trusted. By default the
         first batch decides, and any batch that fits no class is distrusted.
-    features : "auto", "all", or sequence of names or positions
+    features : "auto", "all", or sequence of names or positions, default "auto"
         What to track. ``"auto"`` leaves out constant columns and, if features are many for the labelled rows,
         keeps those that a :class:`GPClassifier` finds relevant. It revisits the choice as the stream goes on.
-    label_window : int
+    label_window : int, default 10
         How many steps late ``add_labels`` may be. That many batches are kept in memory.
-    history : int
+    history : int, default 1000
         How many steps ``to_datatree`` and ``health_`` reach back.
-    random_state : int, Generator or None
+    random_state : int, Generator or None, default None
 
     Attributes
     ----------
@@ -74,7 +74,7 @@ class DriftClassifier(StreamClassifier[DriftState]):
 
     Examples
     --------
-    >>> stream = db.simulate.rotating(random_seed=0)
+    >>> stream = db.simulate.rotating(steps=5, rotation=0.2, random_seed=0)
     >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0])
     >>> probabilities = [clf.update(X) for X in stream.X[1:]]
     """
@@ -133,8 +133,24 @@ class DriftClassifier(StreamClassifier[DriftState]):
     def novelty(self, X: Any, steps_ahead: float = 0) -> NDArray[np.float64]:
         """Score each row by ``-log10`` of the share of its nearest class that lies as far out.
 
-        So 2 is one row in 100. ``steps_ahead=0`` is for rows of the latest batch. They are judged by what was
-        forecast before that batch, since a class that has absorbed strange rows has stretched to fit them.
+        Parameters
+        ----------
+        X : array-like of shape (rows, features)
+        steps_ahead : float, default 0
+            0 is for rows of the latest batch. They are judged by what was forecast before that batch, since a
+            class that has absorbed strange rows has stretched to fit them.
+
+        Returns
+        -------
+        ndarray of shape (rows,)
+            2 is one row in 100.
+
+        Examples
+        --------
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+        >>> (clf.novelty([[3.0, 0.0], [40.0, 40.0]]) > 3).tolist()
+        [False, True]
         """
         return self._novelty(self._checked(X), self._checked_horizon(steps_ahead))
 
@@ -146,6 +162,15 @@ class DriftClassifier(StreamClassifier[DriftState]):
 
     @property
     def hypotheses_(self) -> pd.DataFrame:
+        """A DataFrame of the tracker's live hypotheses and their weights, the leading one first.
+
+        Examples
+        --------
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+        >>> round(float(clf.hypotheses_["weight"].sum()), 6)
+        1.0
+        """
         check_is_fitted(self)
         tracker = self._steps[-1].state.tracker
         members = tracker.holding or tracker.hypotheses
@@ -156,6 +181,15 @@ class DriftClassifier(StreamClassifier[DriftState]):
 
     @property
     def tracked_features_(self) -> NDArray[Any]:
+        """The names, or else the positions, of the columns in use.
+
+        Examples
+        --------
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+        >>> clf.tracked_features_.tolist()
+        [0, 1]
+        """
         check_is_fitted(self)
         return self._feature_names()[self._steps[-1].state.tracker.view.columns]
 

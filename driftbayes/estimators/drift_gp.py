@@ -22,7 +22,7 @@ MAX_COVARIANCE_ENTRIES = 500_000_000
 """The limit on (label_window + 3) x particles x classes x n_inducing², which is 4 GB at worst."""
 
 
-class DriftGPClassifier(StreamClassifier[gp.online.State]):
+class DriftGPClassifier(StreamClassifier[gp.online.GPState]):
     """Follows class boundaries of any shape through a stream, from whatever labels arrive.
 
     The model is :func:`driftbayes.models.drifting_softmax_gp`. Particles carry the drift rates and the
@@ -39,17 +39,17 @@ class DriftGPClassifier(StreamClassifier[gp.online.State]):
     drift : float, optional
         The standard deviation, in logits, of the step that a class's values and its level each take in one
         unit of time. By default both rates are learned, vary in time, and may be zero.
-    learn_kernel : bool
+    learn_kernel : bool, default True
         If false, the kernel is used exactly as given.
-    n_inducing : int
+    n_inducing : int, default 56
         The most inducing points. More draw finer boundaries, at a cost that grows with their square.
-    particles : int
+    particles : int, default 16
         More estimate the drift rates and the kernel with less noise, at a cost in proportion.
-    label_window : int
+    label_window : int, default 10
         How many steps late ``add_labels`` may be. That many batches and states are kept in memory.
-    history : int
+    history : int, default 1000
         How many steps ``to_datatree`` and ``health_`` reach back.
-    random_state : int, Generator or None
+    random_state : int, Generator or None, default None
 
     Attributes
     ----------
@@ -102,16 +102,43 @@ class DriftGPClassifier(StreamClassifier[gp.online.State]):
 
     @property
     def drift_(self) -> float:
+        """The posterior median of the current drift rate, which may be exactly zero.
+
+        Examples
+        --------
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftGPClassifier(n_inducing=8, random_state=0).fit(stream.X[0], stream.y[0])
+        >>> clf.drift_ >= 0
+        True
+        """
         check_is_fitted(self)
         return float(self._records[-1]["drift"])
 
     @property
     def relevance_(self) -> NDArray[np.float64]:
+        """Inverse length scales of the standardised features, as geometric posterior means.
+
+        Examples
+        --------
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftGPClassifier(n_inducing=8, random_state=0).fit(stream.X[0], stream.y[0])
+        >>> clf.relevance_.shape
+        (2,)
+        """
         check_is_fitted(self)
         return np.exp(self._records[-1]["log_relevance"])
 
     @property
     def inducing_points_(self) -> Matrix:
+        """The inducing points, of shape (points, features), in the data's units.
+
+        Examples
+        --------
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftGPClassifier(n_inducing=8, random_state=0).fit(stream.X[0], stream.y[0])
+        >>> clf.inducing_points_.shape
+        (8, 2)
+        """
         check_is_fitted(self)
         state = self._steps[-1].state
         return state.settings.centre + state.settings.scale * state.points
@@ -120,13 +147,13 @@ class DriftGPClassifier(StreamClassifier[gp.online.State]):
         self.__dict__.pop("_prior", None)  # a new stream takes the parameters as they are now
         return super()._fit(X, y, declared)
 
-    def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[gp.online.State]:
+    def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[gp.online.GPState]:
         if not hasattr(self, "_prior"):
             drift = None if self.drift is None else float(self.drift)
             form = kernels.KernelForm.of(self.kernel, X.shape[1])
             self._prior = gp.online.Prior.of(form, drift, bool(self.learn_kernel))
         scaling = Scaling.of(X)
-        settings = gp.online.Settings(
+        settings = gp.online.GPSettings(
             int(self.particles), int(self.n_inducing), seed, scaling.centre, scaling.scale
         )
         self._check_size(settings, labels)
@@ -134,17 +161,17 @@ class DriftGPClassifier(StreamClassifier[gp.online.State]):
             return self._absorbed(*gp.online.start(self._prior, settings, X, labels), X)
 
     def _advance(
-        self, state: gp.online.State, X: Matrix, labels: Codes, dt: float
-    ) -> Absorbed[gp.online.State]:
+        self, state: gp.online.GPState, X: Matrix, labels: Codes, dt: float
+    ) -> Absorbed[gp.online.GPState]:
         self._check_size(state.settings, labels)
         with gp.online.one_blas_thread():
             return self._absorbed(*gp.online.advance(self._prior, state, X, labels, dt), X)
 
-    def _probabilities(self, state: gp.online.State, X: Matrix, steps_ahead: float) -> Matrix:
+    def _probabilities(self, state: gp.online.GPState, X: Matrix, steps_ahead: float) -> Matrix:
         with gp.online.one_blas_thread():  # the matrices are too small for threads to pay
             return gp.online.probabilities(self._prior, state, X, steps_ahead)
 
-    def _model(self, state: gp.online.State, rows: Rows) -> pm.Model:
+    def _model(self, state: gp.online.GPState, rows: Rows) -> pm.Model:
         return drifting_softmax_gp(
             replace(rows, x=gp.online.complete(state, rows.x)),
             self._prior.form.kernel(),
@@ -155,8 +182,8 @@ class DriftGPClassifier(StreamClassifier[gp.online.State]):
         )
 
     def _absorbed(
-        self, state: gp.online.State, diagnostics: gp.online.Diagnostics, X: Matrix
-    ) -> Absorbed[gp.online.State]:
+        self, state: gp.online.GPState, diagnostics: gp.online.Diagnostics, X: Matrix
+    ) -> Absorbed[gp.online.GPState]:
         particles = self._prior.decode(state.scores)
         log_relevance = np.log(particles.relevance)
         record = {
@@ -170,7 +197,7 @@ class DriftGPClassifier(StreamClassifier[gp.online.State]):
         }
         return Absorbed(state, self._probabilities(state, X, 0.0), record)
 
-    def _check_size(self, settings: gp.online.Settings, labels: Codes) -> None:
+    def _check_size(self, settings: gp.online.GPSettings, labels: Codes) -> None:
         classes = int(labels.max(initial=1)) + 1
         entries = (self.label_window + 3) * settings.particles * classes * settings.n_inducing**2
         if entries > MAX_COVARIANCE_ENTRIES:

@@ -22,7 +22,7 @@ _COLLAPSED = 1.5  # an effective sample size below this is one particle
 _LEAST_MEMORY = 60.0  # pairs
 
 
-class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
+class KalmanParticleClassifier(StreamClassifier[kalman_particle.Tracks]):
     """One axis-aligned Gaussian per class: a Kalman filter for each mean, particles for each variance.
 
     This is Algorithm 3 of Khan, Bouaynaya and Polikar, which learns from its own hard labels.
@@ -110,12 +110,12 @@ class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
         self.history = history
         self.random_state = random_state
 
-    def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[kalman_particle.State]:
+    def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[kalman_particle.Tracks]:
         self._check_particles(labels, X)
         # A walk of variance q remembers 1 / sqrt(q) pairs. With less than two batches, hard labels run away:
         # the wider class takes the other's tail, and so grows wider.
         memory = max(len(X) / (labels.max() + 1), _LEAST_MEMORY)
-        settings = kalman_particle.Settings(
+        settings = kalman_particle.KalmanSettings(
             float(self.mean_walk),
             float(self.variance_walk or memory**-2),
             bool(self.relative),
@@ -128,17 +128,17 @@ class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
         return _absorbed(state, X, ess)
 
     def _advance(
-        self, state: kalman_particle.State, X: Matrix, labels: Codes, dt: float
-    ) -> Absorbed[kalman_particle.State]:
+        self, state: kalman_particle.Tracks, X: Matrix, labels: Codes, dt: float
+    ) -> Absorbed[kalman_particle.Tracks]:
         self._check_particles(labels, X)
         state, ess = kalman_particle.advance(state, X, labels, dt)
         return _absorbed(state, X, ess)
 
-    def _probabilities(self, state: kalman_particle.State, X: Matrix, steps_ahead: float) -> Matrix:
+    def _probabilities(self, state: kalman_particle.Tracks, X: Matrix, steps_ahead: float) -> Matrix:
         # A random walk's forecast is its latest estimate, which the paper plugs in at any horizon.
         return kalman_particle.probabilities(state, X)
 
-    def _model(self, state: kalman_particle.State, rows: models.Rows) -> "pm.Model":
+    def _model(self, state: kalman_particle.Tracks, rows: models.Rows) -> "pm.Model":
         pairs_per_step = len(rows.x) / (2 * len(rows.dt) * len(rows.classes))
         return models.drifting_gaussians(
             rows,
@@ -152,7 +152,7 @@ class KalmanParticleClassifier(StreamClassifier[kalman_particle.State]):
         check_limit("particles", self.particles * int(labels.max(initial=0) + 1) * X.shape[1])
 
 
-def _absorbed(state: kalman_particle.State, X: Matrix, ess: float) -> Absorbed[kalman_particle.State]:
+def _absorbed(state: kalman_particle.Tracks, X: Matrix, ess: float) -> Absorbed[kalman_particle.Tracks]:
     record = {
         "feature": np.arange(X.shape[1]),
         "mean": state.centre + state.scale * state.mean,

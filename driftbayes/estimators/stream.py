@@ -49,11 +49,17 @@ Codes = NDArray[np.int64]
 
 
 class DriftWarning(UserWarning):
-    """The classifier has reason to doubt its own answers. ``health_`` has the record."""
+    """The classifier has reason to doubt its own answers. ``health_`` has the record.
+
+    Examples
+    --------
+    >>> issubclass(db.DriftWarning, UserWarning)  # so ``warnings`` can silence it, or make it an error
+    True
+    """
 
 
 @dataclass(frozen=True)
-class Step[State]:
+class KeptBatch[State]:
     """A batch, and the filter after absorbing it."""
 
     index: int
@@ -129,6 +135,17 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
             NaN marks a missing value.
         y : array-like of shape (rows,)
             Labels of at least two classes. ``None``, NaN, ``pd.NA`` and blank text mark unlabelled rows.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+        >>> clf.classes_.tolist()
+        [0, 1]
         """
         with all_or_nothing(self):
             self._fit(X, y, None)
@@ -143,34 +160,122 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
             With no rows, time passes and uncertainty grows.
         y : array-like of shape (rows,), optional
             Absent, partial or complete. A label not seen before starts a new class.
-        dt : float
+        dt : float, default 1
             Time since the last batch, in units of the usual gap.
         classes : array-like, optional
             Classes to list in ``classes_`` ahead of time. They have probability 0 until a row has their
             label.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+        >>> clf.partial_fit(stream.X[1]).step_
+        1
         """
         self._partial_fit(X, y, dt, classes)
         return self
 
     def update(self, X: Any, y: Any = None, dt: float = 1) -> Matrix:
-        """Absorb a batch as ``partial_fit`` does, and return its class probabilities *after* the update."""
+        """Absorb a batch as ``partial_fit`` does, and classify it.
+
+        Parameters
+        ----------
+        X : array-like of shape (rows, features)
+            With no rows, time passes and uncertainty grows.
+        y : array-like of shape (rows,), optional
+            Absent, partial or complete. A label not seen before starts a new class.
+        dt : float, default 1
+            Time since the last batch, in units of the usual gap.
+
+        Returns
+        -------
+        ndarray of shape (rows, classes)
+            The probabilities *after* the update, in the order of ``classes_``.
+
+        Examples
+        --------
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+        >>> clf.update(stream.X[1]).shape
+        (200, 2)
+        """
         return self._by_class(self._partial_fit(X, y, dt, None))
 
     def predict_proba(self, X: Any, steps_ahead: float = 1) -> Matrix:
-        """Return class probabilities of shape (rows, classes). Nothing changes.
+        """Return class probabilities. Nothing changes.
 
-        ``steps_ahead=1`` is for rows of the next time step, and 0 for rows of the latest one.
+        Parameters
+        ----------
+        X : array-like of shape (rows, features)
+        steps_ahead : float, default 1
+            1 is for rows of the next time step, and 0 for rows of the latest one.
+
+        Returns
+        -------
+        ndarray of shape (rows, classes)
+            In the order of ``classes_``.
+
+        Examples
+        --------
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+        >>> clf.predict_proba(stream.X[1]).shape
+        (200, 2)
         """
         X, steps_ahead = self._checked(X), self._checked_horizon(steps_ahead)
         return self._by_class(self._probabilities(self._steps[-1].state, X, steps_ahead))
 
     def predict(self, X: Any, steps_ahead: float = 1) -> NDArray[Any]:
-        """Return the most probable class of each row; see ``predict_proba``."""
+        """Return the most probable class of each row. Nothing changes.
+
+        Parameters
+        ----------
+        X : array-like of shape (rows, features)
+        steps_ahead : float, default 1
+            1 is for rows of the next time step, and 0 for rows of the latest one.
+
+        Returns
+        -------
+        ndarray of shape (rows,)
+            Labels, as they were given.
+
+        Examples
+        --------
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+        >>> clf.predict(stream.X[1]).shape
+        (200,)
+        """
         best = self.predict_proba(X, steps_ahead).argmax(axis=1)
         return self.classes_[best]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, steps_ahead: float = 1) -> float:
-        """Return the accuracy on the rows that have labels; see ``predict_proba``."""
+        """Return the accuracy on the rows that have labels. Nothing changes.
+
+        Parameters
+        ----------
+        X : array-like of shape (rows, features)
+        y : array-like of shape (rows,)
+        sample_weight : array-like of shape (rows,), optional
+        steps_ahead : float, default 1
+            1 is for rows of the next time step, and 0 for rows of the latest one.
+
+        Returns
+        -------
+        float
+
+        Examples
+        --------
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+        >>> clf.score(stream.X[1], stream.y[1]) > 0.9
+        True
+        """
         best = self.predict_proba(X, steps_ahead).argmax(axis=1)
         codes = check_labels(y, len(best), self._classes)[0]
         weights = (codes != UNLABELLED) * np.asarray(1.0 if sample_weight is None else sample_weight)
@@ -190,10 +295,17 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         rows : array-like of int, optional
             Positions in the batch, such as those that ``query`` returned.
 
+        Returns
+        -------
+        self
+
         Examples
         --------
-        >>> rows = clf.query(X, 5)
-        >>> clf.add_labels(ask_an_expert(X[rows]), rows=rows)
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+        >>> rows = clf.partial_fit(stream.X[1]).query(stream.X[1], 5)
+        >>> clf.add_labels(stream.y[1][rows], rows=rows).health_["labelled"].tolist()
+        [200, 5]
         """
         check_is_fitted(self)
         step = self.step_ if step is None else step
@@ -219,10 +331,27 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         return self
 
     def query(self, X: Any, n: int = 10) -> NDArray[np.int64]:
-        """Return the positions of the ``n`` rows of the latest batch most worth labelling, best first.
+        """Name the rows of the latest batch that are most worth labelling.
 
-        The predicted classes take turns, so that a few labels check every track. ``X`` is that whole batch,
-        and its rows that have labels already are passed over.
+        The predicted classes take turns, so that a few labels check every track.
+
+        Parameters
+        ----------
+        X : array-like of shape (rows, features)
+            The whole of the latest batch. Its rows that have labels already are passed over.
+        n : int, default 10
+
+        Returns
+        -------
+        ndarray of shape (n,)
+            Positions in ``X``, best first.
+
+        Examples
+        --------
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+        >>> clf.partial_fit(stream.X[1]).query(stream.X[1], 4).shape
+        (4,)
         """
         X = self._checked(X)
         if not isinstance(n, Integral) or n < 0:
@@ -238,8 +367,22 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
     def to_datatree(self, draws: int = 200) -> "xr.DataTree":
         """Return the last ``history`` steps for ArviZ, each as it was known at its own time.
 
-        Groups: ``filtered`` has estimates and their ``_sd`` by ``time``; ``posterior`` has ``draws``
-        independent draws from those marginals; ``health`` is ``health_``.
+        Parameters
+        ----------
+        draws : int, default 200
+
+        Returns
+        -------
+        xarray.DataTree
+            ``filtered`` has estimates and their ``_sd`` by ``time``; ``posterior`` has ``draws`` independent
+            draws from those marginals; ``health`` is ``health_``.
+
+        Examples
+        --------
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+        >>> clf.to_datatree()["filtered"]["mean"].dims
+        ('time', 'class', 'feature')
         """
         import xarray as xr
 
@@ -249,9 +392,23 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         return xr.DataTree.from_dict({"posterior": posterior, "filtered": filtered, "health": health})
 
     def to_pymc(self, batches: Iterable[Any]) -> "pm.Model":
-        """Return the PyMC model that is being filtered, over ``batches``, for NUTS or a ``ParticleFilter``.
+        """Return the PyMC model that is being filtered, for NUTS or a ``ParticleFilter``.
 
-        Each batch is ``X``, ``(X, y)`` or ``(X, y, dt)``. The first is the one that was given to ``fit``.
+        Parameters
+        ----------
+        batches : iterable
+            Each is ``X``, ``(X, y)`` or ``(X, y, dt)``. The first is the one that was given to ``fit``.
+
+        Returns
+        -------
+        pymc.Model
+
+        Examples
+        --------
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+        >>> isinstance(clf.to_pymc(stream.batches()), pm.Model)
+        True
         """
         check_is_fitted(self)
         latest = self._steps[-1]
@@ -264,11 +421,29 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
 
     @property
     def step_(self) -> int:
+        """The number of the latest batch. The one given to ``fit`` is step 0.
+
+        Examples
+        --------
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+        >>> clf.step_
+        0
+        """
         check_is_fitted(self)
         return self._steps[-1].index
 
     @property
     def health_(self) -> pd.DataFrame:
+        """A DataFrame of diagnostics, one row for each recent step, with any ``warning`` in plain words.
+
+        Examples
+        --------
+        >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+        >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0])
+        >>> clf.partial_fit(stream.X[1]).health_["warning"].tolist()
+        ['', '']
+        """
         check_is_fitted(self)
         numbers = [name for name, value in self._records[-1].items() if np.ndim(value) == 0]
         table = pd.DataFrame(list(self._records), columns=numbers).set_index("step")
@@ -334,8 +509,8 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         return probabilities
 
     def _absorb(
-        self, previous: Step[State] | None, X: Matrix, labels: Codes, dt: float
-    ) -> tuple[Step[State], Record, Matrix]:
+        self, previous: KeptBatch[State] | None, X: Matrix, labels: Codes, dt: float
+    ) -> tuple[KeptBatch[State], Record, Matrix]:
         slots = np.empty(0, dtype=np.int64) if previous is None else previous.slots
         labelled = int(np.count_nonzero(labels != UNLABELLED))
         codes = labels
@@ -352,20 +527,20 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
             state, probabilities, record = self._advance(previous.state, X, codes, dt)
         common = {"step": index, "time": time, "rows": len(X), "labelled": labelled, "class": slots}
         record = common | summarise_probabilities(probabilities) | record
-        return Step(index, time, dt, X, labels, state, slots), record, probabilities
+        return KeptBatch(index, time, dt, X, labels, state, slots), record, probabilities
 
     def _commit(
         self,
-        new: list[tuple[Step[State], Record]],
+        new: list[tuple[KeptBatch[State], Record]],
         classes: list[Hashable],
-        steps: tuple[Step[State], ...],
+        steps: tuple[KeptBatch[State], ...],
         records: tuple[Record, ...],
     ) -> None:
         """Append ``new`` to ``steps`` and ``records``, make them current, and warn of what has just begun."""
         before = getattr(self, "_records", ())[-1:] if new[-1][0].index else ()
         new_steps, new_records = zip(*new, strict=True)
         # One step more than the window is kept: running a step again starts from the state before it.
-        self._steps: tuple[Step[State], ...] = (steps + new_steps)[-self.label_window - 2 :]
+        self._steps: tuple[KeptBatch[State], ...] = (steps + new_steps)[-self.label_window - 2 :]
         self._records: tuple[Record, ...] = (records + new_records)[-self.history :]
         if not before or classes != self._classes:
             self._classes, self.classes_ = classes, class_array(classes)

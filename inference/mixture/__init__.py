@@ -22,7 +22,7 @@ from .initialisation import first_mixture
 from .summary import class_tracks, overlap
 from .tracker import (
     Diagnostics,
-    Tracker,
+    TrackerState,
     advance,
     novelty,
     probabilities,
@@ -35,7 +35,7 @@ __all__ = [
     "MOST_COMPONENTS",
     "Diagnostics",
     "Pins",
-    "Tracker",
+    "TrackerState",
     "View",
     "advance",
     "class_tracks",

@@ -18,7 +18,7 @@ from . import constants as c
 from .hypothesis import Hypothesis
 from .moments import Codes
 from .proposals import reshape
-from .tracker import Tracker
+from .tracker import TrackerState
 from .view import View
 
 type Relevance = Callable[[Array, Codes], Array]
@@ -72,7 +72,7 @@ def first_choice(X: Array, labels: Codes, relevance: Relevance) -> tuple[Codes, 
 
 
 def revisit(
-    tracker: Tracker, watch: Watch, X: Array, labels: Codes, probabilities: Array, relevance: Relevance
+    tracker: TrackerState, watch: Watch, X: Array, labels: Codes, probabilities: Array, relevance: Relevance
 ) -> tuple[Watch, Codes | None, Array]:
     """After a batch, return the watch, the columns to track if they change, and the rows' classes."""
     known = labels != UNLABELLED
@@ -101,7 +101,7 @@ def revisit(
     return watch, chosen if changed else None, membership
 
 
-def retrack(tracker: Tracker, view: View, X: Array, membership: Array) -> Tracker:
+def retrack(tracker: TrackerState, view: View, X: Array, membership: Array) -> TrackerState:
     """Move every hypothesis to the columns of ``view``. New ones start from their moments in ``X``."""
     old = np.isin(view.columns, tracker.view.columns)
     source = np.searchsorted(tracker.view.columns, view.columns[old])

@@ -19,7 +19,7 @@ from .rows import Blocks, to_blocks
 from .view import View
 
 
-class Tracker(NamedTuple):
+class TrackerState(NamedTuple):
     """The filter's state."""
 
     seed: int
@@ -52,7 +52,7 @@ class Diagnostics(NamedTuple):
     unexplained: float  # the share of rows that fit no class
 
 
-def start(X: Array, labels: Codes, view: View, pins: Pins, seed: int) -> tuple[Tracker, Diagnostics]:
+def start(X: Array, labels: Codes, view: View, pins: Pins, seed: int) -> tuple[TrackerState, Diagnostics]:
     """Start from a batch with labelled rows of every class."""
     x = view.standardise(view.without_ties(X, seed, 0))
     hypotheses, rigid = first_hypotheses(x, labels, pins, np.random.default_rng([seed, 0]))
@@ -60,11 +60,11 @@ def start(X: Array, labels: Codes, view: View, pins: Pins, seed: int) -> tuple[T
     best = hypotheses[0].log_weight
     hypotheses = [hypothesis.child(best) for hypothesis in hypotheses]
     hypotheses = caution.rigid_committee(hypotheses, pins) if rigid else with_first_dynamics(hypotheses, pins)
-    tracker = Tracker(seed, 0, pins, view, shapes, tuple(hypotheses), rigid)
+    tracker = TrackerState(seed, 0, pins, view, shapes, tuple(hypotheses), rigid)
     return tracker, _diagnose(tracker, _blocks(tracker, X), len(X), np.nan)
 
 
-def advance(tracker: Tracker, X: Array, labels: Codes, dt: float) -> tuple[Tracker, Diagnostics]:
+def advance(tracker: TrackerState, X: Array, labels: Codes, dt: float) -> tuple[TrackerState, Diagnostics]:
     """Absorb one batch. Labels past the tracker's classes start new ones."""
     data = _blocks(tracker, X, labels)
     if data.labelled:
@@ -81,7 +81,7 @@ def advance(tracker: Tracker, X: Array, labels: Codes, dt: float) -> tuple[Track
     rng = np.random.default_rng([seed, step + 1]) if None in pins[:-1] else None
     returns = [holding[0]._replace(dynamics=before[0].dynamics, log_weight=-c.RETURN_COST)] if holding else []
     hypotheses, best, shocked = evolve([*before, *returns], training, dt, shapes, pins, rng)
-    tracker = Tracker(seed, step + 1, pins, view, shapes, tuple(hypotheses), rigid)
+    tracker = TrackerState(seed, step + 1, pins, view, shapes, tuple(hypotheses), rigid)
     found = _diagnose(tracker, data, rows, best.evidence, best.prior if best.surprised else None)
     fits = found.unexplained <= c.MOST_UNEXPLAINED or found.unexplained * rows <= c.STRAYS
     if shocked:  # a split or a jump may have hidden the strange rows since
@@ -99,12 +99,12 @@ def advance(tracker: Tracker, X: Array, labels: Codes, dt: float) -> tuple[Track
     return tracker._replace(holding=tuple(committee), calm=calm), found._replace(probabilities=cautious)
 
 
-def probabilities(tracker: Tracker, X: Array, steps_ahead: float) -> Array:
+def probabilities(tracker: TrackerState, X: Array, steps_ahead: float) -> Array:
     """Return class probabilities, of shape (class, row)."""
     return classify(tracker.voters, _blocks(tracker, X), len(X), tracker.classes, steps_ahead)[0]
 
 
-def votes(tracker: Tracker, X: Array) -> tuple[Array, Array]:
+def votes(tracker: TrackerState, X: Array) -> tuple[Array, Array]:
     """Return every hypothesis's probabilities, of shape (hypothesis, class, row), and their weights."""
     data, members = _blocks(tracker, X), tracker.holding + tracker.hypotheses
     weights = special.softmax([member.log_weight for member in members])
@@ -113,7 +113,7 @@ def votes(tracker: Tracker, X: Array) -> tuple[Array, Array]:
     ), weights
 
 
-def novelty(tracker: Tracker, X: Array, steps_ahead: float) -> Array:
+def novelty(tracker: TrackerState, X: Array, steps_ahead: float) -> Array:
     """Return ``-log10`` of the share of the nearest component that lies as far out as each row."""
     return _novelty(tracker.voters[0], _blocks(tracker, X), len(X), steps_ahead)
 
@@ -126,14 +126,14 @@ def _novelty(leader: Hypothesis, data: Blocks, rows: int, steps_ahead: float) ->
     return np.where(tail > 1e-300, -np.log10(np.maximum(tail, 1e-300)), 300 + np.log10(1 + nearest))
 
 
-def _blocks(tracker: Tracker, X: Array, labels: Codes | None = None) -> Blocks:
+def _blocks(tracker: TrackerState, X: Array, labels: Codes | None = None) -> Blocks:
     moments = tracker.hypotheses[0].moments
     labels = np.full(len(X), UNLABELLED) if labels is None else labels
     return to_blocks(X, labels, *tracker.view[:3], moments.weight @ moments.mean)
 
 
 def _diagnose(
-    tracker: Tracker, data: Blocks, rows: int, evidence: float, prior: Moments | None = None
+    tracker: TrackerState, data: Blocks, rows: int, evidence: float, prior: Moments | None = None
 ) -> Diagnostics:
     """Classify a batch that has been absorbed. Given the leader's ``prior``, see what it did to that."""
     voters = tracker.voters
@@ -160,7 +160,7 @@ def _unusual_distances(features: int, df: float) -> Array:
     )
 
 
-def _add_classes(tracker: Tracker, X: Array, labels: Codes) -> Tracker:
+def _add_classes(tracker: TrackerState, X: Array, labels: Codes) -> TrackerState:
     for code in range(tracker.classes, labels.max() + 1):
         x = tracker.view.standardise(X[labels == code])
         share = min(max(len(x) / np.count_nonzero(labels != UNLABELLED), c.LEAST_NEW_SHARE), 1 / (code + 1))

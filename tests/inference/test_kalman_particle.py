@@ -93,7 +93,7 @@ def test_threads_do_not_change_the_result(monkeypatch):
 
 def test_first_rows_that_lie_on_the_mean_do_not_trap_the_variance():
     X = np.r_[0.0, 0.0, np.tile([-1.0, 1.0], 50)][:, None]
-    settings = kalman_particle.Settings(0.1, 1e-4, True, 1000, 10.0, 0.8)
+    settings = kalman_particle.KalmanSettings(0.1, 1e-4, True, 1000, 10.0, 0.8)
     state, lowest_ess = kalman_particle.start(
         settings, np.zeros(1), np.ones(1), X, np.zeros(102, int), seed=0
     )

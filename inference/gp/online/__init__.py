@@ -8,14 +8,14 @@
 """
 
 from ...numerics.threads import one_blas_thread
-from .filter import Diagnostics, Settings, State, advance, complete, probabilities, start
+from .filter import Diagnostics, GPSettings, GPState, advance, complete, probabilities, start
 from .prior import Prior
 
 __all__ = [
     "Diagnostics",
+    "GPSettings",
+    "GPState",
     "Prior",
-    "Settings",
-    "State",
     "advance",
     "complete",
     "one_blas_thread",

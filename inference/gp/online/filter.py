@@ -19,6 +19,7 @@ from ...errors import ImpossibleObservationError
 from ...numerics.arrays import Array
 from ...numerics.resampling import systematic
 from ...numerics.weights import normalise
+from ...smc import loop
 from ..missing import impute
 from . import inducing
 from .belief import Basis, Belief
@@ -32,11 +33,12 @@ _SWEEPS = 3
 _FEW_LABELS = 100  # with more, past the first batch, one sweep is enough
 _BLOCK = 512  # rows at a time, which keeps the kernel's temporary arrays in the cache
 _FARTHEST = 1e4  # standard deviations; beyond, squared distances would lose their precision
+_NEVER, _ALWAYS = loop.Resampling(threshold=0), loop.Resampling(threshold=1)
 _ADVANCE, _FORECAST = range(2)  # streams of random numbers
 
 
 @dataclass(frozen=True)
-class Settings:
+class GPSettings:
     """What stays the same from step to step."""
 
     particles: int
@@ -47,10 +49,10 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class State:
+class GPState:
     """The filter after a step. Particles have equal weights, and copies share one belief."""
 
-    settings: Settings
+    settings: GPSettings
     step: int
     classes: int
     recent: inducing.Recent  # standardised
@@ -68,7 +70,7 @@ class Diagnostics(NamedTuple):
     moved: int  # inducing points
 
 
-def start(prior: Prior, settings: Settings, X: Array, labels: Codes) -> tuple[State, Diagnostics]:
+def start(prior: Prior, settings: GPSettings, X: Array, labels: Codes) -> tuple[GPState, Diagnostics]:
     """Absorb the first batch. ``labels`` run from 0 with no gap, or are ``UNLABELLED``."""
     rng = np.random.default_rng([settings.seed, 0, _ADVANCE])
     X = _standardise(settings, X)
@@ -80,14 +82,16 @@ def start(prior: Prior, settings: Settings, X: Array, labels: Codes) -> tuple[St
     classes = int(labels.max()) + 1
     X, labels = _shuffled(X, labels, rng)
 
-    def at_origin(scores: Array) -> State:
+    def at_origin(scores: Array) -> GPState:
         origin = (Belief.zero(classes, len(points)),)
-        return State(settings, 0, classes, recent, points, scores, np.zeros(len(scores), np.int64), origin)
+        return GPState(settings, 0, classes, recent, points, scores, np.zeros(len(scores), np.int64), origin)
 
     count = settings.particles if prior.is_rate.size else 1
     draws = at_origin(prior.draw(1 if prior.is_rate.all() else _FIRST_DRAWS * count, rng))
     evidence = np.array([evidence for _, evidence in _offspring(prior, draws, 0.0, X, labels, 1)])
-    ancestors, log_total, ess = _resample(evidence, count, rng)
+    weights, log_total, ess = normalise(evidence)
+    _check_possible(ess)
+    ancestors = systematic(weights, rng.random(count))  # fewer than were drawn, which the loop cannot do
     survivors, family = np.unique(ancestors, return_inverse=True)
     refined = _offspring(prior, at_origin(draws.scores[survivors]), 0.0, X, labels, _SWEEPS)
     # One batch says nothing about the drift rates, so the copies that resampling made draw their own.
@@ -96,27 +100,46 @@ def start(prior: Prior, settings: Settings, X: Array, labels: Codes) -> tuple[St
     return state, Diagnostics(log_total - np.log(len(evidence)), ess, len(points))
 
 
-def advance(prior: Prior, state: State, X: Array, labels: Codes, dt: float) -> tuple[State, Diagnostics]:
+def advance(prior: Prior, state: GPState, X: Array, labels: Codes, dt: float) -> tuple[GPState, Diagnostics]:
     """Absorb a batch, perhaps empty or unlabelled. Codes past the state's classes start new ones."""
     rng = np.random.default_rng([state.settings.seed, state.step + 1, _ADVANCE])
     X, count = complete(state, X), len(state.scores)
     state, moved = _make_room(prior, state, X, max(state.classes, int(labels.max(initial=0)) + 1), rng)
     X, labels = _shuffled(X, labels, rng)
-    innovations, log_weights = prior.propose(state.scores, rng, leap=len(X) > 0)
-    state = replace(state, step=state.step + 1, scores=prior.move(state.scores, dt, innovations))
-    sweeps = _SWEEPS if len(X) <= _FEW_LABELS else 1
-    beliefs, evidence = zip(*_offspring(prior, state, dt, X, labels, sweeps), strict=True)
+    # Weights are equal between steps, so the loop has nothing to resample before the move, and does after it.
+    move, key = _Move(rng), int(rng.integers(2**63))
+    state, weights, _ = loop.step(move, prior, state, loop.Weights.equal(count), (X, labels, dt), _NEVER, key)
     if not len(X):
-        return replace(state, family=np.arange(count), beliefs=beliefs), Diagnostics(0.0, float(count), moved)
-
-    ancestors, log_total, ess = _resample(log_weights + evidence, count, rng)
-    survivors, family = np.unique(ancestors, return_inverse=True)
-    beliefs = tuple(beliefs[index] for index in survivors)
-    state = replace(state, scores=state.scores[ancestors], family=family, beliefs=beliefs)
-    return state, Diagnostics(log_total - normalise(log_weights)[1], ess, moved)
+        return state, Diagnostics(0.0, float(count), moved)
+    _check_possible(weights.ess)
+    state = loop.resample(move, state, weights, _ALWAYS, key)[0]
+    return state, Diagnostics(weights.log_total, weights.ess, moved)
 
 
-def probabilities(prior: Prior, state: State, X: Array, steps_ahead: float) -> Array:
+@dataclass(frozen=True)
+class _Move:
+    """The particles' kernel, for the filter loop."""
+
+    rng: np.random.Generator
+
+    def propagate(
+        self, theta: Prior, state: GPState, data: tuple[Array, Codes, float]
+    ) -> tuple[GPState, Array]:
+        (X, labels, dt), count = data, len(state.scores)
+        innovations, log_weights = theta.propose(state.scores, self.rng, leap=len(X) > 0)
+        state = replace(state, step=state.step + 1, scores=theta.move(state.scores, dt, innovations))
+        sweeps = _SWEEPS if len(X) <= _FEW_LABELS else 1
+        beliefs, evidence = zip(*_offspring(theta, state, dt, X, labels, sweeps), strict=True)
+        log_weights += np.log(count) - normalise(log_weights)[1]  # the proposal's weights average one
+        return replace(state, family=np.arange(count), beliefs=beliefs), log_weights + evidence
+
+    def take(self, state: GPState, ancestors: Codes) -> GPState:
+        survivors, family = np.unique(state.family[ancestors], return_inverse=True)
+        beliefs = tuple(state.beliefs[index] for index in survivors)
+        return replace(state, scores=state.scores[ancestors], family=family, beliefs=beliefs)
+
+
+def probabilities(prior: Prior, state: GPState, X: Array, steps_ahead: float) -> Array:
     """Return class probabilities of shape (rows, classes).
 
     In a forecast each particle draws its next drift rates, but keeps its kernel, which changes slowly.
@@ -141,14 +164,14 @@ def probabilities(prior: Prior, state: State, X: Array, steps_ahead: float) -> A
     return total / len(state.scores)
 
 
-def complete(state: State, X: Array) -> Array:
+def complete(state: GPState, X: Array) -> Array:
     """Standardise rows, and fill in their missing values from the recent rows' correlations."""
     return _fill(_standardise(state.settings, X), state.recent.rows)
 
 
 def _make_room(
-    prior: Prior, state: State, X: Array, classes: int, rng: np.random.Generator
-) -> tuple[State, int]:
+    prior: Prior, state: GPState, X: Array, classes: int, rng: np.random.Generator
+) -> tuple[GPState, int]:
     """Bring the inducing points to the batch and add its new classes. Also return how many points moved."""
     arrivals = state.recent.sample(X, rng)
     bases = list(_bases(prior, state))
@@ -170,7 +193,7 @@ def _make_room(
 
 
 def _offspring(
-    prior: Prior, state: State, dt: float, X: Array, labels: Codes, sweeps: int
+    prior: Prior, state: GPState, dt: float, X: Array, labels: Codes, sweeps: int
 ) -> Iterator[tuple[Belief, float]]:
     """Yield each particle's belief after a step of the random walk and the labels, and its log evidence."""
     walks = prior.walks(state.scores, dt) if state.step else prior.first_walks(state.scores)
@@ -185,12 +208,9 @@ def _offspring(
         yield from zip(beliefs, evidence, strict=True)
 
 
-def _resample(log_weights: Array, count: int, rng: np.random.Generator) -> tuple[Codes, float, float]:
-    """Return ``count`` ancestors, the log of the total weight, and the effective sample size."""
-    weights, log_total, ess = normalise(log_weights)
+def _check_possible(ess: float) -> None:
     if not ess:
         raise ImpossibleObservationError("No particle can explain these labels. Check the kernel and dt.")
-    return systematic(weights, rng.random(count)), log_total, ess
 
 
 def _shuffled(X: Array, labels: Codes, rng: np.random.Generator) -> tuple[Array, Codes]:
@@ -199,7 +219,7 @@ def _shuffled(X: Array, labels: Codes, rng: np.random.Generator) -> tuple[Array,
     return X[order], labels[order]
 
 
-def _bases(prior: Prior, state: State) -> Iterator[tuple[Basis, Codes]]:
+def _bases(prior: Prior, state: GPState) -> Iterator[tuple[Basis, Codes]]:
     """Yield each distinct kernel's basis, and the positions of the particles that have it."""
     particles = prior.decode(state.scores)
     for group in prior.same_kernel(state.scores):
@@ -210,7 +230,7 @@ def _blocks(rows: int) -> Iterator[slice]:
     return (slice(first, first + _BLOCK) for first in range(0, rows, _BLOCK))
 
 
-def _standardise(settings: Settings, X: Array) -> Array:
+def _standardise(settings: GPSettings, X: Array) -> Array:
     with np.errstate(over="ignore"):
         return np.clip((X - settings.centre) / settings.scale, -_FARTHEST, _FARTHEST)
 

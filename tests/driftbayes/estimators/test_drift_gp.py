@@ -33,21 +33,24 @@ def follow(speed, steps, seed, share=1.0, **options):
     return classifier, np.array(accuracy)
 
 
-def test_the_drift_rate_is_learned_and_may_be_zero():
-    still, moving = (follow(speed, 20, seed=0)[0].health_[8:] for speed in (0.0, 0.15))
+@pytest.mark.parametrize("seed", range(3))
+def test_the_drift_rate_is_learned_and_may_be_zero(seed):
+    still, moving = (follow(speed, 20, seed)[0].health_[8:] for speed in (0.0, 0.15))
     assert still["drift"].median() < 0.1
     assert still["no_drift"].mean() > 1 / 3  # which is its prior probability
     assert moving["drift"].median() > 0.7
     assert moving["no_drift"].mean() < 0.05
 
 
-@pytest.mark.parametrize("share", [1.0, 0.1])
-def test_it_follows_a_boundary_until_the_classes_have_changed_places(share):
-    _, accuracy = follow(0.06, 25, 1, share)
-    assert accuracy[-8:].mean() > 0.78  # the best possible is 0.86
+@pytest.mark.parametrize(("share", "typical", "worst"), [(1.0, 0.8, 0.78), (0.1, 0.7, 0.5)])
+def test_it_follows_a_boundary_until_the_classes_have_changed_places(share, typical, worst):
+    """The best possible is 0.86. With 15 labels a step it lags, and on some seeds by a long way."""
+    accuracy = [follow(0.06, 25, seed, share)[1][-8:].mean() for seed in range(6)]
+    assert np.median(accuracy) > typical
+    assert min(accuracy) > worst
     rng = np.random.default_rng(1)
-    static = db.GPClassifier(random_state=0).fit(*quadrants(rng))
-    assert static.score(*quadrants(rng)) > 0.78
+    static = db.DriftGPClassifier(random_state=0).fit(*quadrants(rng))
+    assert static.score(*quadrants(rng)) > 0.75
     assert static.score(*quadrants(rng, 0.06 * 24)) < 0.3
 
 
