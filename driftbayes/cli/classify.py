@@ -12,7 +12,7 @@ from .console import SOME_STREAMS_FAILED, complain, count, progress, say
 if TYPE_CHECKING:
     from driftbayes.operations.run import Run
 
-State = Annotated[
+StateFile = Annotated[
     Path | None,
     typer.Option(
         "--state",
@@ -35,7 +35,7 @@ def classify(
     stream: options.Stream,
     method: options.MethodChoice = options.Method.DRIFT,
     out: options.Out = None,
-    state: State = None,
+    state: StateFile = None,
     report: options.Report = None,
     seed: options.Seed = 0,
     label: options.Label = "label",
@@ -89,7 +89,7 @@ def classify(
     if report is not None:
         from driftbayes.report import write_stream_report
 
-        write_stream_report(report, reader.name, kept.trackers, run.failures)
+        write_stream_report(report, reader.name, kept.feeders, run.failures)
     _summarise(run, clock.perf_counter() - began)
     if written := [str(path) for path in (out, state, report) if path is not None]:
         say(f"Up to date: {', '.join(written)}")
@@ -100,16 +100,16 @@ def classify(
 
 
 def _summarise(run: "Run", seconds: float) -> None:
-    trackers = run.state.trackers.values()
-    if repeated := sum(tracker.repeated_rows for tracker in trackers):
+    feeders = run.state.feeders.values()
+    if repeated := sum(feeder.repeated_rows for feeder in feeders):
         say(f"Skipped {count(repeated, 'row')} that the state had already absorbed.")
-    if relabelled := sum(tracker.relabelled_steps for tracker in trackers):
+    if relabelled := sum(feeder.relabelled_steps for feeder in feeders):
         say(f"Used new labels for {count(relabelled, 'earlier step')}.")
     if not run.rows:
         say("There were no new rows.")
         return
     size = f" of up to {count(run.schedule.batch_size, 'row')}" if run.schedule.batch_size else ""
-    streams = f" over {count(len(trackers), 'stream')}" if run.columns.stream else ""
+    streams = f" over {count(len(feeders), 'stream')}" if run.columns.stream else ""
     steps = f"{count(run.steps, 'step')}{size}{streams}"
     say(f"Classified {count(run.rows, 'row')} in {steps} ({seconds:.1f} s).")
     shares = [f"{label} {rows / run.rows:.1%}" for label, rows in run.predicted.most_common(8)]

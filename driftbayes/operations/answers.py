@@ -1,4 +1,4 @@
-"""Class probabilities on their way from a tracker to the output."""
+"""Class probabilities on their way from a feeder to the output."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -14,8 +14,8 @@ from sklearn.neighbors import KNeighborsClassifier
 from driftbayes.estimators.inputs import Scaling
 from driftbayes.tables import Chunk, TableError
 
-from .steps import Clock, Step
-from .tracker import naming_the_rows
+from .feeder import naming_the_rows
+from .steps import Clock, TimeStep
 
 BEFORE, AFTER = "before update", "after update"
 STATIC, SUPERVISED = "static", "supervised on previous batch"
@@ -29,7 +29,14 @@ type Forecast = tuple[NDArray[np.float64], list[Any]]
 
 
 def score_steps(
-    classifier: Any, steps: Iterable[Step], clock: Clock, name: str, *, delay: int, fraction: float, seed: int
+    classifier: Any,
+    steps: Iterable[TimeStep],
+    clock: Clock,
+    name: str,
+    *,
+    delay: int,
+    fraction: float,
+    seed: int,
 ) -> Iterator[dict[str, Any]]:
     """Yield the accuracy and the log-loss of each classifier, at each step after the first.
 

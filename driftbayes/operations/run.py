@@ -26,10 +26,10 @@ from driftbayes.tables import (
 )
 
 from .answers import Answers
+from .feeder import Feeder
 from .journal import holds_data
-from .state import ONLY_STREAM, State
+from .state import ONLY_STREAM, RunState
 from .steps import Schedule
-from .tracker import Tracker
 
 _ROWS_PER_APPEND = 50_000
 
@@ -44,7 +44,7 @@ class Run:
     reader: TableReader
     columns: Columns
     schedule: Schedule
-    state: State
+    state: RunState
     show: Callable[[float | None, str], None]
     rows: int = 0
     steps: int = 0
@@ -55,7 +55,7 @@ class Run:
         """Do the run. If the input is bad, the state and ``out`` stay as they were."""
         state, many = self.state, self.columns.stream is not None
         if not state.journal.columns:  # no run has used this state before
-            if state.trackers and holds_data(out):
+            if state.feeders and holds_data(out):
                 raise TableError(
                     f"{state.path} was saved from Python, so it has no record of the lines in {out} and "
                     "cannot add to them. Choose another --out."
@@ -75,11 +75,11 @@ class Run:
         state.deliver(out)
 
     def _answers(self, chunks: Iterable[Chunk]) -> Iterator[Answers]:
-        tracker = self.state.tracker(ONLY_STREAM)
+        feeder = self.state.feeder(ONLY_STREAM)
         steps = self.schedule.cut(chunks, self.reader.name, self.columns.time)
-        for answer in tracker.feed(steps, self.reader.name):
-            self.state.trackers[ONLY_STREAM] = tracker
-            self.show(self.reader.progress and self.reader.progress(), f"step {tracker.classifier.step_:,}")
+        for answer in feeder.feed(steps, self.reader.name):
+            self.state.feeders[ONLY_STREAM] = feeder
+            self.show(self.reader.progress and self.reader.progress(), f"step {feeder.classifier.step_:,}")
             yield answer
 
     def _one_stream(self) -> None:
@@ -139,14 +139,14 @@ class Run:
         if (first := next(chunks, None)) is None:
             return
         local_jobs = len(pd.unique(first.streams)) if scheduler is None else 0
-        with starting_workers([self.state.tracker(ONLY_STREAM), _follow], local_jobs, workers):
+        with starting_workers([self.state.feeder(ONLY_STREAM), _follow], local_jobs, workers):
             table = Chunk.join([first, *chunks])
         positions = pd.Series(table.streams).groupby(table.streams, sort=False).indices
         self.failures = dict(self.reader.faults)
         names = [name for name in pd.unique(table.streams) if name not in self.failures]
-        results: Iterator[tuple[Tracker, Answers | None] | str] = map_in_order(
+        results: Iterator[tuple[Feeder, Answers | None] | str] = map_in_order(
             partial(_follow, self.schedule, self.reader.name, self.columns.time),
-            [(name, self.state.tracker(name), table[positions[name]]) for name in names],
+            [(name, self.state.feeder(name), table[positions[name]]) for name in names],
             workers=workers,
             scheduler=scheduler,
             on_error=lambda _, error: str(error) or repr(error),
@@ -157,7 +157,7 @@ class Run:
             if isinstance(result, str):
                 self.failures[name] = result
             else:
-                self.state.trackers[name], new = result
+                self.state.feeders[name], new = result
                 if new is not None:
                     answers[name] = new
         if len(self.failures) == len(positions):
@@ -196,13 +196,13 @@ class Run:
 
 
 def _follow(
-    schedule: Schedule, file: str, time: str | None, job: tuple[str, Tracker, Chunk]
-) -> tuple[Tracker, Answers | None]:
-    """Run one of many streams, on a copy of its tracker, so that a failure leaves the original alone."""
-    name, tracker, rows = job
-    tracker = deepcopy(tracker)
+    schedule: Schedule, file: str, time: str | None, job: tuple[str, Feeder, Chunk]
+) -> tuple[Feeder, Answers | None]:
+    """Run one of many streams, on a copy of its feeder, so that a failure leaves the original alone."""
+    name, feeder, rows = job
+    feeder = deepcopy(feeder)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        answers = list(tracker.feed(schedule.cut([rows], file, time), file))
+        answers = list(feeder.feed(schedule.cut([rows], file, time), file))
     for warning in caught:
         warnings.warn(f"Stream {name!r}: {warning.message}", warning.category, stacklevel=1)
-    return tracker, Answers.join(answers) if answers else None
+    return feeder, Answers.join(answers) if answers else None

@@ -26,10 +26,10 @@ from driftbayes.checkpoint import (
 )
 from driftbayes.files import remove_partial_files, replacing
 
+from .feeder import Feeder
 from .journal import Journal
 from .ledger import Ledger
 from .steps import Clock
-from .tracker import Tracker
 
 ONLY_STREAM = ""
 """The name of the stream in a table without ``--stream-id``. No named stream can have it."""
@@ -37,8 +37,8 @@ ONLY_STREAM = ""
 _WORK_PER_SAVE = 20  # work lasts this many times as long as saving it, so checkpoints cost 5%
 
 
-class State:
-    """The trackers of all streams, the count of rows answered, and the journal of undelivered answers.
+class RunState:
+    """The feeders of all streams, the count of rows answered, and the journal of undelivered answers.
 
     Parameters
     ----------
@@ -53,7 +53,7 @@ class State:
 
     def __init__(self, path: Path | None, journal: BinaryIO, classifier: Any, options: Tree) -> None:
         self.path, self._classifier, self._options = path, classifier, options
-        self.trackers: dict[str, Tracker] = {}
+        self.feeders: dict[str, Feeder] = {}
         self.features: tuple[str, ...] | None = None
         self.rows = 0
         self.journal = Journal(journal, [])
@@ -65,9 +65,9 @@ class State:
             self._resume(path, journal.seek(0, os.SEEK_END))
         self.journal.cut(self._journal_as_found)
 
-    def tracker(self, stream: str) -> Tracker:
-        """Return the stream's tracker, or a new one that is not yet among ``trackers``."""
-        return self.trackers.get(stream) or self._new_tracker(deepcopy(self._classifier))
+    def feeder(self, stream: str) -> Feeder:
+        """Return the stream's feeder, or a new one that is not yet among ``feeders``."""
+        return self.feeders.get(stream) or self._new_feeder(deepcopy(self._classifier))
 
     @property
     def due(self) -> bool:
@@ -76,10 +76,10 @@ class State:
 
     def save(self) -> None:
         """Write the checkpoint."""
-        if self.path is None or not self.trackers:
+        if self.path is None or not self.feeders:
             return
         began = time.monotonic()
-        classifiers = {name: tracker.classifier for name, tracker in self.trackers.items()}
+        classifiers = {name: feeder.classifier for name, feeder in self.feeders.items()}
         run = {
             "options": self._options,
             "rows": self.rows,
@@ -87,12 +87,12 @@ class State:
             "journal_bytes": self.journal.sync(),
             "streams": [
                 {
-                    "clock": cattrs.unstructure(tracker.clock),
-                    "ledger": tracker.ledger.to_array(),
-                    "tail": tracker.ledger.tail,
+                    "clock": cattrs.unstructure(feeder.clock),
+                    "ledger": feeder.ledger.to_array(),
+                    "tail": feeder.ledger.tail,
                 }
-                for tracker in self.trackers.values()
-                if tracker.ledger is not None
+                for feeder in self.feeders.values()
+                if feeder.ledger is not None
             ],
         }
         self._saved = pack(classifiers.get(ONLY_STREAM, classifiers)) | {"run": run}
@@ -120,8 +120,8 @@ class State:
                     file.write(self._as_found)
         self.journal.cut(self._journal_as_found)
 
-    def _new_tracker(self, classifier: Any) -> Tracker:
-        return Tracker(
+    def _new_feeder(self, classifier: Any) -> Feeder:
+        return Feeder(
             classifier, Clock(self._options["--every"] is not None), Ledger() if self.path else None
         )
 
@@ -148,13 +148,13 @@ class State:
                 "and only if it was fitted on a DataFrame, whose column names it then knows."
             )
         self.features = tuple(first.feature_names_in_)
-        self.trackers = {name: self._new_tracker(classifier) for name, classifier in classifiers.items()}
+        self.feeders = {name: self._new_feeder(classifier) for name, classifier in classifiers.items()}
         self._as_found = path.read_bytes()
         if not run:
             return
-        for tracker, stream in zip(self.trackers.values(), run["streams"], strict=True):
-            tracker.clock = cattrs.structure(stream["clock"], Clock)
-            tracker.ledger = Ledger(stream["ledger"], stream["tail"])
+        for feeder, stream in zip(self.feeders.values(), run["streams"], strict=True):
+            feeder.clock = cattrs.structure(stream["clock"], Clock)
+            feeder.ledger = Ledger(stream["ledger"], stream["tail"])
         self.rows, self.journal.columns = run["rows"], run["columns"]
         self._journal_as_found = run["journal_bytes"]
         if journal_bytes < self._journal_as_found:
@@ -165,11 +165,11 @@ class State:
 
 
 @contextmanager
-def open_state(path: Path | None, classifier: Any, options: Tree) -> Iterator[State]:
-    """Lock and open the state at ``path``, or a new one if there is no such file; see :class:`State`."""
+def open_state(path: Path | None, classifier: Any, options: Tree) -> Iterator[RunState]:
+    """Lock and open the state at ``path``, or a new one if there is no such file; see :class:`RunState`."""
     if path is None:
         with tempfile.TemporaryFile(buffering=0) as scratch:
-            yield State(None, scratch, classifier, options)
+            yield RunState(None, scratch, classifier, options)
         return
     journal = Path(f"{path.resolve()}.journal")
     try:
@@ -183,7 +183,7 @@ def open_state(path: Path | None, classifier: Any, options: Tree) -> Iterator[St
         journal.touch()
         try:
             with journal.open("r+b", buffering=0) as file:
-                yield State(path, file, classifier, options)
+                yield RunState(path, file, classifier, options)
         finally:
             if not journal.stat().st_size:
                 journal.unlink()

@@ -19,7 +19,7 @@ _GAPS_TO_SETTLE = 25
 _AN_INSTANT = 1e-6  # in usual gaps: the wait before more rows of a time that has already been absorbed
 
 
-class Step(NamedTuple):
+class TimeStep(NamedTuple):
     """The rows of one time step, and its time or the number of its bin; None without a time column."""
 
     rows: Chunk
@@ -59,7 +59,7 @@ class Schedule:
                 )
             yield chunk
 
-    def cut(self, chunks: Iterable[Chunk], name: str, column: str | None) -> Iterator[Step]:
+    def cut(self, chunks: Iterable[Chunk], name: str, column: str | None) -> Iterator[TimeStep]:
         """Yield each step once it is complete: at its last row, or with times at the next step's first."""
         waiting: list[Chunk] = []
         held, moment = 0, None
@@ -78,7 +78,7 @@ class Schedule:
             start = 0
             for end in ends.tolist():
                 moment = moment if moments is None or end == 0 else float(moments[end - 1])
-                yield Step(Chunk.join([*waiting, chunk[start:end]]), moment)
+                yield TimeStep(Chunk.join([*waiting, chunk[start:end]]), moment)
                 waiting, held, start = [], 0, end
             if start < len(chunk):
                 waiting.append(chunk[start:])
@@ -86,7 +86,7 @@ class Schedule:
                 moment = None if moments is None else float(moments[-1])
                 check_limit("batch rows", held)
         if waiting:
-            yield Step(Chunk.join(waiting), moment)
+            yield TimeStep(Chunk.join(waiting), moment)
 
     def _moments(self, chunk: Chunk) -> NDArray[np.float64]:
         times = np.asarray(chunk.times)

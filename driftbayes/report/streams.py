@@ -9,8 +9,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from driftbayes import plots
+from driftbayes.operations.feeder import Feeder
 from driftbayes.operations.state import ONLY_STREAM
-from driftbayes.operations.tracker import Tracker
 from driftbayes.plots.text import literal
 
 from .page import Picture, Section, write_page
@@ -22,7 +22,7 @@ _COLOURS = 10  # past Matplotlib's cycle, a legend would mislead
 
 
 def write_stream_report(
-    path: Path, name: str, trackers: Mapping[str, Tracker], failures: Mapping[str, str]
+    path: Path, name: str, trackers: Mapping[str, Feeder], failures: Mapping[str, str]
 ) -> None:
     """Write a page on one stream, or on many with the most doubtful in full. ``name`` is the input's."""
     facts = {"Method": type(next(iter(trackers.values())).classifier).__name__}
@@ -58,7 +58,7 @@ def _failures(failures: Mapping[str, str]) -> list[Section]:
     return [Section("Failed streams", text, table=table, alarming=True)] if failures else []
 
 
-def _overview(trackers: Mapping[str, Tracker]) -> pd.DataFrame:
+def _overview(trackers: Mapping[str, Feeder]) -> pd.DataFrame:
     healths = {name: tracker.classifier.health_ for name, tracker in trackers.items()}
     table = pd.DataFrame(
         {
@@ -76,7 +76,7 @@ def _overview(trackers: Mapping[str, Tracker]) -> pd.DataFrame:
     return table.assign(**{"Latest confidence": table["Latest confidence"].map("{:.1%}".format)})
 
 
-def _describe(tracker: Tracker) -> list[Section]:
+def _describe(tracker: Feeder) -> list[Section]:
     classifier = tracker.classifier
     filtered = classifier.to_datatree(draws=1)["filtered"]
     share = filtered["share"].to_pandas()
@@ -147,7 +147,7 @@ def _ranges(steps: Any) -> str:
     return ", ".join(latest) + (" and earlier" if len(runs) > len(latest) else "")
 
 
-def _worth_labelling(tracker: Tracker) -> Section:
+def _worth_labelling(tracker: Feeder) -> Section:
     title, classifier, rows = "Rows most worth labelling", tracker.classifier, tracker.latest
     if rows is None:
         return Section(title, "These are chosen from the latest step, and this file has none of its rows.")

@@ -15,11 +15,11 @@ from driftbayes.tables import Chunk, TableError
 
 from .answers import Answers
 from .ledger import START, Entry, Ledger, digest_labels, echoes, place_of
-from .steps import Clock, Step
+from .steps import Clock, TimeStep
 
 
 @dataclass
-class Tracker:
+class Feeder:
     """Feeds steps to a classifier. Without a ``ledger``, every row is taken to be new.
 
     ``latest`` is the classifier's latest step, if the rows that it has been fed include it.
@@ -37,7 +37,7 @@ class Tracker:
         """Whether the classifier has had its first batch."""
         return hasattr(self.classifier, "classes_")
 
-    def feed(self, steps: Iterable[Step], name: str) -> Iterator[Answers]:
+    def feed(self, steps: Iterable[TimeStep], name: str) -> Iterator[Answers]:
         """Absorb the steps of the file called ``name``, and answer for the rows that are new."""
         place, tail = START, None if self.ledger is None else self.ledger.tail
         for rows, moment in steps:
