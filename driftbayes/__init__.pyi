@@ -4,6 +4,7 @@ from . import plots as plots
 from . import simulate as simulate
 from .checkpoint import CheckpointError as CheckpointError
 from .checkpoint import load as load
+from .estimators.columns import InputWarning as InputWarning
 from .estimators.drift import DriftClassifier as DriftClassifier
 from .estimators.drift_gp import DriftGPClassifier as DriftGPClassifier
 from .estimators.gp import GPClassifier as GPClassifier

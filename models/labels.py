@@ -19,7 +19,8 @@ def encode_labels(
     Parameters
     ----------
     y : array-like of shape (n_rows,), or None
-        ``None``, NaN, ``pd.NA`` and blank text mean that a row has no label. ``1.0`` and ``1`` are one class.
+        ``None``, NaN, ``pd.NA``, blank text and a mask mean that a row has no label. ``1.0`` and ``1`` are
+        one class.
     n_rows : int
     classes : sequence
         The classes known so far. They keep their positions, and new ones follow in sorted order.
@@ -33,6 +34,8 @@ def encode_labels(
     known = list(classes)
     if y is None:
         return np.full(n_rows, UNLABELLED), known
+    if isinstance(y, np.ma.MaskedArray):
+        y = np.where(np.ma.getmaskarray(y), np.array(None), y.data.astype(object))
     # A list goes through objects, or NumPy would turn ["a", nan] into the text "nan".
     values = np.asarray(y, dtype=object if isinstance(y, list | tuple) else None)
     if values.shape != (n_rows,):

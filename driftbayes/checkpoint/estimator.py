@@ -1,11 +1,15 @@
-"""What every estimator's tree holds: its arguments, and the names of its features."""
+"""What every estimator's tree holds: its arguments, and the columns that it was fitted on."""
 
 import inspect
 from typing import Any
 
-import numpy as np
+from driftbayes.estimators.columns import Encoding
+from driftbayes.estimators.inputs import encoding_of, set_encoding
 
 from .archive import Tree
+from .fields import SchemaError
+
+COLUMN_ATTRIBUTES = ("_encoding", "n_features_in_", "feature_names_in_")
 
 
 def construct(cls: Any, parameters: Tree) -> Any:
@@ -16,12 +20,15 @@ def construct(cls: Any, parameters: Tree) -> Any:
     return estimator
 
 
-def write_feature_names(estimator: Any) -> list[str] | None:
-    """Return the names of the columns that the estimator was fitted on, if they had names."""
-    return estimator.feature_names_in_.tolist() if hasattr(estimator, "feature_names_in_") else None
+def write_columns(estimator: Any) -> Tree:
+    """Return the names and categories of the columns that the estimator was fitted on."""
+    return encoding_of(estimator).to_tree()
 
 
-def read_feature_names(estimator: Any, names: list[str] | None) -> None:
-    """Undo :func:`write_feature_names`."""
-    if names is not None:
-        estimator.feature_names_in_ = np.array(names, dtype=object)
+def read_columns(estimator: Any, tree: Tree, width: int) -> None:
+    """Restore ``tree["columns"]``, which make a matrix of ``width`` columns. Format 1 had only names."""
+    columns = tree.get("columns") or {"n_columns": width, "names": tree["feature_names"], "categories": []}
+    encoding = Encoding.from_tree(columns)
+    if encoding.width != width or len(encoding.column_names) != encoding.n_columns:
+        raise SchemaError(f"the columns do not make {width} features")
+    set_encoding(estimator, encoding)

@@ -13,7 +13,7 @@ from driftbayes.inference import gp
 
 from . import kernel
 from .archive import Tree
-from .estimator import construct, read_feature_names, write_feature_names
+from .estimator import COLUMN_ATTRIBUTES, construct, read_columns, write_columns
 from .fields import BOOL, FLOAT, INT, Array, ByName, Many, Struct, codes
 from .release import trees
 
@@ -21,8 +21,7 @@ ATTRIBUTES = (
     "_fit",
     "_form",
     "classes_",
-    "n_features_in_",
-    "feature_names_in_",
+    *COLUMN_ATTRIBUTES,
     "relevance_",
     "log_marginal_likelihood_",
 )
@@ -75,7 +74,7 @@ def write(classifier: Any, with_code: bool) -> Tree:
         "parameters": parameters,
         "kernel": saved,
         "classes": classifier.classes_.tolist(),
-        "feature_names": write_feature_names(classifier),
+        "columns": write_columns(classifier),
         "fit": _FIT.write(classifier._fit),
     }
 
@@ -83,14 +82,13 @@ def write(classifier: Any, with_code: bool) -> Tree:
 def read(cls: Any, tree: Tree, code: dict[str, Any]) -> Any:
     classifier = construct(cls, tree["parameters"])
     classifier._fit = fit = _FIT.read(tree["fit"])
-    classifier.n_features_in_ = fit.X.shape[1]
     classifier._form = form = kernel.read_form(tree["kernel"], fit.X.shape[1], code)
     same_parameters = len(form.parameters) == len(fit.hyperparameters.parameters)
     kernel.check(tree["kernel"], same_parameters, partial(_probe, classifier))
     if tree["kernel"]["is_object"]:
         classifier.kernel = code.get("kernel") or form.kernel()
     classifier.classes_ = class_array(tree["classes"])
-    read_feature_names(classifier, tree["feature_names"])
+    read_columns(classifier, tree, fit.X.shape[1])
     classifier._summarise()
     return classifier
 

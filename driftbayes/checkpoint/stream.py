@@ -8,14 +8,14 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from driftbayes.estimators.history import Record
-from driftbayes.estimators.inputs import class_array
+from driftbayes.estimators.inputs import class_array, encoding_of
 from driftbayes.estimators.stream import KeptBatch
 
 from .archive import Tree
-from .estimator import construct, read_feature_names, write_feature_names
+from .estimator import COLUMN_ATTRIBUTES, construct, read_columns, write_columns
 from .fields import FLOAT, INT, Array, Field, Many, SchemaError, Struct, codes
 
-ATTRIBUTES = ("_seed", "_classes", "classes_", "n_features_in_", "feature_names_in_", "_steps", "_records")
+ATTRIBUTES = ("_seed", "_classes", "classes_", *COLUMN_ATTRIBUTES, "_steps", "_records")
 
 
 def steps_of(state: Field) -> Many:
@@ -44,8 +44,8 @@ def write(classifier: Any, steps: Many) -> Tree:
         "parameters": parameters,
         "seed": classifier._seed,
         "classes": classifier._classes,
-        "features": classifier.n_features_in_,
-        "feature_names": write_feature_names(classifier),
+        "features": encoding_of(classifier).width,
+        "columns": write_columns(classifier),
         "steps": steps.write(classifier._steps),
         "history": _pack_records(classifier._records),
     }
@@ -58,8 +58,7 @@ def read(cls: Any, tree: Tree, code: dict[str, Any], steps: Many) -> Any:
     classifier = construct(cls, tree["parameters"])
     classifier._seed = INT.read(tree["seed"], {})
     classifier._classes, classifier.classes_ = tree["classes"], class_array(tree["classes"])
-    classifier.n_features_in_ = INT.read(tree["features"], {})
-    read_feature_names(classifier, tree["feature_names"])
+    read_columns(classifier, tree, INT.read(tree["features"], {}))
     classifier._steps = steps.read(tree["steps"], {})
     classifier._records = _unpack_records(tree["history"])
     if not classifier._steps or not classifier._records:

@@ -259,9 +259,7 @@ class DriftClassifier(StreamClassifier[DriftState]):
     def _chosen_columns(self) -> Codes:
         names = self._feature_names().tolist()
         wanted = names if isinstance(self.features, str) else np.asarray(self.features, dtype=object).tolist()
-        position = {index: index for index in range(len(names))} | {
-            name: index for index, name in enumerate(names)
-        }
+        position = {name: at for at, name in enumerate(names)} | {at: at for at in range(len(names))}
         if not wanted or any(isinstance(name, bool) or name not in position for name in wanted):
             raise ValueError(
                 f"features must list names or positions of the {len(names)} columns; got {wanted}."

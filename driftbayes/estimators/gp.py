@@ -28,6 +28,7 @@ from .inputs import (
     check_labels,
     check_training_labels,
     class_array,
+    encoding_of,
     resolve_seed,
 )
 
@@ -182,7 +183,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
     def kernel_(self) -> pm.gp.cov.BaseCovariance:
         check_is_fitted(self)
         at = self._fit.hyperparameters
-        relevance = np.zeros(self.n_features_in_)
+        relevance = np.zeros(self._form.n_features)
         relevance[at.columns] = at.relevance
         return at.amplitude**2 * kernels.ARD(self._form.kernel(at.parameters), relevance)
 
@@ -200,7 +201,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
             ard=fit.ard,
             learn_kernel=fit.learn_kernel,
             columns=fit.hyperparameters.columns,
-            feature_names=getattr(self, "feature_names_in_", None),
+            feature_names=encoding_of(self).matrix_names.tolist(),
         )
 
     def to_datatree(self) -> xr.DataTree:
@@ -228,7 +229,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
             "observed_data": {"label": fit.labels.codes},
             "sample_stats": fit.sample_stats,
         }
-        names = getattr(self, "feature_names_in_", np.arange(self.n_features_in_))
+        names = encoding_of(self).matrix_names
         return arviz_base.from_dict(
             {name: group for name, group in groups.items() if group},
             coords={
@@ -351,9 +352,9 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
 
     def _summarise(self) -> None:
         draws = self._fit.posterior.hyperparameters
-        relevance = np.zeros(self.n_features_in_)
+        relevance = np.zeros(self._form.n_features)
         relevance[draws[0].columns] = np.median([at.relevance for at in draws], axis=0)
-        self.relevance_ = relevance * self._form.sensitivity
+        self.relevance_ = encoding_of(self).by_column(relevance * self._form.sensitivity)
         self.log_marginal_likelihood_ = self._fit.log_evidence
 
     def _inputs(self, X: ArrayLike) -> NDArray[np.float64]:

@@ -1,6 +1,28 @@
-"""What every estimator does with users' arrays before any statistics."""
+"""What every estimator does with users' arrays before any statistics.
 
-import warnings
+An estimator calls these functions, and sees only float matrices and integer class codes::
+
+    def fit(self, X, y):
+        with all_or_nothing(self):
+            matrix = check_features(self, X, first=True)
+            codes, classes = check_training_labels(y, len(matrix))
+
+    def predict_proba(self, X):
+        matrix = check_features(self, X)
+
+``X`` is an array, a masked array, a list of rows or a frame. Columns of text or of dtype ``category`` become
+indicators, so the matrix may be wider than ``n_features_in_``, which counts the user's columns. Never pass
+the matrix back to ``check_features``. ``encoding_of(estimator)`` is the :class:`Encoding` that links the two:
+
+- ``width`` and ``matrix_names`` describe the matrix, for a model's dimensions and coordinates.
+- ``column_names``, ``sources`` and ``by_column`` put results in the user's own columns.
+- ``categories`` lists the categorical columns. A reader of files passes those on with the dtype ``category``.
+- A checkpoint holds it by ``write_columns`` and ``read_columns`` of ``checkpoint/estimator.py``.
+
+Doubtful input gives an :class:`InputWarning` that names the value: an unseen category, -1 among text labels,
+or a repeated extreme value such as -9999.
+"""
+
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +39,11 @@ from sklearn.utils.validation import validate_data
 
 from driftbayes.limits import check_limit
 from driftbayes.models import UNLABELLED, encode_labels
+
+from .columns import Encoding, names_of, warn
+
+_CODES = frozenset(float("9" * digits + ending) for digits in range(2, 10) for ending in ("", ".9", ".99"))
+"""With either sign, the numbers that usually stand for a missing value."""
 
 
 @contextmanager
@@ -35,17 +62,62 @@ def check_features(estimator: BaseEstimator, X: Any, *, first: bool = False) -> 
 
     With ``first``, record the columns on the estimator. Otherwise ``X`` may have no rows.
     """
+    if first:
+        X = _as_table(X, categorical=False)
+        encoding = Encoding.of(X) if isinstance(X, pd.DataFrame) else None
+    else:
+        encoding = encoding_of(estimator)
+        if isinstance(X, list | np.ndarray) and np.ndim(X[:1]) == 1 and len(X) == 0:
+            return np.empty((0, encoding.width))
+        if _is_clean_matrix(X, encoding):  # scikit-learn's checks cost more than a whole filtering step
+            return _checked_extremes(X, encoding, first)
+        X = _as_table(X, categorical=bool(encoding.categories))
+    if encoding is not None and isinstance(X, pd.DataFrame):
+        X = encoding.numbers(encoding.in_order(X))
+        names = names_of(X)  # scikit-learn knows them only if all are text
+        X.columns = pd.Index(names if all(isinstance(name, str) for name in names) else range(len(names)))
+    table = _validated(estimator, X, first)
+    if encoding is None:
+        check_limit("features", table.shape[1])
+        encoding = Encoding(table.shape[1])
+    if first:
+        estimator._encoding = encoding
+    return encoding.expand(_checked_extremes(table, encoding, first))
+
+
+def encoding_of(estimator: BaseEstimator) -> Encoding:
+    """Return the columns that a fitted estimator expects."""
+    if (encoding := getattr(estimator, "_encoding", None)) is not None:
+        return encoding
     names = getattr(estimator, "feature_names_in_", None)
-    if not first and names is None and _is_clean_matrix(X, estimator.n_features_in_):
-        return X  # scikit-learn's checks cost more than a whole filtering step
-    if not first and isinstance(X, list | np.ndarray) and np.ndim(X[:1]) == 1 and len(X) == 0:
-        return np.empty((0, estimator.n_features_in_))
+    return Encoding(estimator.n_features_in_, None if names is None else tuple(names))
+
+
+def set_encoding(estimator: BaseEstimator, encoding: Encoding) -> None:
+    """Give an estimator that is being loaded all that ``check_features(..., first=True)`` had recorded."""
+    estimator._encoding, estimator.n_features_in_ = encoding, encoding.n_columns
+    if encoding.names is not None and all(isinstance(name, str) for name in encoding.names):
+        estimator.feature_names_in_ = np.array(encoding.names, dtype=object)
+
+
+def _as_table(X: Any, categorical: bool) -> Any:
+    """Replace a mask by NaN, and make a frame of any table that has text or categories."""
+    if isinstance(X, np.ma.MaskedArray):
+        X = np.ma.filled(X.astype(np.float64 if X.dtype.kind in "biuf" else object), np.nan)
     if isinstance(X, pd.DataFrame):
-        if not first and names is not None and X.columns.is_unique and set(X.columns) == set(names):
-            X = X[names]
-        X = _numeric_frame(X)
+        return X
+    if isinstance(X, list | tuple | np.ndarray) and (array := np.asarray(X)).ndim == 2:
+        text = array.dtype.kind in "UT" or (
+            array.dtype == object and any(isinstance(x, str) for x in array.flat)
+        )
+        if text or categorical:
+            return pd.DataFrame(np.asarray(X, dtype=object)).infer_objects()
+    return X
+
+
+def _validated(estimator: BaseEstimator, X: Any, first: bool) -> NDArray[np.float64]:
     with np.errstate(invalid="ignore", over="ignore"):  # scikit-learn looks for infinities by summing
-        matrix = validate_data(
+        return validate_data(
             estimator,
             X,
             reset=first,
@@ -54,32 +126,49 @@ def check_features(estimator: BaseEstimator, X: Any, *, first: bool = False) -> 
             ensure_all_finite="allow-nan",
             ensure_min_samples=int(first),
         )
-    check_limit("features", matrix.shape[1])
-    return matrix
 
 
-def _is_clean_matrix(X: Any, width: int) -> bool:
+def _is_clean_matrix(X: Any, encoding: Encoding) -> bool:
     return (
         type(X) is np.ndarray
+        and encoding.names is None
+        and not encoding.categories
         and X.dtype == np.float64
-        and X.shape[1:] == (width,)
+        and X.shape[1:] == (encoding.n_columns,)
         and X.flags.c_contiguous
         and not np.isinf(X).any()
     )
 
 
-def _numeric_frame(frame: pd.DataFrame) -> pd.DataFrame:
-    for name, dtype in frame.dtypes.items():
-        if pd.api.types.is_numeric_dtype(dtype):
-            continue
-        if dtype.kind in "mM":
-            raise ValueError(f"Column {name!r} holds times, not numbers. Drop it from the features.")
-        try:
-            frame = frame.copy(deep=False)
-            frame[name] = pd.to_numeric(frame[name])
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"Column {name!r} is not numeric ({error}). Drop it or encode it.") from error
-    return frame
+def _checked_extremes(X: NDArray[np.float64], encoding: Encoding, first: bool) -> NDArray[np.float64]:
+    """Warn of a repeated value that lies far from the rest of its column, as a code for "missing" does.
+
+    A later batch is examined only if its least or greatest value is a usual code, which costs little.
+    """
+    if len(X) < 8:
+        return X
+    if not first and {abs(np.fmin.reduce(X, axis=None)), np.fmax.reduce(X, axis=None)}.isdisjoint(_CODES):
+        return X
+    low, high = np.fmin.reduce(X), np.fmax.reduce(X)
+    inside = (low < X) & (high > X)
+    next_low, next_high = (
+        X.min(axis=0, where=inside, initial=np.inf),
+        X.max(axis=0, where=inside, initial=-np.inf),
+    )
+    with np.errstate(over="ignore", invalid="ignore"):
+        for extreme, gap in (low, next_low - low), (high, high - next_high):
+            usual = np.isin(np.abs(extreme), list(_CODES))
+            far = gap / np.where(usual, 1, 5) > next_high - next_low
+            far |= usual & (extreme < 0) & (next_low >= 0)
+            for at in np.flatnonzero(far & inside.any(axis=0) & ((extreme == X).sum(axis=0) >= 3)):
+                if at not in encoding.categories and (usual[at] or len(np.unique(X[inside[:, at], at])) >= 5):
+                    warn(
+                        f"Column {encoding.column_names.tolist()[at]!r} repeats the value "
+                        f"{extreme[at]:.10g}, far from its other values. It is taken as a measurement. If it "
+                        "stands for a missing value, replace it with NaN or an empty cell."
+                    )
+                    return X
+    return X
 
 
 def check_labels(
@@ -88,8 +177,8 @@ def check_labels(
     """Encode ``y`` against the known ``classes``; see :func:`driftbayes.models.encode_labels`."""
     if y is not None and np.asarray(y, dtype=object).shape == (n_rows, 1):
         message = "A column-vector y was passed when a 1d array was expected. It has been flattened."
-        warnings.warn(message, DataConversionWarning, stacklevel=3)
-        y = np.asarray(y)[:, 0]
+        warn(message, DataConversionWarning)
+        y = np.asanyarray(y, dtype=object if isinstance(y, list | tuple) else None)[:, 0]
     codes, known = encode_labels(y, n_rows, classes)
     check_limit("classes", len(known))
     return codes, known
@@ -104,6 +193,9 @@ def check_training_labels(y: Any, n_rows: int) -> tuple[NDArray[np.int64], list[
         raise ValueError("There are no labelled rows to start from. Label some rows of each class.")
     if len(classes) < 2:
         raise ValueError(f"The labelled rows show only one class, {classes[0]!r}. At least two are needed.")
+    words = any(isinstance(label, str) and any(map(str.isalpha, label)) for label in classes)
+    if words and any(str(label).strip() in ("-1", "-1.0") for label in classes):
+        warn("The label -1 stands among text labels, and is taken as a class. For no label, use None or NaN.")
     return codes, classes
 
 

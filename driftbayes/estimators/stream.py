@@ -37,6 +37,7 @@ from .inputs import (
     check_labels,
     check_training_labels,
     class_array,
+    encoding_of,
     resolve_seed,
 )
 
@@ -466,7 +467,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         return {"class": self.classes_, "feature": self._feature_names()}
 
     def _feature_names(self) -> NDArray[Any]:
-        return getattr(self, "feature_names_in_", np.arange(self.n_features_in_))
+        return encoding_of(self).matrix_names
 
     def _checked(self, X: Any) -> Matrix:
         if not self.__sklearn_is_fitted__():
