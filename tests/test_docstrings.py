@@ -21,10 +21,8 @@ api = SimpleNamespace(**runpy.run_path(str(FOLDER / "generate.py")))
 
 # Modules whose docstrings are not complete yet. `pytest --runxfail` shows what each lacks.
 UNFINISHED = (
-    "driftbayes.estimators.drift",
     "driftbayes.estimators.gp",
     "driftbayes.estimators.kernel_comparison",
-    "driftbayes.estimators.stream",
     "driftbayes.filtering",
     "driftbayes.inference",
     "driftbayes.models",

@@ -48,8 +48,11 @@ class DriftClassifier(StreamClassifier[DriftState]):
     Parameters
     ----------
     covariance : {"spherical", "diagonal", "pooled", "full"}, optional
+        Pins the components' covariance structure.
     components : int or sequence of int, optional
+        Pins their number, for all classes or for each.
     tail_df : float, optional
+        Pins their Student-t degrees of freedom; ``np.inf`` is Gaussian.
     mean_drift, velocity_drift, variance_drift, share_drift, common_drift : float, optional
         Pin a choice, with the meaning that it has in the model. What is not pinned is learned, and may change
         as the stream goes on. With all eight pinned there is one hypothesis, which is several times faster.
@@ -64,6 +67,7 @@ class DriftClassifier(StreamClassifier[DriftState]):
     history : int, default 1000
         How many steps ``to_datatree`` and ``health_`` reach back.
     random_state : int, Generator or None, default None
+        One seed gives one result.
 
     Attributes
     ----------
@@ -136,6 +140,7 @@ class DriftClassifier(StreamClassifier[DriftState]):
         Parameters
         ----------
         X : array-like of shape (rows, features)
+            With the columns that ``fit`` was given.
         steps_ahead : float, default 0
             0 is for rows of the latest batch. They are judged by what was forecast before that batch, since a
             class that has absorbed strange rows has stretched to fit them.

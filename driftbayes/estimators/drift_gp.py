@@ -50,6 +50,7 @@ class DriftGPClassifier(StreamClassifier[gp.online.GPState]):
     history : int, default 1000
         How many steps ``to_datatree`` and ``health_`` reach back.
     random_state : int, Generator or None, default None
+        One seed gives one result.
 
     Attributes
     ----------

@@ -213,6 +213,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         Parameters
         ----------
         X : array-like of shape (rows, features)
+            With the columns that ``fit`` was given.
         steps_ahead : float, default 1
             1 is for rows of the next time step, and 0 for rows of the latest one.
 
@@ -237,6 +238,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         Parameters
         ----------
         X : array-like of shape (rows, features)
+            With the columns that ``fit`` was given.
         steps_ahead : float, default 1
             1 is for rows of the next time step, and 0 for rows of the latest one.
 
@@ -261,8 +263,11 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         Parameters
         ----------
         X : array-like of shape (rows, features)
+            With the columns that ``fit`` was given.
         y : array-like of shape (rows,)
+            The true labels.
         sample_weight : array-like of shape (rows,), optional
+            By default, rows count equally.
         steps_ahead : float, default 1
             1 is for rows of the next time step, and 0 for rows of the latest one.
 
@@ -341,6 +346,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         X : array-like of shape (rows, features)
             The whole of the latest batch. Its rows that have labels already are passed over.
         n : int, default 10
+            How many rows to name.
 
         Returns
         -------
@@ -371,6 +377,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         Parameters
         ----------
         draws : int, default 200
+            For each entry of the ``posterior`` group.
 
         Returns
         -------

@@ -28,11 +28,24 @@ def plot_tracks(
     Parameters
     ----------
     classifier : DriftClassifier or KalmanParticleClassifier
+        Fitted.
     truth : Dataset, optional
         A simulated stream's ``truth``, drawn as dotted lines. It must have one component for each class.
     features : sequence, optional
         Names, or positions if there are no names. By default, the four that separate the classes best.
-    ci_prob : float
+    ci_prob : float, default 0.9
+        The probability that each band holds.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+
+    Examples
+    --------
+    >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+    >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0]).partial_fit(stream.X[1])
+    >>> len(db.plots.plot_tracks(clf).axes)
+    4
     """
     if not 0 < ci_prob < 1:
         raise ValueError(f"ci_prob must lie between 0 and 1, not {ci_prob!r}.")
@@ -88,7 +101,24 @@ def plot_tracks(
 
 
 def plot_health(classifier: Any) -> Figure:
-    """Draw a streaming classifier's ``health_``, with the steps that carry a warning shaded."""
+    """Draw a streaming classifier's ``health_``, with the steps that carry a warning shaded.
+
+    Parameters
+    ----------
+    classifier : DriftClassifier, DriftGPClassifier or KalmanParticleClassifier
+        Fitted.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+
+    Examples
+    --------
+    >>> stream = db.simulate.rotating(steps=3, rotation=0.1, random_seed=0)
+    >>> clf = db.DriftClassifier(random_state=0).fit(stream.X[0], stream.y[0]).partial_fit(stream.X[1])
+    >>> db.plots.plot_health(clf).axes[0].get_title()
+    'Health: no warnings'
+    """
     health = classifier.health_
     titles = {
         "confidence": "confidence",
