@@ -8,6 +8,7 @@ from .estimators.columns import InputWarning as InputWarning
 from .estimators.drift import DriftClassifier as DriftClassifier
 from .estimators.drift_gp import DriftGPClassifier as DriftGPClassifier
 from .estimators.gp import GPClassifier as GPClassifier
+from .estimators.gp import NoSkillWarning as NoSkillWarning
 from .estimators.kalman_particle import KalmanParticleClassifier as KalmanParticleClassifier
 from .estimators.kernel_comparison import compare_kernels as compare_kernels
 from .estimators.stream import DriftWarning as DriftWarning

@@ -5,6 +5,7 @@ from .batches import Rows as Rows
 from .batches import stack_batches as stack_batches
 from .drifting_gp import drifting_softmax_gp as drifting_softmax_gp
 from .gaussians import drifting_gaussians as drifting_gaussians
+from .gp import MEMBERS as MEMBERS
 from .gp import softmax_gp as softmax_gp
 from .labels import encode_labels as encode_labels
 from .log_variance import log_variance_walk as log_variance_walk

@@ -10,17 +10,35 @@
 
 A feature's relevance is the standard deviation of the latent slope along it, up to a common factor. So the
 half-Cauchy puts a horseshoe prior on slopes: most are shrunk to nearly nothing, and a few are left alone.
+
+That prior suits a few strong features. ``MEMBERS`` declares it beside two for other kinds of table, which
+share one relevance among the principal components of the rows.
 """
 
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike, NDArray
 
-from .kernels import JITTER, Hyperprior, KernelForm
+from .kernels import JITTER, Hyperprior, KernelForm, Projection
 from .labels import UNLABELLED, encode_labels
+
+
+class _Member(NamedTuple):
+    kernel: str
+    on_components: bool = False
+    whiten: bool = False
+
+
+MEMBERS = {
+    "sparse": _Member("default"),  # a few strong features, and a boundary of any shape
+    "dense": _Member("default", on_components=True),  # many weak, correlated ones, and any shape
+    "whitened": _Member("linear", on_components=True, whiten=True),  # signal in directions of small variance
+}
+"""The priors that ``GPClassifier`` pools by default."""
 
 
 def softmax_gp(
@@ -32,6 +50,8 @@ def softmax_gp(
     learn_kernel: bool = True,
     columns: Sequence[int] | NDArray[np.int64] | None = None,
     feature_names: Sequence[Hashable] | None = None,
+    projection: Projection | None = None,
+    sample_weight: ArrayLike | None = None,
 ) -> pm.Model:
     """Declare one latent Gaussian process for each class, under a softmax likelihood.
 
@@ -43,14 +63,18 @@ def softmax_gp(
         Rows with no label are left out.
     kernel : pm.gp.cov object or str, optional
         See :mod:`driftbayes.models.kernels`. By default, squared exponential plus neural network.
-    ard : bool
+    ard : bool, default True
         Whether each feature has a relevance of its own, or all share one.
-    learn_kernel : bool
+    learn_kernel : bool, default True
         If false there are no hyperparameters, and the kernel is used as given.
     columns : sequence of int, optional
         The features that may be relevant. The others have a relevance of zero.
     feature_names : sequence of length n_features, optional
         By default a DataFrame's columns, or positions.
+    projection : kernels.Projection, optional
+        Use these principal components as the features. ``kernel`` and ``columns`` then refer to them.
+    sample_weight : array-like of shape (n_rows,), optional
+        How many times each row counts in the likelihood. By default, once.
 
     Returns
     -------
@@ -60,7 +84,7 @@ def softmax_gp(
 
     Examples
     --------
-    >>> model = softmax_gp([[-1.0], [0.0], [1.0]], ["a", "a", "b"], "matern52")
+    >>> model = db.models.softmax_gp([[-1.0], [0.0], [1.0]], ["a", "a", "b"], "matern52")
     >>> [variable.name for variable in model.free_RVs]
     ['amplitude', 'typical_relevance', 'relevance', 'whitened']
     """
@@ -68,6 +92,11 @@ def softmax_gp(
     X = np.asarray(X, dtype=np.float64)
     if X.ndim != 2 or not np.isfinite(X).all():
         raise ValueError("X must be a matrix of finite numbers, with one row for each label.")
+    if projection is not None:
+        X, names = projection(X), projection.names
+    counts = np.ones(len(X)) if sample_weight is None else np.asarray(sample_weight, dtype=np.float64)
+    if counts.shape != (len(X),) or not (np.isfinite(counts) & (counts >= 0)).all():
+        raise ValueError("sample_weight must have one finite number for each row, and none below zero.")
     codes, classes = encode_labels(y, len(X))
     if len(classes) < 2:
         raise ValueError(f"At least two classes are needed, but the labels show {len(classes)}.")
@@ -104,7 +133,9 @@ def softmax_gp(
         whitened = pm.Normal("whitened", dims=("ordered_row", "class"))
         ordered = pt.linalg.cholesky(covariance) @ whitened
         latent = pm.Deterministic("latent", ordered[np.argsort(order)], dims=("row", "class"))
-        pm.Categorical("label", logit_p=latent, observed=codes[rows], dims="row")
+        label = pm.Categorical("label", logit_p=latent, observed=codes[rows], dims="row")
+        if sample_weight is not None:
+            pm.Potential("repeats", (counts[rows] - 1) * pm.logp(label, codes[rows]), dims="row")
     return model
 
 

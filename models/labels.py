@@ -22,7 +22,8 @@ def encode_labels(
         ``None``, NaN, ``pd.NA``, blank text and a mask mean that a row has no label. ``1.0`` and ``1`` are
         one class.
     n_rows : int
-    classes : sequence
+        How many labels there must be.
+    classes : sequence, default ()
         The classes known so far. They keep their positions, and new ones follow in sorted order.
 
     Returns
@@ -30,6 +31,13 @@ def encode_labels(
     codes : ndarray of shape (n_rows,)
         ``UNLABELLED`` where there is no label.
     classes : list
+        The known ones, then the new ones.
+
+    Examples
+    --------
+    >>> codes, classes = db.models.encode_labels(["ok", None, "bad"], 3, classes=["ok"])
+    >>> codes.tolist(), classes
+    ([0, -1, 1], ['ok', 'bad'])
     """
     known = list(classes)
     if y is None:

@@ -21,8 +21,6 @@ api = SimpleNamespace(**runpy.run_path(str(FOLDER / "generate.py")))
 
 # Modules whose docstrings are not complete yet. `pytest --runxfail` shows what each lacks.
 UNFINISHED = (
-    "driftbayes.estimators.gp",
-    "driftbayes.estimators.kernel_comparison",
     "driftbayes.filtering",
     "driftbayes.inference",
     "driftbayes.models",

@@ -278,7 +278,8 @@ class DriftClassifier(StreamClassifier[DriftState]):
 
 
 def _relevance(X: Matrix, labels: Codes, seed: int) -> NDArray[np.float64]:
-    return driftbayes.GPClassifier(inference="laplace", random_state=seed).fit(X, labels).relevance_
+    kernel = driftbayes.models.kernels.named("default", X.shape[1])  # one GP, and not the pool
+    return driftbayes.GPClassifier(kernel, inference="laplace", random_state=seed).fit(X, labels).relevance_
 
 
 def _view(X: Matrix, columns: Codes, pins: mixture.Pins) -> mixture.View:

@@ -23,7 +23,7 @@ Doubtful input gives an :class:`InputWarning` that names the value: an unseen ca
 or a repeated extreme value such as -9999.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
@@ -42,6 +42,7 @@ from driftbayes.models import UNLABELLED, encode_labels
 
 from .columns import Encoding, names_of, warn
 
+_HEAVIEST = 1_000_000
 _CODES = frozenset(float("9" * digits + ending) for digits in range(2, 10) for ending in ("", ".9", ".99"))
 """With either sign, the numbers that usually stand for a missing value."""
 
@@ -199,6 +200,46 @@ def check_training_labels(y: Any, n_rows: int) -> tuple[NDArray[np.int64], list[
     return codes, classes
 
 
+def check_weights(
+    sample_weight: Any, class_weight: Any, codes: NDArray[np.int64], classes: Sequence[Hashable]
+) -> NDArray[np.float64] | None:
+    """Return how many times each row counts, or None if nothing is weighted. No label counts as zero."""
+    if sample_weight is None and class_weight is None:
+        return None
+    weights = np.ma.filled(np.ma.asarray(1.0 if sample_weight is None else sample_weight, np.float64), np.nan)
+    if weights.shape not in ((), codes.shape):
+        raise ValueError(
+            f"Expected a sample_weight for each of {len(codes)} rows, not shape {weights.shape}."
+        )
+    weights = _checked_sizes(np.where(codes == UNLABELLED, 0.0, weights), "sample_weight")
+    totals = np.bincount(np.maximum(codes, 0), weights, len(classes))
+    if isinstance(class_weight, Mapping):
+        if unknown := [label for label in class_weight if label not in classes]:
+            raise ValueError(f"class_weight names {unknown}, but the classes are {list(classes)}.")
+        factors = np.array([class_weight.get(label, 1.0) for label in classes], dtype=np.float64)
+    elif class_weight is None:
+        factors = np.ones(len(classes))
+    elif isinstance(class_weight, str) and class_weight == "balanced":
+        factors = totals.sum() / max(int(np.count_nonzero(totals)), 1) / np.where(totals > 0, totals, np.inf)
+    else:
+        raise ValueError(f"class_weight must be 'balanced', a dict or None, not {class_weight!r}.")
+    if (left := np.count_nonzero(totals * _checked_sizes(factors, "class_weight"))) < 2:
+        raise ValueError(
+            f"Rows of zero weight are left out, which leaves {'only one class' if left else 'no class'}. "
+            "At least two are needed."
+        )
+    return weights * factors[codes]
+
+
+def _checked_sizes(weights: NDArray[np.float64], name: str) -> NDArray[np.float64]:
+    if not (valid := (weights >= 0) & (weights <= _HEAVIEST)).all():
+        raise ValueError(
+            f"{name} says how many times a row counts, so it must be from 0 to {_HEAVIEST:,}, "
+            f"not {weights[~valid][0]:g}. For relative weights, divide by their mean."
+        )
+    return weights
+
+
 def class_array(classes: Sequence[Hashable]) -> NDArray[Any]:
     """Return ``classes_``: the labels as given, in an array of their own type unless text and numbers mix."""
     mixed = len({isinstance(label, str) for label in classes}) > 1
@@ -225,9 +266,11 @@ class Scaling:
     def of(cls, X: NDArray[np.float64]) -> Self:
         """Take the median and the standard deviation of each column, less missing and wild values."""
         X = np.where(np.isnan(X).all(axis=0), 0.0, X)
-        centre = np.nanmedian(X, axis=0)
+        # NumPy's nanmedian and nanquantile loop over columns in Python. Sorting puts NaN last.
+        last, columns = np.count_nonzero(~np.isnan(X), axis=0) - 1, np.arange(X.shape[1])
+        centre = np.sort(X, axis=0)[[last // 2, (last + 1) // 2], columns].mean(axis=0)
         distance = np.abs(X - centre)
-        typical = np.nanquantile(distance, 0.9, axis=0, method="lower")
+        typical = np.sort(distance, axis=0)[np.floor(0.9 * last).astype(int), columns]
         tame = np.where((distance > 50 * typical) & (typical > 0), np.nan, X - centre)
         scale = np.nanstd(tame, axis=0)
         # A constant column has no spread to give it a unit, so its size does.

@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.stats import beta
 from sklearn.utils.validation import check_is_fitted
 
+from driftbayes.estimators.columns import Encoding
+from driftbayes.estimators.inputs import encoding_of
 from driftbayes.models import UNLABELLED, encode_labels
 
 from .text import literal
@@ -24,13 +26,21 @@ def plot_relevance(classifier: Any, *, top: int = 25, ax: Axes | None = None) ->
     ----------
     classifier : GPClassifier
         Fitted.
-    top : int
+    top : int, default 25
         The most bars to draw.
     ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, in a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
 
     Examples
     --------
-    >>> plot_relevance(GPClassifier().fit(X, y), top=10)  # doctest: +SKIP
+    >>> X = pd.DataFrame(np.random.default_rng(0).normal(size=(80, 3)), columns=["u", "v", "w"])
+    >>> y = X["u"] + X["w"] > 0
+    >>> db.plots.plot_relevance(db.GPClassifier(random_state=0).fit(X, y)).get_title()
+    '2 of 3 features kept'
     """
     check_is_fitted(classifier)
     if top < 1:
@@ -65,17 +75,27 @@ def plot_reliability(
     y : array-like of shape (n_rows,)
         True labels. Rows with none are skipped.
     probabilities : array-like of shape (n_rows, n_classes)
+        From ``predict_proba``.
     classes : sequence, optional
         The classifier's ``classes_``. By default, the sorted labels in ``y``.
-    bins : int
+    bins : int, default 8
         The most groups of equal size to form. Each has at least ten rows, where there are that many.
     label : str, optional
         For the legend, when several classifiers share ``ax``.
     ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, in a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
 
     Examples
     --------
-    >>> plot_reliability(y_test, gp.predict_proba(X_test), gp.classes_)  # doctest: +SKIP
+    >>> X = pd.DataFrame(np.random.default_rng(0).normal(size=(80, 3)), columns=["u", "v", "w"])
+    >>> y = X["u"] + X["w"] > 0
+    >>> gp = db.GPClassifier(random_state=0).fit(X[:40], y[:40])
+    >>> db.plots.plot_reliability(y[40:], gp.predict_proba(X[40:]), gp.classes_).get_ylabel()
+    'Share predicted correctly'
     """
     table = np.asarray(probabilities, dtype=np.float64)
     given = [] if classes is None else np.asarray(classes, dtype=object).tolist()
@@ -113,15 +133,15 @@ def plot_probability_surface(
     X: ArrayLike,
     y: ArrayLike | None = None,
     *,
-    features: Sequence[int | str] | None = None,
+    features: Sequence[Hashable] | None = None,
     resolution: int = 80,
     ax: Axes | None = None,
 ) -> Axes:
     """Colour the plane of two features by class probability, as in Oloyede's figure 4.1.
 
     Each class has a colour, which fades to white where all are equally probable. The other features are held
-    at their medians, so with more than two the picture is a slice, and rows may lie on another class's
-    colour.
+    at their medians or commonest categories, so with more than two the picture is a slice, and rows may lie
+    on another class's colour.
 
     Parameters
     ----------
@@ -132,23 +152,31 @@ def plot_probability_surface(
     y : array-like of shape (n_rows,), optional
         If given, the rows are drawn.
     features : pair of positions or column names, optional
-        By default, the two most relevant.
-    resolution : int
+        Of numeric columns. By default, the two most relevant.
+    resolution : int, default 80
         Grid points along each axis.
     ax : matplotlib.axes.Axes, optional
+        Where to draw. By default, in a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
 
     Examples
     --------
-    >>> plot_probability_surface(gp, X, y, features=("petal length", "petal width"))  # doctest: +SKIP
+    >>> X = pd.DataFrame(np.random.default_rng(0).normal(size=(80, 3)), columns=["u", "v", "w"])
+    >>> y = X["u"] + X["w"] > 0
+    >>> ax = db.plots.plot_probability_surface(db.GPClassifier(random_state=0).fit(X, y), X, y, resolution=20)
+    >>> ax.get_xlabel(), ax.get_ylabel()
+    ('u', 'w')
     """
     check_is_fitted(classifier)
-    names, named = _feature_names(classifier), hasattr(classifier, "feature_names_in_")
-    if named and isinstance(X, pd.DataFrame) and set(X.columns) == set(names):
-        X = X[names]
-    matrix = pd.DataFrame(X).to_numpy(dtype=np.float64, na_value=np.nan)
-    if matrix.shape[1] != len(names):
-        raise ValueError(f"X has {matrix.shape[1]} features, but the classifier was fitted on {len(names)}.")
-    pair = _choose_pair(classifier, names, features)
+    encoding, names = encoding_of(classifier), _feature_names(classifier)
+    table = encoding.in_order(pd.DataFrame(X))
+    if table.shape[1] != len(names):
+        raise ValueError(f"X has {table.shape[1]} features, but the classifier was fitted on {len(names)}.")
+    matrix = encoding.numbers(table).to_numpy(dtype=np.float64, na_value=np.nan)
+    pair = _choose_pair(classifier, encoding, features)
 
     low, high = np.nanmin(matrix[:, pair], axis=0), np.nanmax(matrix[:, pair], axis=0)
     margin = np.where(high > low, 0.1 * (high - low), 1.0)
@@ -159,7 +187,11 @@ def plot_probability_surface(
     for heights in np.array_split(up, min(resolution, 1 + line.size * resolution // 2**22)):
         grid = np.tile(line, (len(heights), 1))
         grid[:, pair[1]] = np.repeat(heights, resolution)
-        surface.append(classifier.predict_proba(pd.DataFrame(grid, columns=names) if named else grid))
+        rows = pd.DataFrame(grid, columns=getattr(classifier, "feature_names_in_", None))
+        for at, categories in encoding.categories.items():
+            commonest = pd.Series(matrix[:, at]).mode()
+            rows.isetitem(at, categories[int(commonest[0])] if len(commonest) else np.nan)
+        surface.append(classifier.predict_proba(rows))
     probabilities = np.vstack(surface).reshape(resolution, resolution, -1)
 
     classes = classifier.classes_.tolist()
@@ -177,19 +209,24 @@ def plot_probability_surface(
     return ax
 
 
-def _choose_pair(classifier: Any, names: list[str], features: Sequence[int | str] | None) -> list[int]:
-    if len(names) < 2:
-        raise ValueError("A surface needs two features, but the classifier was fitted on one.")
+def _choose_pair(classifier: Any, encoding: Encoding, features: Sequence[Hashable] | None) -> list[int]:
+    numeric = [at for at in range(encoding.n_columns) if at not in encoding.categories]
+    if len(numeric) < 2:
+        raise ValueError(f"A surface needs two numeric features, but the classifier has {len(numeric)}.")
     if features is None:
-        return sorted(np.argsort(-classifier.relevance_, kind="stable")[:2].tolist())
-    pair = [names.index(feature) if feature in names else feature for feature in features]
-    if len(set(pair)) != 2 or len(pair) != 2 or not all(position in range(len(names)) for position in pair):
-        raise ValueError(f"features must be two different column names or positions, not {features!r}.")
-    return [int(position) for position in pair]
+        return sorted(numeric[at] for at in np.argsort(-classifier.relevance_[numeric], kind="stable")[:2])
+    position: dict[Hashable, int] = {at: at for at in numeric}
+    for names in (_feature_names(classifier), encoding.names or ()):
+        position = {name: at for at, name in enumerate(names) if at not in encoding.categories} | position
+    pair = [position.get(feature, -1) for feature in features]
+    if len(pair) != 2 or len({*pair} - {-1}) != 2:
+        raise ValueError(f"features must name or number two different numeric columns, not {features!r}.")
+    return pair
 
 
 def _feature_names(classifier: Any) -> list[str]:
-    return list(getattr(classifier, "feature_names_in_", (f"x{j}" for j in range(classifier.n_features_in_))))
+    encoding = encoding_of(classifier)
+    return [f"x{name}" if encoding.names is None else str(name) for name in encoding.column_names]
 
 
 def _new_axes(width: float, height: float) -> Axes:

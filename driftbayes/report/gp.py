@@ -9,8 +9,18 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from driftbayes import plots
+from driftbayes.estimators.baselines import describe_scores
+from driftbayes.estimators.inputs import encoding_of
+from driftbayes.models import UNLABELLED, encode_labels
 
 from .page import Picture, Section, write_page
+
+_MOST_LISTED = 200
+_SUITS = {
+    "sparse": "A few strong features",
+    "dense": "Many weak features",
+    "whitened": "Signal in directions of small variance",
+}
 
 
 def write_gp_report(
@@ -22,8 +32,9 @@ def write_gp_report(
     *,
     held_out: str = "rows that were not trained on",
     facts: Mapping[str, str] | None = None,
+    baselines: Mapping[str, NDArray[np.float64]] | None = None,
 ) -> None:
-    """Write a page on which features a ``GPClassifier`` found relevant, and how well it is calibrated.
+    """Write a page on how well a ``GPClassifier`` predicts, and which features it found relevant.
 
     Parameters
     ----------
@@ -37,38 +48,97 @@ def write_gp_report(
         Says which rows those are.
     facts : mapping, optional
         More figures for the top of the page.
+    baselines : mapping from titles to arrays of shape (rows, classes), optional
+        Other methods' probabilities for the same rows.
     """
-    relevance = classifier.relevance_
-    kept = np.argsort(-relevance, kind="stable")[: np.count_nonzero(relevance)]
-    names = getattr(classifier, "feature_names_in_", np.arange(len(relevance)))
-    features = Section(
-        "Relevant features",
-        "The larger a feature's relevance, the faster the class probabilities change along it. The rest were "
-        "dropped. Of several features that carry the same information, only some may be kept.",
-        Picture.of(lambda: plots.plot_relevance(classifier), "The relevance of the features that were kept"),
-        pd.DataFrame({"Feature": names[kept], "Relevance": [f"{value:.3g}" for value in relevance[kept]]}),
-    )
-    calibration = Section(
-        "Calibration", "This needs labelled rows that were not trained on, and there were none."
-    )
+    scores = [Section("Scores", "These need labelled rows that were not trained on, and there were none.")]
     if labels is not None and probabilities is not None and not pd.isna(labels).all():
-        calibration = Section(
-            "Calibration",
-            f"Measured on {held_out}. On the diagonal, a stated probability is right as often as it says. "
-            "Points below it are over-confident, and those above under-confident. Bars are 89% intervals.",
-            Picture.of(
-                lambda: plots.plot_reliability(labels, probabilities, classifier.classes_),
-                "The share of correct predictions against their stated probability",
+        codes, classes = encode_labels(labels, len(labels), classifier.classes_.tolist())
+        rows = codes != UNLABELLED
+        methods = {"Gaussian process": probabilities, **(baselines or {})}
+        scores = [
+            _comparison(codes[rows], {title: found[rows] for title, found in methods.items()}, held_out),
+            _confusion(codes[rows], probabilities[rows], classes),
+            Section(
+                "Calibration",
+                "On the diagonal, a stated probability is right as often as it says. Points below it are "
+                "over-confident, and those above under-confident. Bars are 89% intervals.",
+                Picture.of(
+                    lambda: plots.plot_reliability(labels, probabilities, classifier.classes_),
+                    "The share of correct predictions against their stated probability",
+                ),
             ),
-        )
+        ]
     basics = {
         "Classes": str(len(classifier.classes_)),
-        "Features kept": f"{len(kept):,} of {len(relevance):,}",
+        "Features kept": f"{np.count_nonzero(classifier.relevance_):,} of {classifier.n_features_in_:,}",
         "Log marginal likelihood": f"{classifier.log_marginal_likelihood_:,.1f}",
     }
     write_page(
         path,
         f"Gaussian-process classification of {name}",
         {**basics, **(facts or {})},
-        [features, calibration],
+        [*scores, _features(classifier), *_members(classifier.members_)],
     )
+
+
+def _comparison(codes: NDArray[np.int64], methods: dict[str, NDArray[np.float64]], held_out: str) -> Section:
+    return Section(
+        "Scores",
+        f"Measured on {held_out}: {len(codes):,} rows. Lower log-loss is better. Balanced accuracy is the "
+        "mean of each class's own accuracy, so always naming the commonest class does not raise it.",
+        table=pd.DataFrame(
+            [{"Method": title} | describe_scores(codes, found) for title, found in methods.items()]
+        ),
+    )
+
+
+def _confusion(codes: NDArray[np.int64], probabilities: NDArray[np.float64], classes: list[Any]) -> Section:
+    counts = np.zeros((len(classes), probabilities.shape[1]), dtype=np.int64)
+    np.add.at(counts, (codes, probabilities.argmax(axis=1)), 1)
+    rows = [
+        [
+            label,
+            *(f"{count:,}" for count in counts[code]),
+            f"{counts[code, code : code + 1].sum() / total:.1%}",
+        ]
+        for code, (label, total) in enumerate(zip(classes, counts.sum(axis=1), strict=True))
+        if total
+    ]
+    columns = ["True class", *(f"Predicted {label}" for label in classes[: counts.shape[1]]), "Right"]
+    return Section(
+        "Confusion matrix",
+        "How many rows of each class got each prediction.",
+        table=pd.DataFrame(rows, columns=columns),
+    )
+
+
+def _features(classifier: Any) -> Section:
+    relevance, names = classifier.relevance_, encoding_of(classifier).column_names
+    n_kept = np.count_nonzero(relevance)
+    kept = np.argsort(-relevance, kind="stable")[: min(n_kept, _MOST_LISTED)]
+    return Section(
+        "Relevant features",
+        "The larger a feature's relevance, the faster the class probabilities change along it. "
+        + (f"The table lists the first {_MOST_LISTED}. " if n_kept > _MOST_LISTED else "")
+        + ("The rest were dropped. " if len(kept) == n_kept < len(relevance) else "")
+        + "Of several features that carry the same information, only some may stand out.",
+        Picture.of(lambda: plots.plot_relevance(classifier), "The relevance of the features that were kept"),
+        pd.DataFrame({"Feature": names[kept], "Relevance": [f"{value:.3g}" for value in relevance[kept]]}),
+    )
+
+
+def _members(members: pd.DataFrame) -> list[Section]:
+    if len(members) == 1:
+        return []
+    rows = [
+        [name, _SUITS.get(name, ""), f"{weight:.0%}", f"{accuracy:.1%}", f"{loss:.3f}", f"{count:,.0f}"]
+        for name, weight, _, accuracy, loss, count in members.itertuples()
+    ]
+    return [
+        Section(
+            "Priors",
+            "Each was cross-validated on the training rows. Those that were clearly worse have no weight.",
+            table=pd.DataFrame(rows, columns=["Prior", "Suits", "Weight", "Accuracy", "Log-loss", "Rows"]),
+        )
+    ]

@@ -1,12 +1,7 @@
-"""A ``pm.gp.cov`` kernel and its PyMC hyperprior, as NumPy functions with gradients.
+"""A ``pm.gp.cov`` kernel and its PyMC hyperprior, as NumPy functions with gradients."""
 
-Both are PyTensor graphs of whole-array operations, so they are run by NumPy and not compiled: a compiler
-would take longer than most fits.
-"""
-
-import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from typing import Any, Self
 
@@ -15,15 +10,12 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from numpy.typing import NDArray
-from pytensor.compile.builders import OpFromGraph
-from pytensor.compile.mode import Mode
-from pytensor.graph.rewriting.basic import in2out, node_rewriter
-from pytensor.graph.rewriting.utils import rewrite_graph
 from scipy.linalg import LinAlgError, cholesky, eigvalsh
 
 from driftbayes.models import kernels
 
 from ..numerics.arrays import Array
+from .evaluation import interpret
 
 
 class IndefiniteKernelError(ValueError):
@@ -55,6 +47,10 @@ class Hyperparameters:
         width = form.n_features
         return cls(np.arange(width), np.ones(width), 1.0, 1.0, np.array([*form.parameters.values()]))
 
+    def sharing(self, columns: NDArray[np.int64]) -> Self:
+        """Return these values for other ``columns``, each with the typical relevance."""
+        return replace(self, columns=columns, relevance=np.full(len(columns), self.typical_relevance))
+
 
 class Covariance:
     """Evaluates a kernel at given hyperparameters. Rows hold only the hyperparameters' ``columns``."""
@@ -83,6 +79,10 @@ class Covariance:
         """Turn a derivative in the kernel matrix into one in amplitude, relevance and parameters."""
         return np.hstack(self._run("square" if Xs is None else "cross", at, X, Xs, slope))
 
+    def slopes(self, coefficients: Array, at: Hyperparameters, X: Array, Xs: Array) -> Array:
+        """Return the gradient of ``sum_i coefficients[i] k(X[i], x)`` at each row x of ``Xs``."""
+        return self._run("rows", at, X, Xs, np.outer(coefficients, np.ones(len(Xs))))[0]
+
     def _run(
         self, kind: str, at: Hyperparameters, X: Array, Xs: Array | None = None, slope: Array | None = None
     ) -> list[Array]:
@@ -93,15 +93,14 @@ class Covariance:
         return self._functions[key](*(value for value in values if value is not None))
 
     def _prepare(self, kind: str, backward: bool) -> Callable[..., Any]:
-        rows = [self._left, self._right] if kind == "cross" else [self._left]
+        rows = [self._left, self._right] if kind in ("cross", "rows") else [self._left]
         inputs = [*self._unknowns, self._columns, *rows]
         matrix = pt.cast(self._kernel(*rows, diag=kind == "diagonal"), "float64")
         if not backward:
             return interpret(inputs, [matrix])
         slope = pt.dmatrix("slope")
-        gradients = pytensor.grad(
-            None, self._unknowns, known_grads={matrix: slope}, disconnected_inputs="ignore"
-        )
+        unknowns = [self._right] if kind == "rows" else self._unknowns
+        gradients = pytensor.grad(None, unknowns, known_grads={matrix: slope}, disconnected_inputs="ignore")
         return interpret([*inputs, slope], gradients)
 
 
@@ -150,29 +149,3 @@ def check_semidefinite(matrix: Array) -> None:
             "distance, as in K2, is one only for a single feature: kernels.Periodic suits any number. With a "
             "valid kernel, the cause is rounding error in features far from zero: standardise them."
         ) from None
-
-
-@node_rewriter([pt.clip])
-def _clip_by_ufuncs(fgraph: Any, node: Any) -> list[Any]:
-    """Without a compiler, PyTensor clips one element at a time in Python."""
-    value, low, high = node.inputs
-    return [pt.minimum(pt.maximum(value, low), high).astype(node.outputs[0].dtype)]
-
-
-@node_rewriter([OpFromGraph])
-def _inline(fgraph: Any, node: Any) -> list[Any]:
-    """A nested graph, such as that of ``pt.diag``, would call the compiler after all."""
-    return node.op.fgraph.bind(dict(zip(node.op.fgraph.inputs, node.inputs, strict=True)))
-
-
-def interpret(inputs: list[Any], outputs: list[Any]) -> Callable[..., Any]:
-    """Turn a PyTensor graph into a function that NumPy runs."""
-    outputs = rewrite_graph(outputs, include=(), custom_rewrite=in2out(_clip_by_ufuncs, _inline))
-    function = pytensor.function(inputs, outputs, mode=Mode("py", "fast_compile"), on_unused_input="ignore")
-    lock = threading.Lock()  # a PyTensor function keeps its working values on itself
-
-    def run(*values: Any) -> Any:
-        with lock:
-            return function(*values)
-
-    return run

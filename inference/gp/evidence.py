@@ -27,29 +27,45 @@ class Labels:
     """Class codes, and how they are split into softmax problems.
 
     One class against the rest under a logistic link is a softmax of two classes with half the kernel each.
+    A row with a weight counts that many times in the likelihood. Weights are positive.
     """
 
     codes: NDArray[np.int64]
     n_classes: int
     one_vs_rest: bool = False
+    weights: NDArray[np.float64] | None = None
 
     @property
     def one_hot(self) -> Array:
         return np.eye(self.n_classes)[self.codes]
 
     @property
+    def counts(self) -> Array:
+        """How many times each row counts."""
+        return np.ones(len(self.codes)) if self.weights is None else self.weights
+
+    @property
+    def shares(self) -> Array:
+        """Each class's share of the rows, with half a row added so that none is zero."""
+        totals = self.counts @ self.one_hot + self.counts.mean() / 2
+        return totals / totals.sum()
+
+    @property
     def problems(self) -> list[Array]:
-        """The one-hot targets of each softmax problem."""
+        """The weighted one-hot targets of each softmax problem."""
+        counts = self.counts[:, None]
         if not self.one_vs_rest:
-            return [self.one_hot]
-        return [np.column_stack([member, 1 - member]) for member in self.one_hot.T]
+            return [counts * self.one_hot]
+        return [counts * np.column_stack([member, 1 - member]) for member in self.one_hot.T]
 
     @property
     def kernel_share(self) -> float:
         return 0.5 if self.one_vs_rest else 1.0
 
     def take(self, rows: NDArray[np.int64] | slice) -> Self:
-        return replace(self, codes=self.codes[rows])
+        return replace(
+            self, codes=self.codes[rows], weights=None if self.weights is None else self.weights[rows]
+        )
 
     def shuffled_rows(self, rng: np.random.Generator) -> NDArray[np.int64]:
         """Return a random order in which any first few hundred rows hold every class, about in proportion."""
@@ -85,7 +101,7 @@ class Evidence:
     ) -> None:
         self.covariance, self.X, self.labels, self.n_inducing = covariance, X, labels, n_inducing
         self.residuals = labels.one_hot - labels.one_hot.mean(axis=0)
-        self._starts: dict[int, Array] = {}
+        self._starts: dict[int, Any] = {}
 
     def __call__(self, at: Hyperparameters) -> float:
         """Return the log evidence."""
@@ -123,9 +139,10 @@ class Evidence:
         value, slope, residuals = 0.0, np.zeros_like(matrix), []
         for index, targets in enumerate(self.labels.problems):
             laplace = method(matrix, targets, self._starts.get(index))
-            self._starts[index] = laplace.coefficients
+            self._starts[index] = laplace.restart
             value += laplace.log_evidence
-            residuals.append((targets - laplace.probabilities)[:, : 1 if self.labels.one_vs_rest else None])
+            expected = self.labels.counts[:, None] * laplace.probabilities
+            residuals.append((targets - expected)[:, : 1 if self.labels.one_vs_rest else None])
             if with_gradient:
                 slope += laplace.gradient()
         self.residuals = np.hstack(residuals)

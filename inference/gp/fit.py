@@ -16,6 +16,9 @@ from .laplace import ExactLaplace
 from .posterior import Posterior
 from .sampling import sample_weights
 
+_BRIEF = 12, 5, 8
+"""Chains, warm-up iterations and draws."""
+
 
 def fit_latent(
     covariance: Covariance,
@@ -26,6 +29,8 @@ def fit_latent(
     sample: bool,
     n_inducing: int | None,
     rng: np.random.Generator,
+    brief: bool = False,
+    n_members: int = 1,
 ) -> tuple[Posterior, float]:
     """Return the posterior, and Laplace's log evidence averaged over the softmax problems.
 
@@ -40,6 +45,10 @@ def fit_latent(
     n_inducing : int or None
         None uses the full kernel matrix as long as that is affordable.
     rng : numpy.random.Generator
+    brief : bool
+        Take about a hundred draws, which is enough to score a fold.
+    n_members : int
+        How many models share the cost of sampling. Pooling averages their Monte Carlo errors.
     """
     X = X[:, at.columns]
     n_inducing = n_inducing or _affordable_points(len(X), labels.problems[0].shape[1])
@@ -55,8 +64,8 @@ def fit_latent(
             basis[rows] = solve_triangular(factor, covariance(at, points, X[rows]), lower=True).T
     basis *= np.sqrt(labels.kernel_share)
 
-    n_chains, n_warmup, n_draws = _schedule(basis.shape, labels.n_classes)
-    n_pairs = int(np.clip(4e6 / (len(X) * labels.n_classes), 128, 1024))
+    n_chains, n_warmup, n_draws = _BRIEF if brief else _schedule(basis.shape, labels.n_classes, n_members)
+    n_pairs = 64 if brief else int(np.clip(4e6 / (len(X) * labels.n_classes), 128, 1024))
     log_evidence, parts = [], []
     for targets in labels.problems:
         laplace = (
@@ -96,10 +105,10 @@ def _affordable_points(n_rows: int, n_classes: int) -> int:
     return min(512, 5000 // (n_classes - 1), 5 * 10**7 // n_rows)
 
 
-def _schedule(basis_shape: tuple[int, ...], n_classes: int) -> tuple[int, int, int]:
+def _schedule(basis_shape: tuple[int, ...], n_classes: int, n_members: int) -> tuple[int, int, int]:
     """Return the numbers of chains, warm-up iterations and draws: fewer when they cost more."""
     n_rows, rank = basis_shape
-    cost = n_rows * (rank + 100) * n_classes
+    cost = n_rows * (rank + 100) * n_classes * n_members
     n_draws = int(np.clip(4e8 / cost, 16, 60))
     return 2 * (16 if cost < 5e5 else 8 if cost < 1e7 else 4), max(n_draws // 3, 12), n_draws
 

@@ -48,9 +48,9 @@ class InducingLaplace:
     ----------
     basis : ndarray of shape (n_rows, rank)
     targets : ndarray of shape (n_rows, n_classes)
-        One-hot.
+        One-hot, times each row's weight.
     start : ndarray of shape (rank, n_classes), optional
-        The ``coefficients`` of a similar problem.
+        The ``restart`` of a similar problem.
 
     Attributes
     ----------
@@ -62,6 +62,7 @@ class InducingLaplace:
 
     def __init__(self, basis: Array, targets: Array, start: Array | None = None) -> None:
         self._basis, self._targets = basis, targets
+        self._totals = totals = targets.sum(axis=1, keepdims=True)
         n_classes = targets.shape[1]
         self._contrasts = helmert(n_classes)
         self._pairs = list(combinations_with_replacement(range(n_classes - 1), 2))
@@ -76,9 +77,11 @@ class InducingLaplace:
             return precondition(
                 conjugate_gradients(
                     # BLAS multiplies by a tall matrix twice as fast from the left.
-                    lambda _, image: image + (times_curvature(probabilities, basis @ image).T @ basis).T,
+                    lambda _, image: (
+                        image + ((totals * times_curvature(probabilities, basis @ image)).T @ basis).T
+                    ),
                     precondition,
-                    basis.T @ (targets - probabilities) - weights,
+                    basis.T @ (targets - totals * probabilities) - weights,
                 )
             )
 
@@ -89,7 +92,7 @@ class InducingLaplace:
             lambda weights, _: -0.5 * float(np.vdot(weights, weights)),
             newton_step,
         )
-        self.probabilities = softmax(latent)
+        self.probabilities, self.restart = softmax(latent), self.coefficients
         self._covariance, log_determinant = self._invert_hessian(self.probabilities)
         self.log_evidence = float(height - 0.5 * log_determinant)
 
@@ -107,9 +110,10 @@ class InducingLaplace:
             )
 
         slope = log_determinant_slope(self.probabilities, self._contrasts.T @ covariances @ self._contrasts)
+        slope *= self._totals
         shift = self._times(self._covariance, (basis.T @ slope)[..., None])[..., 0]
-        through_mode = slope - times_curvature(self.probabilities, basis @ shift)
-        residuals = self._targets - self.probabilities
+        through_mode = slope - self._totals * times_curvature(self.probabilities, basis @ shift)
+        residuals = self._targets - self._totals * self.probabilities
         return gradient + (residuals + through_mode) @ self.coefficients.T + residuals @ shift.T
 
     def draw_weights(self, basis: Array, n_pairs: int, rng: np.random.Generator) -> Array:
@@ -117,7 +121,8 @@ class InducingLaplace:
         noise = rng.standard_normal((*self.coefficients.shape, n_pairs))
         common = noise.mean(axis=1, keepdims=True)
         for rows in row_blocks(len(basis), noise[0].size):
-            noise += np.tensordot(basis[rows].T, curvature_noise(self.probabilities[rows], n_pairs, rng), 1)
+            weighted = basis[rows] * np.sqrt(self._totals[rows])
+            noise += np.tensordot(weighted.T, curvature_noise(self.probabilities[rows], n_pairs, rng), 1)
         noise = self._times(self._covariance, noise) + common
         return self.coefficients[..., None] + np.concatenate([noise, -noise], axis=2)
 
@@ -126,7 +131,9 @@ class InducingLaplace:
         if len(self._contrasts) <= 3:
             covariance, _ = self._invert_hessian(probabilities)
             return lambda values: self._times(covariance, values[..., None])[..., 0]
-        gram = weighted_gram(self._basis, _impurity(probabilities) / len(self._contrasts))
+        gram = weighted_gram(
+            self._basis, self._totals[:, 0] * _impurity(probabilities) / len(self._contrasts)
+        )
         return invert(np.eye(len(gram)) + gram)[0].__matmul__
 
     def _invert_hessian(self, probabilities: Array) -> tuple[Array, float]:
@@ -143,7 +150,8 @@ class InducingLaplace:
     def _curvature(self, probabilities: Array, a: int, b: int) -> Array:
         """Return each row's entry of W for the contrasts ``a`` and ``b``."""
         first, second = self._contrasts[a], self._contrasts[b]
-        return probabilities @ (first * second) - (probabilities @ first) * (probabilities @ second)
+        covariance = probabilities @ (first * second) - (probabilities @ first) * (probabilities @ second)
+        return self._totals[:, 0] * covariance
 
     def _times(self, covariance: Array, values: Array) -> Array:
         """Multiply values of shape (rank, n_classes, n_vectors) by a covariance of the contrasts."""

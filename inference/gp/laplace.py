@@ -1,6 +1,7 @@
 """Laplace's approximation to the softmax GP with the full kernel matrix (Rasmussen and Williams, 3.5).
 
-The classes share a kernel matrix K. With ``D_c`` the diagonal matrix of class c's probabilities::
+The classes share a kernel matrix K. With ``D_c`` the diagonal matrix of class c's probabilities, each
+times its row's weight::
 
     E_c = (K + D_c^-1)^-1
     R   = (K + W^-1)^-1,  whose block (c, d) is  [c = d] E_c - E_c (sum E)^-1 E_d
@@ -21,6 +22,9 @@ from .softmax import (
     times_curvature,
 )
 
+type Start = tuple[Array, Array]
+"""The coefficients and the latent values at a mode."""
+
 
 def invert(matrix: Array) -> tuple[Array, float]:
     """Return the inverse and the log determinant of a positive definite matrix, which is overwritten."""
@@ -33,23 +37,34 @@ def invert(matrix: Array) -> tuple[Array, float]:
 
 
 def exact_mode(
-    kernel_matrix: Array, targets: Array, start: Array | None = None
+    kernel_matrix: Array, targets: Array, start: Start | None = None
 ) -> tuple[Array, Array, float]:
     """Find the mode as ``kernel_matrix @ coefficients``, with no factorisation; see :func:`find_mode`."""
+    totals = targets.sum(axis=1, keepdims=True)
 
-    def newton_step(coefficients: Array, probabilities: Array) -> Array:
+    def solve(probabilities: Array, residual: Array) -> Array:
         return conjugate_gradients(
-            lambda direction, image: direction + times_curvature(probabilities, image),
+            lambda direction, image: direction + totals * times_curvature(probabilities, image),
             kernel_matrix.__matmul__,
-            targets - probabilities - coefficients,
+            residual,
         )
+
+    first = np.zeros_like(targets)
+    if start is not None:
+        # A new kernel moves the latent values less than their coefficients, so linearise at the old values.
+        first, latent = start
+        old = softmax(latent)
+        first = first + solve(old, totals * times_curvature(old, latent - kernel_matrix @ first))
 
     return find_mode(
         targets,
-        np.zeros_like(targets) if start is None else start,
+        first,
         kernel_matrix.__matmul__,
         lambda coefficients, latent: -0.5 * float(np.vdot(coefficients, latent)),
-        newton_step,
+        lambda coefficients, probabilities: solve(
+            probabilities, targets - totals * probabilities - coefficients
+        ),
+        1e-7 if start is None else 1e-5,  # a search over hyperparameters needs fewer digits
     )
 
 
@@ -61,9 +76,9 @@ class ExactLaplace:
     kernel_matrix : ndarray of shape (n_rows, n_rows)
         Positive semi-definite; it may be singular.
     targets : ndarray of shape (n_rows, n_classes)
-        One-hot.
-    start : ndarray of shape (n_rows, n_classes), optional
-        The ``coefficients`` of a similar problem.
+        One-hot, times each row's positive weight.
+    start : tuple, optional
+        The ``restart`` of a similar problem.
 
     Attributes
     ----------
@@ -72,15 +87,16 @@ class ExactLaplace:
     log_evidence : float
     """
 
-    def __init__(self, kernel_matrix: Array, targets: Array, start: Array | None = None) -> None:
+    def __init__(self, kernel_matrix: Array, targets: Array, start: Start | None = None) -> None:
         self._kernel, self._targets = kernel_matrix, targets
+        self._totals = targets.sum(axis=1, keepdims=True)
         self.coefficients, latent, height = exact_mode(kernel_matrix, targets, start)
-        self.probabilities = softmax(latent)
+        self.probabilities, self.restart = softmax(latent), (self.coefficients, latent)
 
         n_rows, n_classes = targets.shape
         self._blocks = np.empty((n_classes, n_rows, n_rows))
-        log_determinant = 0.0
-        for block, root in zip(self._blocks, np.sqrt(self.probabilities.T), strict=True):
+        log_determinant = -np.log(self._totals).sum()
+        for block, root in zip(self._blocks, np.sqrt(self._totals * self.probabilities).T, strict=True):
             outer = np.outer(root, root)
             balanced = outer * kernel_matrix
             balanced[np.diag_indices(n_rows)] += 1
@@ -105,9 +121,9 @@ class ExactLaplace:
             covariances[:, label, label] = np.diag(kernel) - np.einsum("ij,ij->i", kernel @ block, kernel)
         covariances += coupled @ coupled.transpose(0, 2, 1)
 
-        slope = log_determinant_slope(self.probabilities, covariances)
+        slope = self._totals * log_determinant_slope(self.probabilities, covariances)
         through_mode = slope - self._times_r((kernel @ slope)[..., None])[..., 0]
-        residuals = self._targets - self.probabilities
+        residuals = self._targets - self._totals * self.probabilities
         return gradient + (0.5 * residuals + through_mode) @ residuals.T
 
     def draw_weights(self, basis: Array, n_pairs: int, rng: np.random.Generator) -> Array:
@@ -116,7 +132,9 @@ class ExactLaplace:
         The result has shape (rank, n_classes, 2 n_pairs), and its mean is exactly the mode.
         """
         # If z ~ N(0, H) for the Hessian H = I + basis' W basis, then H^-1 z ~ N(0, H^-1).
-        noise = np.tensordot(basis.T, curvature_noise(self.probabilities, n_pairs, rng), 1)
+        noise = np.tensordot(
+            (basis * np.sqrt(self._totals)).T, curvature_noise(self.probabilities, n_pairs, rng), 1
+        )
         noise += rng.standard_normal(noise.shape)
         noise -= np.tensordot(basis.T, self._times_r(np.tensordot(basis, noise, 1)), 1)
         return (basis.T @ self.coefficients)[..., None] + np.concatenate([noise, -noise], axis=2)

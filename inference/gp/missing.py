@@ -6,7 +6,7 @@ from sklearn.covariance import ledoit_wolf
 
 from ..numerics.arrays import Array
 
-_MOST_FEATURES = 1000
+MOST_IMPUTED = 1000
 
 
 def impute(X: Array, missing: NDArray[np.bool_], training: Array) -> Array:
@@ -14,7 +14,7 @@ def impute(X: Array, missing: NDArray[np.bool_], training: Array) -> Array:
 
     The Gaussian is fitted to ``training``. With too many features for that, ``X`` is returned as it is.
     """
-    if not missing.any() or X.shape[1] > _MOST_FEATURES:
+    if not missing.any() or X.shape[1] > MOST_IMPUTED:
         return X
     centre, spread = training.mean(axis=0), training.std(axis=0)
     unit = np.where(spread > 0, spread, np.inf)

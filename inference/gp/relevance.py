@@ -9,6 +9,7 @@ Optimising a thousand length scales at once overfits, so features must earn thei
 """
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +25,7 @@ from .laplace import exact_mode
 
 type Columns = NDArray[np.int64]
 
-_FEW_FEATURES = 20
+FEW_FEATURES = 20
 """Up to this many all start in the model, where the optimiser can find interactions of any order."""
 _MOST_FEATURES = 1000
 _PROPOSALS = 10
@@ -49,43 +50,93 @@ def learn_hyperparameters(
         If false, every feature that varies is kept, and all share one relevance.
     rng : numpy.random.Generator
     """
-    prior = kernels.Hyperprior.scaled_to(form, X)
-    order = labels.shuffled_rows(rng)
-    usable = np.flatnonzero((np.ptp(X, axis=0) > 0) & (form.sensitivity > 0))
-    if len(usable) == 0:
-        return replace(_at_prior(prior, np.arange(1)), relevance=np.zeros(1))
+    problem = Problem(form, X, labels, rng)
+    return problem.or_shared(problem.choose_features()[0]) if ard else problem.share_relevance()
 
-    def evidence_on(n_rows: int, n_inducing: int | None = None) -> Evidence:
-        return Evidence(Covariance.of(form), X[order[:n_rows]], labels.take(order[:n_rows]), n_inducing)
 
-    exact_rows, inducing_rows = _row_budgets(len(X), labels.n_classes)
-    exact = evidence_on(exact_rows)
-    evidence = exact if inducing_rows <= 1.2 * exact_rows else evidence_on(inducing_rows, _INDUCING_POINTS)
-    if not ard:
+class Problem:
+    """Labelled rows and a kernel, with the evidence on as many of the rows as is affordable.
+
+    Parameters
+    ----------
+    form : KernelForm
+    X : ndarray of shape (n_rows, n_features)
+    labels : Labels
+    rng : numpy.random.Generator
+    rough : bool
+        Stop short of the exact mode, as a fold of a cross-validation may.
+    """
+
+    def __init__(
+        self,
+        form: kernels.KernelForm,
+        X: Array,
+        labels: Labels,
+        rng: np.random.Generator,
+        rough: bool = False,
+    ) -> None:
+        self._covariance, self._X, self._labels, self._rough = Covariance.of(form), X, labels, rough
+        self._prior = kernels.Hyperprior.scaled_to(form, X)
+        self._order = labels.shuffled_rows(rng)
+        self._usable = np.flatnonzero((np.ptp(X, axis=0) > 0) & (form.sensitivity > 0))
+        exact_rows, inducing_rows = _row_budgets(len(X), labels.n_classes)
+        self._exact = self._evidence = self._evidence_on(exact_rows)
+        if inducing_rows > 1.2 * exact_rows:
+            self._evidence = self._evidence_on(inducing_rows, _INDUCING_POINTS)
+
+    def share_relevance(self, start: Hyperparameters | None = None) -> Hyperparameters:
+        """Keep every feature that varies, with one relevance for all, which may ``start`` from a guess."""
+        usable, prior = self._usable, self._prior
+        if len(usable) == 0:
+            return self._nothing()
         # A few inducing points cannot span many features of equal relevance.
-        chosen = evidence if len(usable) <= 2 * _FEW_FEATURES else exact
-        return maximise(chosen, prior, _start(chosen, prior, usable), False, _FINE)
+        evidence = self._evidence if len(usable) <= 2 * FEW_FEATURES else self._exact
+        start = _start(evidence, prior, usable) if start is None else start.sharing(usable)
+        return maximise(evidence, prior, start, False, _ROUGH if self._rough else _FINE)
 
-    tested = order[: max(_SCREENED_ROWS, 10**7 // X.shape[1])]
-    scores = screening.normal_scores(X[tested])
-    # Past one feature for every two rows, more of them blur the boundary instead of sharpening it.
-    most = min(len(X) // 2, _MOST_FEATURES)
-    certain = usable[screening.differing_means(scores[:, usable], labels.take(tested).one_hot, most)]
-    scores = scores[: min(len(evidence.X), _SCREENED_ROWS)]
+    def choose_features(self, rounds: int = _ROUNDS) -> tuple[Hyperparameters, int]:
+        """Return the mode given the chosen features, and how many of the ``rounds`` of search found any."""
+        if len(self._usable) == 0:
+            return self._nothing(), 0
+        scores, certain = self._screened
+        at, useful = _search(self._evidence, self._prior, scores, self._usable, certain, rounds)
+        at = _keeping(at, np.argsort(at.columns))
+        if not self._rough:
+            at = maximise(self._evidence, self._prior, at, True, _FINE)
+        if self._evidence is self._exact and len(self._X) > 1.5 * len(self._exact.X):
+            at = _sharpen(self._evidence_on(_SCREENED_ROWS), at)
+        return at, useful
 
-    at = _search(evidence, prior, scores, usable, certain)
-    dropped = np.setdiff1d(usable, at.columns)
-    if (
-        len(dropped) > _FEW_FEATURES
-        and screening.joint_signal(scores[:, dropped], evidence.residuals[: len(scores)]) > 3
-    ):
-        dense = maximise(exact, prior, _at_prior(prior, usable), False, _FINE)
+    def or_shared(self, at: Hyperparameters) -> Hyperparameters:
+        """Return the chosen features, unless the dropped ones carry signal and keeping all beats them."""
+        usable, exact = self._usable, self._exact
+        dropped = np.setdiff1d(usable, at.columns)
+        if len(dropped) <= FEW_FEATURES:
+            return at
+        scores, certain = self._screened
+        if screening.joint_signal(scores[:, dropped], self._evidence.residuals[: len(scores)]) <= 3:
+            return at
+        dense = maximise(exact, self._prior, _at_prior(self._prior, usable), False, _FINE)
         price = _price(len(usable), len(at.columns)) * len(np.setdiff1d(at.columns, certain))
-        if exact(dense) > exact(at) - price:
-            return dense
-    if evidence is exact and len(X) > 1.5 * exact_rows:
-        return _sharpen(evidence_on(_SCREENED_ROWS), at)
-    return at
+        return dense if exact(dense) > exact(at) - price else at
+
+    @cached_property
+    def _screened(self) -> tuple[NDArray[np.float32], Columns]:
+        """The rows as the score tests see them, and the features whose class means differ beyond doubt."""
+        X, usable = self._X, self._usable
+        tested = self._order[: max(_SCREENED_ROWS, 10**7 // X.shape[1])]
+        scores = screening.normal_scores(X[tested])
+        # Past one feature for every two rows, more of them blur the boundary instead of sharpening it.
+        most = min(len(X) // 2, _MOST_FEATURES)
+        passed = screening.differing_means(scores[:, usable], self._labels.take(tested).one_hot, most)
+        return scores[: min(len(self._evidence.X), _SCREENED_ROWS)], usable[passed]
+
+    def _evidence_on(self, n_rows: int, n_inducing: int | None = None) -> Evidence:
+        rows = self._order[:n_rows]
+        return Evidence(self._covariance, self._X[rows], self._labels.take(rows), n_inducing)
+
+    def _nothing(self) -> Hyperparameters:
+        return replace(_at_prior(self._prior, np.arange(1)), relevance=np.zeros(1))
 
 
 def _sharpen(rows: Evidence, at: Hyperparameters) -> Hyperparameters:
@@ -93,7 +144,11 @@ def _sharpen(rows: Evidence, at: Hyperparameters) -> Hyperparameters:
 
     With many classes the evidence can afford only a few rows of each, and settles on too smooth a function.
     """
-    X, targets, split = rows.X[:, at.columns], rows.labels.one_hot, len(rows.X) * 2 // 3
+    X, targets, split = (
+        rows.X[:, at.columns],
+        rows.labels.counts[:, None] * rows.labels.one_hot,
+        len(rows.X) * 2 // 3,
+    )
 
     def losses(trial: Hyperparameters) -> Array:
         coefficients, *_ = exact_mode(rows.covariance(trial, X[:split]), targets[:split])
@@ -123,7 +178,8 @@ def _search(
     scores: NDArray[np.float32],
     usable: Columns,
     certain: Columns,
-) -> Hyperparameters:
+    rounds: int,
+) -> tuple[Hyperparameters, int]:
     tries = np.full(scores.shape[1], np.inf)
     tries[usable] = 0
 
@@ -139,17 +195,20 @@ def _search(
         tries[best] += 1
         return best
 
-    if len(usable) <= _FEW_FEATURES:
+    if len(usable) <= FEW_FEATURES:
         columns = usable
     else:
         columns = np.sort(certain) if len(certain) else propose(certain, np.empty(0))
     at = _start(evidence, prior, columns)
     settled = np.empty(0, dtype=np.int64)
-    for _ in range(_ROUNDS):
+    useful = -1
+    while True:
         at = _prune(evidence, maximise(evidence, prior, at, True, _ROUGH), certain, len(usable))
         if np.isin(at.columns, settled).all():
             break
-        settled = at.columns
+        settled, useful = at.columns, useful + 1
+        if useful == rounds:
+            break
         evidence(at)
         proposals = propose(at.columns, at.relevance)
         if len(proposals) == 0:
@@ -161,13 +220,13 @@ def _search(
             at = _start(evidence, prior, columns)
         else:
             at = replace(at, columns=columns, relevance=relevance)
-    else:
-        at = _prune(evidence, maximise(evidence, prior, at, True, _ROUGH), certain, len(usable))
-    return maximise(evidence, prior, _keeping(at, np.argsort(at.columns)), True, _FINE)
+    return at, useful
 
 
 def _prune(evidence: Evidence, at: Hyperparameters, certain: Columns, n_features: int) -> Hyperparameters:
     """Drop doubtful features that do not pay their way, one at a time so that one of two twins survives."""
+    if np.isin(at.columns, certain).all():
+        return at
     current = evidence(at)
     for column in at.columns[np.argsort(at.relevance)]:
         if column in certain or len(at.columns) == 1:
@@ -197,7 +256,7 @@ def _at_prior(prior: kernels.Hyperprior, columns: Columns) -> Hyperparameters:
 def _start(evidence: Evidence, prior: kernels.Hyperprior, columns: Columns) -> Hyperparameters:
     """Start at the prior's median, unless a finer scale or the kernel's own is clearly better."""
     median = _at_prior(prior, columns)
-    if len(columns) > _FEW_FEATURES:
+    if len(columns) > FEW_FEATURES:
         return median  # at a finer scale, so many features would leave every row unrelated to every other
     scales = [median.typical_relevance, 3 * median.typical_relevance, 1.0]
     options = [

@@ -30,7 +30,7 @@ def sample_weights(
     ----------
     basis : ndarray of shape (n_rows, rank)
     targets, probabilities : ndarray of shape (n_rows, n_classes)
-        One-hot labels, and the probabilities at the mode, which set the mass matrix.
+        One-hot labels times each row's weight, and the probabilities at the mode, which set the mass matrix.
     start : ndarray of shape (rank, n_classes, n_chains)
     n_warmup, n_draws : int
         For each chain.
@@ -42,7 +42,8 @@ def sample_weights(
     """
     n_classes = targets.shape[1]
     # Turn the basis so that the curvature, averaged over classes, is diagonal. The prior does not notice.
-    curvature = probabilities * (1 - probabilities)
+    totals = targets.sum(axis=1).astype(np.float32)
+    curvature = totals[:, None] * probabilities * (1 - probabilities)
     _, rotation = np.linalg.eigh(weighted_gram(basis, curvature.mean(axis=1)))
     turned = np.empty(basis.shape, dtype=np.float32)
     mass = np.ones((basis.shape[1], n_classes))
@@ -65,14 +66,14 @@ def sample_weights(
 
     def force(weights: Array, latent: Array) -> Array:
         unscaled = odds(latent)
-        residuals = (one_hot - unscaled / unscaled.sum(axis=0)).reshape(n_classes * n_chains, -1)
+        residuals = (one_hot - unscaled * (totals / unscaled.sum(axis=0))).reshape(n_classes * n_chains, -1)
         return scale * ((residuals @ turned).reshape(weights.shape) - weights)
 
     def half_square(values: Array) -> Array:
         return 0.5 * np.square(values).sum(axis=(0, 2), dtype=np.float64)
 
     def log_density(weights: Array, latent: Array) -> Array:
-        per_row = (one_hot * latent).sum(axis=0) - np.log(odds(latent).sum(axis=0))
+        per_row = (one_hot * latent).sum(axis=0) - totals * np.log(odds(latent).sum(axis=0))
         return per_row.sum(axis=1, dtype=np.float64) - half_square(weights)
 
     weights: Array = np.tensordot(start, rotation, (0, 0)).astype(np.float32)

@@ -1,7 +1,8 @@
 """The softmax likelihood, and Newton's method for the mode of a posterior that has it.
 
-Latent values and one-hot targets have shape (n_rows, n_classes). For a row with probabilities p, the negative
-Hessian of the log likelihood is ``W = diag(p) - p p'``.
+Latent values and targets have shape (n_rows, n_classes). A row of targets is one-hot, times the row's weight:
+the number of times that it counts. For a row of weight 1 with probabilities p, the negative Hessian of the
+log likelihood is ``W = diag(p) - p p'``.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,6 @@ import numpy as np
 
 from ..numerics.arrays import Array
 
-"""Of floats: double precision, except in the sampler and the screening tests."""
 type Operator = Callable[[Array], Array]
 
 
@@ -24,7 +24,7 @@ def softmax(latent: Array, axis: int = 1) -> Array:
 def log_likelihood(latent: Array, targets: Array) -> float:
     """Return the log likelihood summed over rows."""
     shifted = latent - latent.max(axis=1, keepdims=True)
-    return float(np.vdot(shifted, targets) - np.log(np.exp(shifted).sum(axis=1)).sum())
+    return float(np.vdot(shifted, targets) - targets.sum(axis=1) @ np.log(np.exp(shifted).sum(axis=1)))
 
 
 def times_curvature(probabilities: Array, values: Array) -> Array:
@@ -78,6 +78,7 @@ def find_mode(
     to_latent: Operator,
     log_prior: Callable[[Array, Array], float],
     newton_step: Callable[[Array, Array], Array],
+    tolerance: float = 1e-7,
 ) -> tuple[Array, Array, float]:
     """Climb a log posterior by Newton steps, halving any that overshoot.
 
@@ -99,6 +100,6 @@ def find_mode(
         while (reached := height(coefficients + step, latent + shift)) < current - 1e-9:
             step, shift = step / 2, shift / 2
         coefficients, latent, gain, current = coefficients + step, latent + shift, reached - current, reached
-        if gain < 1e-7:
+        if gain < tolerance:
             break
     return coefficients, latent, current

@@ -20,6 +20,7 @@ from .families import ARD, GammaExponential, Linear, Matern, NeuralNetwork, Peri
 from .form import JITTER, KernelForm
 from .hyperprior import Hyperprior
 from .presets import NAMES, named
+from .projection import Projected, Projection
 
 __all__ = [
     "ARD",
@@ -35,6 +36,8 @@ __all__ = [
     "NeuralNetwork",
     "Periodic",
     "Polynomial",
+    "Projected",
+    "Projection",
     "RadialPeriodic",
     "RationalQuadratic",
     "SquaredExponential",

@@ -1,5 +1,6 @@
 """The kernels that PyMC lacks. Below, r is the distance between two rows in units of the length scale."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,19 +21,72 @@ _BELOW_ONE = np.float64(1 - 1e-14)
 """Keeps rounding error from pushing the argument of an arcsine past 1."""
 
 
-class Linear(cov.Covariance):
+class Kernel(cov.Covariance):
+    """The two methods that PyMC asks of a kernel. Calling the kernel chooses between them."""
+
+    def __init_subclass__(cls) -> None:
+        for name in vars(cls).keys() & {"full", "diag"}:
+            if inspect.isfunction(method := vars(cls)[name]):
+                method.__doc__ = method.__doc__ or getattr(Kernel, name).__doc__
+
+    def full(self, X: Tensor, Xs: Tensor = None) -> Tensor:
+        """Return the covariance between two sets of rows.
+
+        Parameters
+        ----------
+        X : array or tensor of shape (n_rows, input_dim)
+            The first set.
+        Xs : array or tensor of shape (n_others, input_dim), optional
+            The second. By default, ``X``.
+
+        Returns
+        -------
+        tensor of shape (n_rows, n_others)
+
+        Examples
+        --------
+        >>> db.models.kernels.Linear(1).full(np.array([[1.0], [2.0]])).eval(mode="FAST_COMPILE").tolist()
+        [[1.0, 2.0], [2.0, 4.0]]
+        """
+        raise NotImplementedError
+
+    def diag(self, X: Tensor) -> Tensor:
+        """Return each row's variance, without forming the matrix.
+
+        Parameters
+        ----------
+        X : array or tensor of shape (n_rows, input_dim)
+            The rows.
+
+        Returns
+        -------
+        tensor of shape (n_rows,)
+
+        Examples
+        --------
+        >>> db.models.kernels.Linear(1).diag(np.array([[1.0], [2.0]])).eval(mode="FAST_COMPILE").tolist()
+        [1.0, 4.0]
+        """
+        raise NotImplementedError
+
+
+class Linear(Kernel):
     """The linear kernel with a variance for each feature: ``sum_d variances[d] x[d] x'[d]``.
 
     Parameters
     ----------
     input_dim : int
-    variances : float or array of shape (n_active_dims,)
+        The number of features.
+    variances : float or array of shape (n_active_dims,), default 1.0
+        Of the slope along each feature.
     active_dims : sequence of int, optional
         The columns to use. By default, all.
 
     Examples
     --------
-    >>> kernel = Linear(2, variances=[1.0, 0.25])
+    >>> kernel = db.models.kernels.Linear(2, variances=[1.0, 0.25])
+    >>> print(kernel(np.array([[1.0, 2.0], [3.0, 4.0]])).eval(mode="FAST_COMPILE")[0, 1].round(3))
+    5.0
     """
 
     def __init__(self, input_dim: int, variances: Tensor = 1.0, active_dims: Columns = None) -> None:
@@ -57,14 +111,19 @@ class NeuralNetwork(Linear):
     Parameters
     ----------
     input_dim : int
-    variances : float or array of shape (n_active_dims,)
+        The number of features.
+    variances : float or array of shape (n_active_dims,), default 1.0
         Of the weights on each feature.
-    bias_variance : float
+    bias_variance : float, default 1.0
+        Of each unit's bias.
     active_dims : sequence of int, optional
+        The columns to use. By default, all.
 
     Examples
     --------
-    >>> kernel = NeuralNetwork(4, variances=0.5)
+    >>> kernel = db.models.kernels.NeuralNetwork(1, bias_variance=0.5)
+    >>> print(kernel(np.array([[0.0], [0.0]])).eval(mode="FAST_COMPILE")[0, 1].round(3))
+    0.524
     """
 
     def __init__(
@@ -94,6 +153,26 @@ class _Radial(cov.Stationary):
     """A function of r that is exactly 1 at r = 0, with a finite gradient there, however sharp its peak."""
 
     def full_from_distance(self, dist: Tensor, squared: bool = False) -> Tensor:
+        """Return the covariance at given distances.
+
+        Parameters
+        ----------
+        dist : array or tensor
+            In units of the length scale.
+        squared : bool, default False
+            Whether ``dist`` holds their squares.
+
+        Returns
+        -------
+        tensor
+            Of the same shape.
+
+        Examples
+        --------
+        >>> kernel = db.models.kernels.GammaExponential(1, gamma=1.0)
+        >>> kernel.full_from_distance(np.array([0.0, 1.0])).eval(mode="FAST_COMPILE").round(3).tolist()
+        [1.0, 0.368]
+        """
         square = dist if squared else pt.square(dist)
         apart = square > _COINCIDENT
         return pt.switch(apart, self._correlation(pt.sqrt(pt.switch(apart, square, 1.0))), 1.0)
@@ -108,15 +187,20 @@ class Matern(_Radial):
     Parameters
     ----------
     input_dim : int
+        The number of features.
     nu : float
         Positive. 0.5 is the exponential kernel, and infinity the squared exponential. Half-integers need no
         Bessel function, and are about ten times faster.
-    ls : float or array of shape (n_active_dims,)
+    ls : float or array of shape (n_active_dims,), default 1.0
+        The length scale.
     active_dims : sequence of int, optional
+        The columns to use. By default, all.
 
     Examples
     --------
-    >>> kernel = Matern(3, nu=1.2, ls=[1.0, 1.0, 4.0])
+    >>> kernel = db.models.kernels.Matern(1, nu=0.5, ls=2.0)
+    >>> print(kernel(np.array([[0.0], [2.0]])).eval(mode="FAST_COMPILE")[0, 1].round(3))
+    0.368
     """
 
     def __init__(self, input_dim: int, nu: float, ls: Tensor = 1.0, active_dims: Columns = None) -> None:
@@ -159,14 +243,19 @@ class GammaExponential(_Radial):
     Parameters
     ----------
     input_dim : int
+        The number of features.
     gamma : float
         In (0, 2]. Beyond 2 the function is not a covariance.
-    ls : float or array of shape (n_active_dims,)
+    ls : float or array of shape (n_active_dims,), default 1.0
+        The length scale.
     active_dims : sequence of int, optional
+        The columns to use. By default, all.
 
     Examples
     --------
-    >>> kernel = GammaExponential(2, gamma=1.5)
+    >>> kernel = db.models.kernels.GammaExponential(1, gamma=1.5)
+    >>> print(kernel(np.array([[0.0], [1.0]])).eval(mode="FAST_COMPILE")[0, 1].round(3))
+    0.368
     """
 
     def __init__(self, input_dim: int, gamma: float, ls: Tensor = 1.0, active_dims: Columns = None) -> None:
@@ -185,12 +274,19 @@ class Periodic(cov.Periodic):
     Parameters
     ----------
     input_dim : int
-    period, ls : float or array of shape (n_active_dims,)
+        The number of features.
+    period : float or array of shape (n_active_dims,)
+        In the units of the features.
+    ls : float or array of shape (n_active_dims,), default 1.0
+        The length scale.
     active_dims : sequence of int, optional
+        The columns to use. By default, all.
 
     Examples
     --------
-    >>> kernel = Periodic(3, period=24.0, active_dims=[0])
+    >>> kernel = db.models.kernels.Periodic(2, period=24.0, active_dims=[0])
+    >>> print(kernel(np.array([[1.0, 5.0], [25.0, 7.0]])).eval(mode="FAST_COMPILE")[0, 1].round(3))
+    1.0
     """
 
     def __init__(self, input_dim: int, period: Tensor, ls: Tensor = 1.0, active_dims: Columns = None) -> None:
@@ -203,6 +299,8 @@ class Periodic(cov.Periodic):
         chords = sum(self.square_dist(wave(phase) / 2, wave(other) / 2) for wave in (pt.cos, pt.sin))
         return self.full_from_distance(chords, squared=True)
 
+    full.__doc__ = Kernel.full.__doc__
+
 
 class RadialPeriodic(_Radial):
     """A periodic function of the Euclidean distance d: ``exp(-2 sin^2(pi d / period) / ls^2)``.
@@ -213,12 +311,19 @@ class RadialPeriodic(_Radial):
     Parameters
     ----------
     input_dim : int
-    period, ls : float
+        The number of features.
+    period : float
+        In the units of the features.
+    ls : float, default 1.0
+        The length scale within a period.
     active_dims : sequence of int, optional
+        The columns to use. By default, all.
 
     Examples
     --------
-    >>> kernel = RadialPeriodic(1, period=1.0, ls=1.3)
+    >>> kernel = db.models.kernels.RadialPeriodic(1, period=1.0, ls=1.3)
+    >>> print(kernel(np.array([[0.0], [3.0]])).eval(mode="FAST_COMPILE")[0, 1].round(3))
+    1.0
     """
 
     def __init__(self, input_dim: int, period: Tensor, ls: Tensor = 1.0, active_dims: Columns = None) -> None:
@@ -229,18 +334,21 @@ class RadialPeriodic(_Radial):
         return pt.exp(-2 * pt.square(pt.sin(np.pi * r * self.ls / self.period) / self.ls))
 
 
-class ARD(cov.Covariance):
+class ARD(Kernel):
     """Automatic relevance determination for any kernel: ``kernel(relevance * x, relevance * x')``.
 
     Parameters
     ----------
     kernel : pm.gp.cov object
+        The kernel of the rescaled rows.
     relevance : array of shape (input_dim,)
         An inverse length scale for each feature. Zero removes the feature.
 
     Examples
     --------
-    >>> kernel = ARD(NeuralNetwork(3), relevance=[1.0, 0.0, 0.5])
+    >>> kernel = db.models.kernels.ARD(db.models.kernels.Linear(3), relevance=[1.0, 0.0, 0.5])
+    >>> kernel(np.array([[1.0, 9.0, 2.0]])).eval(mode="FAST_COMPILE").tolist()
+    [[2.0]]
     """
 
     def __init__(self, kernel: cov.BaseCovariance, relevance: Tensor) -> None:

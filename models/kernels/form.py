@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import count
 from typing import Any, NamedTuple, Self
 
@@ -65,15 +65,16 @@ _COMBINATIONS = {"sum": cov.Add, "product": cov.Prod}
 class KernelForm:
     """The structure and the numbers of a kernel, from which every inference method rebuilds it.
 
-    Attributes
+    Parameters
     ----------
     tree : dict
         Plain data, except that a class which the library does not know is held as the object itself.
     n_features : int
+        The kernel's ``input_dim``.
 
     Examples
     --------
-    >>> KernelForm.of("K3", 10).parameters
+    >>> db.models.kernels.KernelForm.of("K3", 10).parameters
     {'RationalQuadratic.alpha': 0.78}
     """
 
@@ -82,7 +83,24 @@ class KernelForm:
 
     @classmethod
     def of(cls, kernel: cov.BaseCovariance | str | None, n_features: int) -> Self:
-        """Take apart a kernel, the kernel of that name, or the default."""
+        """Take apart a kernel, the kernel of that name, or the default.
+
+        Parameters
+        ----------
+        kernel : pm.gp.cov object, str or None
+            Its numbers must be fixed, not random variables.
+        n_features : int
+            The width of the rows that it will see.
+
+        Returns
+        -------
+        KernelForm
+
+        Examples
+        --------
+        >>> db.models.kernels.KernelForm.of("squared_exponential", 2).tree
+        {'kind': 'SquaredExponential', 'ls': 1.0}
+        """
         if kernel is None or isinstance(kernel, str):
             kernel = named("default" if kernel is None else kernel, n_features)
         if not isinstance(kernel, cov.BaseCovariance):
@@ -120,6 +138,20 @@ class KernelForm:
         return max(lengths, default=1.0)
 
     @cached_property
+    def variance(self) -> float:
+        """The kernel's prior variance at a row one length scale from the origin."""
+        return self._evaluate_variance() if self.key is None else _variance(self.key)
+
+    def _evaluate_variance(self) -> float:
+        typical_row = np.full((1, self.n_features), self.length_scale / np.sqrt(self.n_features))
+        graph = self.kernel()(typical_row, diag=True)
+        if rvs_in_graph(graph):
+            raise ValueError(
+                "The kernel depends on a random variable. Give it numbers: they get priors here."
+            )
+        return float(graph.eval(mode="FAST_COMPILE")[0])
+
+    @cached_property
     def stationary(self) -> bool:
         """Whether the kernel is known to depend on differences between rows alone."""
         kinds = (_FAMILIES[node["kind"]].kind for node in _walk(self.tree) if node["kind"] in _FAMILIES)
@@ -134,7 +166,22 @@ class KernelForm:
         return _sensitivity(self.tree, self.n_features)
 
     def kernel(self, parameters: Tensor = None) -> cov.BaseCovariance:
-        """Rebuild the ``pm.gp.cov`` object, with the vector ``parameters`` in place of :attr:`parameters`."""
+        """Rebuild the kernel.
+
+        Parameters
+        ----------
+        parameters : array or tensor of shape (n_parameters,), optional
+            To stand in place of :attr:`parameters`.
+
+        Returns
+        -------
+        pm.gp.cov object
+
+        Examples
+        --------
+        >>> db.models.kernels.KernelForm.of("rational_quadratic", 2).kernel([3.0]).alpha
+        3.0
+        """
         return self._build(self.tree, self._replacements(parameters), None)
 
     def covariance(
@@ -142,7 +189,28 @@ class KernelForm:
     ) -> Callable[..., Tensor]:
         """Return ``amplitude^2 k(relevance x, relevance x')``, for rows that hold only the given ``columns``.
 
-        The result is called like a kernel. The other columns have a relevance of zero.
+        Parameters
+        ----------
+        amplitude : float or tensor
+            Multiplies the latent function.
+        relevance : tensor of shape (n_kept,)
+            Multiplies each of the columns. The others have a relevance of zero.
+        parameters : array or tensor of shape (n_parameters,), or None
+            To stand in place of :attr:`parameters`.
+        columns : array or tensor of shape (n_kept,)
+            Positions among the ``n_features``.
+
+        Returns
+        -------
+        callable
+            It is called like a kernel: ``(X, Xs=None, diag=False)``.
+
+        Examples
+        --------
+        >>> form = db.models.kernels.KernelForm.of("matern52", 100)
+        >>> kernel = form.covariance(3.0, pm.math.ones(2), None, [3, 7])
+        >>> kernel(np.zeros((1, 2))).eval(mode="FAST_COMPILE").round(3).tolist()
+        [[9.0]]
         """
         width = relevance.type.shape[0] or self.n_features
         kernel = self._build(self.tree, self._replacements(parameters), width if self._any_width else None)
@@ -223,6 +291,13 @@ class _Combined(cov.BaseCovariance):
 
     def __call__(self, X: Tensor, Xs: Tensor = None, diag: bool = False) -> Tensor:
         return self.operation(*(part(X, Xs, diag) if callable(part) else part for part in self.parts))
+
+
+@lru_cache(maxsize=32)
+def _variance(key: str) -> float:
+    """Remember a kernel's variance, since evaluating a graph takes longer than a small fold's search."""
+    tree, width = json.loads(key)
+    return KernelForm(tree, width or 1)._evaluate_variance()
 
 
 def _walk(node: Node) -> Iterator[Node]:

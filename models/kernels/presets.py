@@ -11,7 +11,7 @@ _BUILDERS: dict[str, Callable[[int], cov.BaseCovariance]] = {
     # term would too, but being unbounded it gives the posterior a second mode, with the first term as noise.
     "default": lambda d: cov.ExpQuad(d, 1.0) + NeuralNetwork(d, 0.2),
     "constant": lambda d: cov.Constant(1.0),
-    "linear": Linear,
+    "linear": lambda d: Linear(d) + cov.Constant(1.0),
     "polynomial": lambda d: cov.Polynomial(d, c=0.0, d=2, offset=1.0),
     "squared_exponential": lambda d: cov.ExpQuad(d, 1.0),
     "matern32": lambda d: Matern(d, 1.5),
@@ -48,10 +48,18 @@ def named(name: str, input_dim: int) -> cov.BaseCovariance:
     name : str
         One of :data:`NAMES`, or several joined by ``+`` and ``*``.
     input_dim : int
+        The number of features.
+
+    Returns
+    -------
+    pm.gp.cov object
+        At unit scale, except for the six of Oloyede. ``"linear"`` has an intercept: it is ``Linear`` plus
+        ``Constant``.
 
     Examples
     --------
-    >>> kernel = named("matern52 + linear", 5)
+    >>> db.models.kernels.named("matern52 + linear", 5).input_dim
+    5
     """
     terms = [[factor.strip() for factor in term.split("*")] for term in name.split("+")]
     for factor in (factor for term in terms for factor in term):

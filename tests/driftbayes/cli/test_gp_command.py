@@ -1,10 +1,12 @@
 """``driftbayes gp``, from files to files."""
 
 import io
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import balanced_accuracy_score, confusion_matrix
 from typer.testing import CliRunner
 
 import driftbayes as db
@@ -65,3 +67,54 @@ def test_an_identifier_keeps_its_name(tables):
     written = pd.read_csv(io.StringIO(run("--id", "c", "--inference", "laplace").stdout))
     assert written.columns.tolist()[:3] == ["row", "c", "predicted"]
     np.testing.assert_allclose(written["c"], tables[0]["c"])
+
+
+@pytest.mark.parametrize("arguments", [("test.csv",), ("--predict", "test.csv")])
+def test_a_saved_model_predicts_as_the_fit_did(tables, tmp_path, arguments):
+    fitted = run("--predict", "test.csv", "--save", "model.ckpt")
+    (tmp_path / "train.csv").unlink()
+    again = CliRunner().invoke(app, ["gp", *arguments, "--model", "model.ckpt", "--report", "report.html"])
+    assert again.exit_code == 0, again.stderr
+    assert (again.stdout, again.stderr) == (fitted.stdout, fitted.stderr)
+    assert "Logistic regression" in (tmp_path / "report.html").read_text()
+
+
+def test_a_model_from_python_is_matched_to_the_header(tables):
+    train, test = (table.rename(columns={"a": 450, "b": 550, "c": 650}) for table in tables)
+    fitted = db.GPClassifier("linear", random_state=0).fit(train[[450, 550, 650]], train["label"])
+    fitted.save("model.ckpt")
+    test[[650, 550, 450]].to_csv("train.csv", index=False)
+    written = pd.read_csv(io.StringIO(run("--model", "model.ckpt").stdout))
+    np.testing.assert_allclose(written.iloc[:, 2:], fitted.predict_proba(test[[450, 550, 650]]), atol=1e-6)
+    fitted.fit(train[[450, 550, 650]].to_numpy(), train["label"]).save("model.ckpt")
+    assert "no names" in run("--model", "model.ckpt").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--save", "train.csv"), "overwritten"),
+        (("--model", "m.ckpt", "--out", "m.ckpt"), "overwritten"),
+        (("--model", "m.ckpt", "--kernel", "linear"), "for fitting"),
+        (("--model", "m.ckpt", "--predict", "test.csv"), "just the one"),
+        (("--model", "test.csv"), "test.csv"),
+    ],
+)
+def test_options_that_clash_are_refused(tables, arguments, message):
+    result = run(*arguments)
+    assert result.exit_code != 0
+    assert message in result.stderr
+
+
+def test_the_report_has_the_confusion_matrix_and_the_baselines(tables, tmp_path):
+    truth = tables[1]["label"].to_numpy()
+    result = run("--predict", "test.csv", "--report", "report.html")
+    predicted = pd.read_csv(io.StringIO(result.stdout))["predicted"]
+    page = (tmp_path / "report.html").read_text()
+    rows = {cells[0]: cells[1:] for row in page.split("<tr>") if (cells := re.findall("<td>(.*?)</td>", row))}
+    assert [rows[name][:2] for name in ("&lt;b&gt;", "low")] == confusion_matrix(truth, predicted).astype(
+        str
+    ).tolist()
+    assert rows["Gaussian process"][2] == f"{balanced_accuracy_score(truth, predicted):.1%}"
+    assert rows["Majority class"][::2] == [f"{np.mean(truth == tables[0]['label'].mode()[0]):.1%}", "50.0%"]
+    assert float(rows["Logistic regression"][0].rstrip("%")) > 90

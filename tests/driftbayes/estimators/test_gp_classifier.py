@@ -50,7 +50,11 @@ def paper_data(n_rows):
     return train_test_split(X, y, test_size=0.2, random_state=1)
 
 
-@parametrize_with_checks([db.GPClassifier()])
+REPEATS = {"check_sample_weight_equivalence_on_dense_data": "Folds and Monte Carlo draws depend on the rows."}
+
+
+@pytest.mark.filterwarnings("ignore::driftbayes.NoSkillWarning")  # some checks have random labels
+@parametrize_with_checks([db.GPClassifier()], expected_failed_checks=lambda _: REPEATS)
 def test_scikit_learn_conventions(estimator, check):
     check(estimator)
 

@@ -53,3 +53,13 @@ def test_bad_arguments_are_refused(fitted, ax):
         db.plots.plot_probability_surface(classifier, X, features=["noise", "absent"], ax=ax)
     with pytest.raises(ValueError, match="classes_"):
         db.plots.plot_reliability(y, np.ones((80, 3)) / 3, ax=ax)
+
+
+def test_figures_take_categories_and_columns_named_by_numbers(ax):
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 2)), columns=[450, 550])
+    X["site"] = ["u", "v", "w"] * 20
+    classifier = db.GPClassifier("linear", random_state=0).fit(X, (X[450] > 0) | (X["site"] == "u"))
+    db.plots.plot_probability_surface(classifier, X, features=[550, 450], resolution=5, ax=ax)
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("550", "450")
+    bars = db.plots.plot_relevance(classifier, ax=Figure().subplots())
+    assert {label.get_text() for label in bars.get_yticklabels()} == {"450", "site"}

@@ -1,21 +1,23 @@
 """Running a small PyTensor graph as a list of NumPy calls.
 
-A step evaluates its kernel dozens of times on small matrices. PyTensor's interpreter then spends more on its
+A fit evaluates its kernel dozens of times on small matrices. PyTensor's interpreter then spends more on its
 checks than on arithmetic, while its compiler takes seconds and gives up NumPy's vectorised ``exp``.
 """
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.mode import Mode
 from pytensor.graph import Constant, FunctionGraph
-from pytensor.graph.rewriting.basic import MergeOptimizer
+from pytensor.graph.rewriting.basic import MergeOptimizer, in2out, node_rewriter
+from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
-
-from ..covariance import interpret
 
 
 def as_numpy(inputs: list[Any], outputs: list[Any]) -> Callable[..., list[Any]]:
@@ -54,6 +56,20 @@ def as_numpy(inputs: list[Any], outputs: list[Any]) -> Callable[..., list[Any]]:
     return run
 
 
+def interpret(inputs: list[Any], outputs: list[Any]) -> Callable[..., list[Any]]:
+    """Return :func:`as_numpy` of the graph once PyTensor has simplified it, with checks of the arguments."""
+    outputs = rewrite_graph(outputs, include=(), custom_rewrite=in2out(_clip_by_ufuncs, _inline))
+    function = pytensor.function(inputs, outputs, mode=Mode("py", "fast_compile"), on_unused_input="ignore")
+    program = as_numpy(function.maker.fgraph.inputs, function.maker.fgraph.outputs)
+
+    def run(*values: Any) -> list[Any]:
+        given = [variable.type.filter(value) for variable, value in zip(inputs, values, strict=True)]
+        with np.errstate(all="ignore"):  # a switch evaluates the branch that it does not take
+            return program(*given, *(shared.data for shared in function.input_storage[len(given) :]))
+
+    return run
+
+
 def _operation(node: Any) -> Callable[..., Any]:
     """Return a function from a node's inputs to the list of its outputs."""
     op = node.op
@@ -64,16 +80,32 @@ def _operation(node: Any) -> Callable[..., Any]:
         return lambda value: [np.add.reduce(value, axis=op.axis)]
     if isinstance(op, Elemwise) and node.outputs[0].dtype == "float64":
         name = "clip" if op == pt.clip else getattr(op.scalar_op, "nfunc_spec", ("",))[0]
-        function = getattr(np, name, None)
+        function: Any = getattr(np, name, None)
+        if function in (np.add, np.multiply) and len(node.inputs) > 2:
+            order = np.argsort([-sum(one.broadcastable) for one in node.inputs], kind="stable").tolist()
+            return lambda *values: [reduce(function, [values[at] for at in order])]  # the smallest first
         if function and getattr(function, "nin", 3) == len(node.inputs):
             return lambda *values: [function(*values)]
-    if isinstance(op, Elemwise | OpFromGraph):
+    if isinstance(op, OpFromGraph) or op == pt.clip:
         inputs = [variable.type() for variable in node.inputs]
         return interpret(inputs, op.make_node(*inputs).outputs)
 
     def perform(*values: Any) -> list[Any]:
         cells: list[list[Any]] = [[None] for _ in node.outputs]
-        op.perform(node, values, cells)
+        op.perform(node, [np.asarray(one) for one in values] if isinstance(op, Elemwise) else values, cells)
         return [cell[0] for cell in cells]
 
     return perform
+
+
+@node_rewriter([pt.clip])
+def _clip_by_ufuncs(fgraph: Any, node: Any) -> list[Any]:
+    """Without a compiler, PyTensor clips one element at a time in Python."""
+    value, low, high = node.inputs
+    return [pt.minimum(pt.maximum(value, low), high).astype(node.outputs[0].dtype)]
+
+
+@node_rewriter([OpFromGraph])
+def _inline(fgraph: Any, node: Any) -> list[Any]:
+    """A nested graph, such as that of ``pt.diag``, would call the compiler after all."""
+    return node.op.fgraph.bind(dict(zip(node.op.fgraph.inputs, node.inputs, strict=True)))

@@ -1,0 +1,153 @@
+"""The whole fit of a static table: one kernel as asked, or the default pool of ``models.MEMBERS``."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from driftbayes.models import MEMBERS, kernels
+
+from ..numerics.arrays import Array
+from . import pooling
+from .covariance import Hyperparameters
+from .evidence import Labels
+from .fit import fit_latent
+from .members import Learner, Member, OnComponents, Prior, feature_relevance
+from .missing import MOST_IMPUTED, impute
+from .relevance import FEW_FEATURES, Problem, learn_hyperparameters
+from .validation import Validation, Verdict, cross_validate
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user asked for. ``default`` means the pool, and a cross-validation with the fit."""
+
+    default: bool
+    ard: bool
+    learn_kernel: bool
+    sample: bool
+    n_inducing: int | None
+
+    @property
+    def name(self) -> str:
+        """The name of the member whose kernel is on the features themselves."""
+        return "fixed" if not self.learn_kernel else "sparse" if self.ard else "shared"
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The fitted members, heaviest first, and the training rows with their gaps filled."""
+
+    members: tuple[Member, ...]
+    X: NDArray[np.float64]
+    labels: Labels
+    validation: Validation | None
+
+    def probabilities(self, X: Array) -> Array:
+        """Return class probabilities of shape (n_rows, n_classes), for complete rows."""
+        each = np.array([member.probabilities(X) for member in self.members])
+        exponents = np.array([member.exponent for member in self.members])
+        if exponents.tolist() == [1.0]:
+            return each[0]
+        return np.maximum(
+            np.exp(pooling.pool(np.log(each), exponents, self.labels.shares)), np.finfo(float).tiny
+        )
+
+    def complete(self, X: Array, missing: NDArray[np.bool_]) -> Array:
+        """Improve on the guesses at the ``missing`` entries, in place, from the other features in use."""
+        return _complete(X, missing, self.X, [member.prior for member in self.members])
+
+
+def fit_table(
+    form: kernels.KernelForm,
+    X: Array,
+    missing: NDArray[np.bool_],
+    labels: Labels,
+    options: Options,
+    rng: np.random.Generator,
+) -> Pool:
+    """Fit ``X``, which has first guesses at its ``missing`` entries. Better ones replace them in place."""
+    rivals: dict[str, OnComponents] = {}
+    if options.default:
+        at, rounds = Problem(form, X, labels, rng).choose_features()
+        prior = Prior(form, at)
+        _complete(X, missing, X, [prior])
+
+        def choose_again(X: Array, labels: Labels, rng: np.random.Generator) -> Prior:
+            return Prior(form, Problem(form, X, labels, rng, rough=True).choose_features(rounds)[0])
+
+        # With few features the search weighs them all together, and its posterior needs no help.
+        if (n_varying := np.count_nonzero(np.ptp(X, axis=0))) > FEW_FEATURES:
+            rivals = {name: OnComponents(name) for name, member in MEMBERS.items() if member.on_components}
+            if len(at.columns) > 0.75 * n_varying:
+                del rivals["dense"]  # the search has kept nearly every feature, under the same kernel
+            X[:] = impute(X, missing, X)
+        learners: dict[str, Learner] = {options.name: choose_again, **rivals}
+        verdict = _validate(learners, X, labels, options, rng.spawn(1)[0])
+    else:
+        prior = _learn(form, X, labels, options, rng)
+        _complete(X, missing, X, [prior])
+        verdict = Verdict({options.name: 1.0}, {options.name: 1.0}, None)
+
+    def fit_member(name: str) -> Member:
+        own = rivals[name](X, labels, rng, final=True) if name in rivals else prior
+        posterior, log_evidence = fit_latent(
+            own.covariance,
+            own.hyperparameters,
+            own.project(X),
+            labels,
+            sample=options.sample,
+            n_inducing=options.n_inducing,
+            rng=rng,
+            n_members=len(verdict.weights),
+        )
+        relevance = feature_relevance(own, X, labels, rng)
+        return Member(
+            name, own, posterior, log_evidence, relevance, verdict.exponents[name], verdict.weights[name], {}
+        )
+
+    members = sorted(map(fit_member, verdict.weights), key=lambda member: -member.weight)
+    return Pool(tuple(members), X, labels, verdict.validation)
+
+
+def validate_kernel(
+    form: kernels.KernelForm, X: Array, labels: Labels, options: Options, rng: np.random.Generator
+) -> Validation | None:
+    """Cross-validate a single kernel, learning it again in each fold. None if no rows can be held out."""
+    learners: dict[str, Learner] = {
+        options.name: lambda X, labels, rng: _learn(form, X, labels, options, rng)
+    }
+    return _validate(learners, X, labels, options, rng).validation
+
+
+def _learn(
+    form: kernels.KernelForm, X: Array, labels: Labels, options: Options, rng: np.random.Generator
+) -> Prior:
+    if not options.learn_kernel:
+        return Prior(form, Hyperparameters.as_given(form))
+    return Prior(form, learn_hyperparameters(form, X, labels, options.ard, rng))
+
+
+def _validate(
+    learners: dict[str, Learner], X: Array, labels: Labels, options: Options, rng: np.random.Generator
+) -> Verdict:
+    return cross_validate(
+        learners,
+        X,
+        labels,
+        calibrate=len(learners) > 1,
+        sample=options.sample,
+        n_inducing=options.n_inducing,
+        rng=rng,
+    )
+
+
+def _complete(X: Array, missing: NDArray[np.bool_], training: Array, priors: list[Prior]) -> Array:
+    if not missing.any():
+        return X
+    if X.shape[1] <= MOST_IMPUTED and any(prior.projection is not None for prior in priors):
+        X[:] = impute(X, missing, training)
+        return X
+    for kept in (prior.hyperparameters.columns for prior in priors if prior.projection is None):
+        X[:, kept] = impute(X[:, kept], missing[:, kept], training[:, kept])
+    return X
