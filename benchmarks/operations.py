@@ -124,7 +124,7 @@ def kills(_, wanted=50):
             path.unlink()
         if run(rng.uniform(0, working)) != -signal.SIGKILL:
             continue
-        left = [re.sub(r"\d+\.", "", path.name) for path in sorted(Path("run").iterdir())]
+        left = [re.sub(r"\d+-\d+\.", "", path.name) for path in sorted(Path("run").iterdir())]
         found[" ".join(left)] += 1
         assert "out.csv" not in left or as_expected(), "a partial output was visible"
         identical += run() == 0 and as_expected()

@@ -7,7 +7,9 @@ arrays of that type lie end to end. ``docs/checkpoints.md`` describes it in full
 import io
 import json
 import math
+import operator
 import os
+import tokenize
 import zipfile
 import zlib
 from functools import cache
@@ -19,6 +21,7 @@ import driftbayes
 from driftbayes.files import replacing
 
 FORMAT_VERSION = 2
+_MOST_EXPANSION = 20  # checkpoints are not compressed, but someone may have zipped one again
 
 type Tree = dict[str, Any]
 """Dictionaries and lists whose leaves are None, booleans, numbers, text or numeric arrays."""
@@ -80,19 +83,26 @@ def read_manifest(path: PathLike) -> Tree:
         raise CheckpointError(f"Cannot open {path}: {error.strerror}.") from error
     try:
         with file, zipfile.ZipFile(file) as archive:
+            unpacked = sum(member.file_size for member in archive.infolist())
+            if unpacked > max(_MOST_EXPANSION * os.fstat(file.fileno()).st_size, 1 << 24):
+                raise ValueError("it unpacks to far more than its size")
             text = archive.read("manifest.json")
             _check_header(json.loads(text), path)
             pools: dict[str, Any] = {}
+            unread: dict[str, int] = {}
 
             def fetch(node: Tree) -> Any:
                 if "$array" not in node:
                     return node
                 pool, start, shape = node["$array"], node["start"], node["shape"]
                 if pool not in pools:
-                    pools[pool] = np.load(io.BytesIO(archive.read(f"{pool}.npy")), allow_pickle=False)
-                return (
-                    pools[pool][start : start + math.prod(shape)].copy().reshape(shape, order=node["order"])
-                )
+                    pools[pool] = _flat_array(archive.read(f"{pool}.npy"))
+                    unread[pool] = len(pools[pool])
+                size = math.prod(map(operator.index, shape))
+                unread[pool] -= size  # each value belongs to one array, so memory is bounded by the file
+                if unread[pool] < 0 or min(start, *shape, 0) < 0:
+                    raise ValueError("its arrays are larger than its data")
+                return pools[pool][start : start + size].copy().reshape(shape, order=node["order"])
 
             return json.loads(text, object_hook=fetch)
     except CheckpointError:
@@ -106,10 +116,20 @@ def read_manifest(path: PathLike) -> Tree:
         LookupError,
         TypeError,
         ValueError,
+        ArithmeticError,
+        SyntaxError,
+        tokenize.TokenError,
     ) as error:
         raise CheckpointError(
             f"{path} is damaged, cut short, or not a checkpoint ({error}). Restore a copy of it."
         ) from error
+
+
+def _flat_array(npy: bytes) -> Any:
+    """Return the values that a ``.npy`` file really has, whatever its header claims. Objects are refused."""
+    np.lib.format.read_magic(file := io.BytesIO(npy))
+    dtype = np.lib.format.read_array_header_1_0(file)[2]
+    return np.frombuffer(npy, dtype, offset=file.tell())
 
 
 def check_format(header: Tree, source: PathLike) -> None:

@@ -15,7 +15,6 @@ from .archive import (
     read_manifest,
     write_manifest,
 )
-from .fields import SchemaError
 
 _SCHEMA_FILES = {
     "DriftClassifier": "drift",
@@ -170,7 +169,10 @@ def unpack(manifest: Tree, path: PathLike, **code: Any) -> Any:
     kind = manifest["kind"]
     if kind == _STREAMS:
         version = {"format": manifest["format"]}
-        return {stream["name"]: unpack(stream | version, path, **code) for stream in manifest["content"]}
+        try:
+            return {stream["name"]: unpack(stream | version, path, **code) for stream in manifest["content"]}
+        except (KeyError, TypeError) as error:
+            raise CheckpointError(f"{path} is damaged: its list of streams is incomplete.") from error
     if kind not in KINDS:
         raise CheckpointError(
             f"{path} holds a {kind}, which is not one of this library's classes. "
@@ -198,5 +200,7 @@ def _restore(cls: Any, manifest: Tree, path: PathLike, code: dict[str, Any]) -> 
     schema = _schema(cls)
     try:
         return schema.read(cls, schema.migrate(manifest["content"], manifest["format"]), dict(code))
-    except (LookupError, TypeError, AttributeError, SchemaError) as error:
+    except CheckpointError:
+        raise
+    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
         raise CheckpointError(f"{path} cannot be restored as a {cls.__name__}: {error!r}.") from error

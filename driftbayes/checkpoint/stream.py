@@ -11,7 +11,7 @@ from driftbayes.estimators.history import Record
 from driftbayes.estimators.inputs import class_array, encoding_of
 from driftbayes.estimators.stream import KeptBatch
 
-from .archive import Tree
+from .archive import CheckpointError, Tree
 from .estimator import COLUMN_ATTRIBUTES, construct, read_columns, write_columns
 from .fields import FLOAT, INT, Array, Field, Many, SchemaError, Struct, codes
 
@@ -54,7 +54,7 @@ def write(classifier: Any, steps: Many) -> Tree:
 def read(cls: Any, tree: Tree, code: dict[str, Any], steps: Many) -> Any:
     """Undo :func:`write`."""
     if code:
-        raise ValueError(f"Loading a {cls.__name__} takes no {', '.join(code)}.")
+        raise CheckpointError(f"Loading a {cls.__name__} takes no {', '.join(code)}.")
     classifier = construct(cls, tree["parameters"])
     classifier._seed = INT.read(tree["seed"], {})
     classifier._classes, classifier.classes_ = tree["classes"], class_array(tree["classes"])

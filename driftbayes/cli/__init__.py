@@ -13,6 +13,7 @@ from .console import plain_errors
 from .demo import demo
 from .evaluate import evaluate
 from .gp import gp
+from .undo import undo
 from .validate import validate
 
 app = typer.Typer(
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (demo, classify, evaluate, gp, validate):
+for _command in (demo, classify, undo, evaluate, gp, validate):
     app.command()(plain_errors(_command))
 
 

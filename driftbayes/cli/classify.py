@@ -1,13 +1,14 @@
 """``driftbayes classify``."""
 
+import sys
 import time as clock
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from . import options
-from .console import SOME_STREAMS_FAILED, complain, count, progress, say
+from .console import SOME_STREAMS_FAILED, complain, count, progress, say, warn
 
 if TYPE_CHECKING:
     from driftbayes.operations.run import Run
@@ -26,6 +27,23 @@ StreamId = Annotated[
         "--stream-id",
         metavar="COL",
         help="Each value is an independent stream, with its own classifier.",
+        rich_help_panel="Columns",
+    ),
+]
+KeepTime = Annotated[
+    bool, typer.Option("--keep-time", help="Copy the time to the output.", rich_help_panel="Time steps")
+]
+AllowGap = Annotated[
+    bool,
+    typer.Option(
+        "--allow-gap", help="Confirm that a very long gap is no mistake.", rich_help_panel="Time steps"
+    ),
+]
+ExactRepeats = Annotated[
+    bool,
+    typer.Option(
+        "--exact-repeats",
+        help="Take a row for an old one only if all its values agree, whatever its --id.",
         rich_help_panel="Columns",
     ),
 ]
@@ -51,6 +69,12 @@ def classify(
     encoding: options.Encoding = None,
     decimal: options.Decimal = None,
     time_format: options.TimeFormat = None,
+    timezone: options.Timezone = None,
+    missing: options.Missing = None,
+    censored: options.Censored = None,
+    keep_time: KeepTime = False,
+    allow_gap: AllowGap = False,
+    exact_repeats: ExactRepeats = False,
 ) -> None:
     """Classify a drifting stream whose first rows are labelled.
 
@@ -67,12 +91,21 @@ def classify(
         raise ValueError(
             "--workers and --scheduler share out many streams. Name their column with --stream-id."
         )
+    if not time and (keep_time or timezone):
+        raise ValueError("--keep-time and --timezone are about a time column. Name it with --time.")
+    if out is None and sys.stdout is None:  # before a state takes its answers for delivered
+        raise ValueError("Standard output is closed. Name a file with --out.")
     schedule = Schedule.from_options(time, every, batch_size)
     check_output(out, stream, state)
     check_output(state, stream)
     check_output(report, stream, state, out)
     lasting = {"--method": method.value, "--seed": seed, "--stream-id": stream_id, "--id": id}
-    lasting |= {"--time": time, "--every": every, "--batch-size": schedule.batch_size}
+    lasting |= {
+        "--time": ",".join(time) if time else None,
+        "--every": every,
+        "--batch-size": schedule.batch_size,
+    }
+    lasting |= {"--timezone": timezone, "--keep-time": keep_time or None}
     classifier = method.build(random_state=seed)
     if state is None:
         classifier.set_params(label_window=0)  # no later run can bring late labels, so keep no batches
@@ -80,11 +113,14 @@ def classify(
             classifier.set_params(history=1)  # nothing will read it, and workers would send it back
 
     with open_state(state, classifier, lasting) as kept:
-        roles = {"id": id, "time": time, "stream": stream_id, "trained_on": kept.features}
-        columns = options.columns(label, features, ignore, **roles)
-        notation = options.notation(encoding, decimal, time_format)
+        roles: dict[str, Any] = {"id": id, "stream": stream_id, "trained_on": kept.features}
+        columns = options.columns(label, features, ignore, time=time, labels_alone=True, **roles)
+        notation = options.notation(
+            encoding, decimal, time_format, timezone, missing=missing, censored=censored
+        )
         with open_table(stream, columns, notation) as reader, progress("Classifying") as show:
-            run = Run(reader, columns, schedule, kept, show)
+            reader.keep_stamps = keep_time
+            run = Run(reader, columns, schedule, kept, show, allow_gap, exact_repeats)
             run.classify(out, workers, scheduler)
     if report is not None:
         from driftbayes.report import write_stream_report
@@ -103,6 +139,13 @@ def _summarise(run: "Run", seconds: float) -> None:
     feeders = run.state.feeders.values()
     if repeated := sum(feeder.repeated_rows for feeder in feeders):
         say(f"Skipped {count(repeated, 'row')} that the state had already absorbed.")
+    if changed := sum(feeder.changed_rows for feeder in feeders):
+        warn(
+            f"{changed:,} of them had other values before, and those stand. To correct the latest run, take "
+            "it back with driftbayes undo, and feed it again."
+            + " If identifiers are reused, give --exact-repeats."
+            * bool(run.columns.id)
+        )
     if relabelled := sum(feeder.relabelled_steps for feeder in feeders):
         say(f"Used new labels for {count(relabelled, 'earlier step')}.")
     if not run.rows:

@@ -3,7 +3,6 @@
 import errno
 import functools
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -83,7 +82,7 @@ def plain_errors(command: Callable[..., None]) -> Callable[..., None]:
                 command(**arguments)
             return
         except BrokenPipeError:  # the reader, such as head, has all that it wants
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         except OSError as error:
             cure = " Make room, and run again." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
             complain(f"{error.filename or 'The output'}: {error.strerror or error}.{cure}")

@@ -3,6 +3,7 @@
 Nothing heavy is imported at the top of any module that defines a command, so that ``--help`` answers at once.
 """
 
+from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -31,6 +32,13 @@ class Method(StrEnum):
     def build(self, **parameters: Any) -> Any:
         """Return a new classifier."""
         return getattr(driftbayes, self.kind)(**parameters)
+
+
+class Censoring(StrEnum):
+    """How a value below a limit of measurement is read."""
+
+    HALF = "half"
+    LIMIT = "limit"
 
 
 def _option(flag: str, metavar: str, text: str, panel: str | None = None, **settings: Any) -> Any:
@@ -102,11 +110,18 @@ Id = Annotated[
     str | None, _option("--id", "COL", "An identifier: no feature, and copied to any predictions.", _COLUMNS)
 ]
 
+Categorical = Annotated[
+    list[str] | None, _option("--categorical", "COL,...", "Features that are names, not numbers.", _COLUMNS)
+]
+
 Time = Annotated[
-    str | None, _option("--time", "COL", "Numbers or dates. Rows with the same time are one step.", _STEPS)
+    list[str] | None,
+    _option(
+        "--time", "COL,...", "Numbers or dates, in one column or several. Equal times are one step.", _STEPS
+    ),
 ]
 Every = Annotated[
-    str | None, _option("--every", "SPAN", "Bin the times: 15min, 6h, 1D, 1W, or a plain number.", _STEPS)
+    str | None, _option("--every", "SPAN", "Bin the times: 15min, 6h, 1D, 1W, 1M, or a plain number.", _STEPS)
 ]
 BatchSize = Annotated[
     int | None,
@@ -120,7 +135,21 @@ Decimal = Annotated[
     str | None,
     _option("--decimal", "MARK", "The decimal mark, '.' or ','.", _NOTATION, callback=_decimal_mark),
 ]
-TimeFormat = Annotated[str | None, _option("--time-format", "FORMAT", "Such as '%d/%m/%Y'.", _NOTATION)]
+TimeFormat = Annotated[
+    str | None, _option("--time-format", "FORMAT", "Such as '%d/%m/%Y'; or epoch, or number.", _NOTATION)
+]
+Timezone = Annotated[
+    str | None, _option("--timezone", "ZONE", "Of local times, such as Europe/Berlin.", _NOTATION)
+]
+Missing = Annotated[
+    list[str] | None, _option("--missing", "CODE,...", "Cells that mean no value, such as -9999.", _NOTATION)
+]
+Censored = Annotated[
+    Censoring | None,
+    typer.Option(
+        "--censored", help="Read <0.05 as half its limit, or as the limit.", rich_help_panel=_NOTATION
+    ),
+]
 
 Workers = Annotated[
     int | None, _option("--workers", "N", "Local processes; one per core if not given.", _PARALLEL, min=1)
@@ -128,18 +157,32 @@ Workers = Annotated[
 Scheduler = Annotated[str | None, _option("--scheduler", "ADDRESS", "Run on this Dask cluster.", _PARALLEL)]
 
 
-def columns(label: str, features: list[str] | None, ignore: list[str] | None, **roles: Any) -> "Columns":
-    """Gather the column options. ``--features`` and ``--ignore`` may be repeated, or have commas."""
+def columns(
+    label: str,
+    features: list[str] | None,
+    ignore: list[str] | None,
+    *,
+    time: list[str] | None = None,
+    categorical: Sequence[str] | None = None,
+    **roles: Any,
+) -> "Columns":
+    """Gather the column options. Those that take several names may be repeated, or have commas."""
     from driftbayes.tables import Columns
 
-    def names(values: list[str] | None) -> tuple[str, ...]:
-        return tuple(name.strip() for value in values or () for name in value.split(","))
-
-    return Columns(label, names(features), names(ignore), **roles)
+    joined, names = ",".join(time) if time else None, tuple(categorical or ())
+    return Columns(label, tuple(features or ()), tuple(ignore or ()), time=joined, categorical=names, **roles)
 
 
-def notation(encoding: str | None, decimal: str | None, time_format: str | None = None) -> "Notation":
+def notation(
+    encoding: str | None,
+    decimal: str | None,
+    time_format: str | None = None,
+    timezone: str | None = None,
+    *,
+    missing: list[str] | None = None,
+    censored: Censoring | None = None,
+) -> "Notation":
     """Gather the options for ambiguous files."""
     from driftbayes.tables import Notation
 
-    return Notation(encoding, decimal, time_format)
+    return Notation(encoding, decimal, time_format, timezone, tuple(missing or ()), censored)

@@ -1,6 +1,8 @@
 """Running a classifier over files, day after day.
 
-``steps`` cuts rows into time steps. A ``feeder`` feeds them to one classifier, and knows by its ``ledger``
-which it has had before. Answers wait in a ``journal``, which the ``state`` file keeps in step with the
-classifiers. ``run`` joins these for ``driftbayes classify``, and ``evaluation`` scores a labelled stream.
+``steps`` cuts rows into time steps, and a ``feeder`` gives them to one classifier. It knows the steps that it
+has had by its ``ledger``, and single rows by what it has ``seen``, among which ``repeats`` searches. Answers
+wait in a ``journal``, and go to the output that their ``marks`` identify. The ``state`` file keeps a
+``record`` of all this in step with the classifiers, and ``undo`` takes a run back. ``run`` joins these for
+``driftbayes classify``, and ``evaluation`` scores a labelled stream.
 """

@@ -19,6 +19,7 @@ class Answers:
 
     lines: NDArray[np.int64]
     ids: NDArray[np.object_] | None
+    stamps: NDArray[np.object_] | None
     step: NDArray[np.float64]  # for each row; NaN where its stream failed
     probabilities: NDArray[np.float64]
     classes: list[Any]
@@ -30,12 +31,16 @@ class Answers:
     @classmethod
     def of_step(cls, rows: Chunk, step: int, probabilities: NDArray[np.float64], classes: list[Any]) -> Self:
         """Return the answers for one step's ``rows``."""
-        return cls(rows.lines, rows.ids, np.full(len(rows), float(step)), probabilities, classes, 1)
+        return cls(
+            rows.lines, rows.ids, rows.stamps, np.full(len(rows), float(step)), probabilities, classes, 1
+        )
 
     @classmethod
     def blank(cls, rows: Chunk) -> Self:
         """Return placeholders for the rows of a stream that failed."""
-        return cls(rows.lines, rows.ids, np.full(len(rows), np.nan), np.empty((len(rows), 0)), [], 0)
+        return cls(
+            rows.lines, rows.ids, rows.stamps, np.full(len(rows), np.nan), np.empty((len(rows), 0)), [], 0
+        )
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -49,6 +54,7 @@ class Answers:
             probabilities[start:end, [column[label] for label in part.classes]] = part.probabilities
         probabilities[np.isnan(step)] = np.nan
         lines = np.concatenate([part.lines for part in parts])
-        ids = [part.ids for part in parts if part.ids is not None]
+        carried: Any = [part.ids for part in parts], [part.stamps for part in parts]
+        ids, stamps = (None if arrays[0] is None else np.concatenate(arrays) for arrays in carried)
         steps = sum(part.steps for part in parts)
-        return cls(lines, np.concatenate(ids) if ids else None, step, probabilities, classes, steps)
+        return cls(lines, ids, stamps, step, probabilities, classes, steps)

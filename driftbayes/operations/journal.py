@@ -6,7 +6,7 @@ class that came late, and memory does not grow with the file.
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
@@ -18,19 +18,30 @@ import pyarrow.compute as pc
 
 from driftbayes.tables import TableError, read_back, write_table
 
+from .marks import NO_MARKS, ForeignOutput, Marks, marks_for, verified
+
 
 class Journal:
-    """Arrow streams end to end in an unbuffered ``file``. ``columns`` names all that any has had."""
+    """Arrow streams end to end in an unbuffered ``file``.
+
+    Attributes
+    ----------
+    columns : list of str
+        All that any line has had.
+    marks : ndarray
+        Of all lines, delivered or not.
+    unmarked_rows : int
+        How many lines were written by a version that kept no marks, until their file has been added to.
+    """
 
     def __init__(self, file: BinaryIO, columns: list[str]) -> None:
         self._file, self.columns = file, columns
+        self.marks, self.unmarked_rows = NO_MARKS, 0
 
     @property
     def schema(self) -> pa.Schema:
-        """The columns of the output: positions, then text up to ``predicted``, then probabilities."""
-        probabilities = self.columns[self.columns.index("predicted") + 1 :]
-        types = {"row": pa.int64(), "step": pa.int64()} | dict.fromkeys(probabilities, pa.float32())
-        return pa.schema([(name, types.get(name, pa.string())) for name in self.columns])
+        """The columns of the output, with their types."""
+        return output_schema(self.columns)
 
     def admit(self, lines: pd.DataFrame) -> pa.Table:
         """Return ``lines`` as the output has them, and add any new class to ``columns``."""
@@ -40,6 +51,7 @@ class Journal:
     def append(self, lines: pd.DataFrame) -> None:
         """Add lines."""
         table = self.admit(lines)
+        self.marks = np.concatenate([self.marks, marks_for(table)])
         encoded = pa.BufferOutputStream()
         with pa.ipc.new_stream(encoded, table.schema) as stream:
             stream.write_table(table, max_chunksize=1 << 16)
@@ -61,10 +73,10 @@ class Journal:
         self._file.truncate(length)
         self._file.seek(length)
 
-    def deliver(self, out: Path | None, end: int) -> None:
+    def deliver(self, out: Path | None, end: int, *, replace: bool) -> None:
         """Write the lines, which stop before row ``end``, to ``out`` after any earlier rows that it holds.
 
-        Twice is the same as once.
+        Twice is the same as once. With ``replace``, whatever ``out`` holds is dropped unread.
         """
         schema, tables = self.schema, self._tables()
         first = next(tables, None)
@@ -74,7 +86,9 @@ class Journal:
                 write_table([schema.empty_table()], out)
             return
         start = first["row"][0].as_py()
-        earlier = _lines_before(start, end, out, schema) if out is not None and exists and start else ()
+        earlier: Iterable[pa.Table] = ()
+        if out is not None and exists and not replace:
+            earlier = lines_before(start, end, out, schema, self.marks, self.unmarked_rows)
         write_table((_conform(table, schema) for table in chain(earlier, [first], tables)), out)
 
     def _tables(self) -> Iterator[pa.Table]:
@@ -83,6 +97,13 @@ class Journal:
         while self._file.tell() < end:
             for batch in pa.ipc.open_stream(self._file):
                 yield pa.Table.from_batches([batch])
+
+
+def output_schema(columns: list[str]) -> pa.Schema:
+    """Return an output's columns: positions, then text up to ``predicted``, then probabilities."""
+    probabilities = columns[columns.index("predicted") + 1 :]
+    types = {"row": pa.int64(), "step": pa.int64()} | dict.fromkeys(probabilities, pa.float32())
+    return pa.schema([(name, types.get(name, pa.string())) for name in columns])
 
 
 def holds_data(out: Path | None) -> bool:
@@ -97,20 +118,27 @@ def _conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.table([table[name] if name in present else zeros for name in schema.names], schema=schema)
 
 
-def _lines_before(start: int, end: int, out: Path, schema: pa.Schema) -> Iterator[pa.Table]:
-    """Yield the lines of ``out`` before row ``start``. It may have none that is neither kept nor replaced."""
-    foreign = TableError(
-        f"{out} exists, and is not an output of this state that new lines could be added to. "
-        "Remove it or choose another --out, and run again: no answer has been lost."
-    )
-    try:
+def lines_before(
+    start: int, end: int, out: Path, schema: pa.Schema, marks: Marks, unmarked_rows: int
+) -> Iterator[pa.Table]:
+    """Yield the lines of ``out`` before row ``start``. All must be the state's, and before ``end``."""
+
+    def tables() -> Iterator[pa.Table]:
         for table in read_back(out, schema):
             if (
                 "predicted" not in table.column_names
                 or table.column_names != schema.names[: table.num_columns]
+                or table["row"].null_count
                 or len(table.filter(pc.field("row") >= end))
             ):
-                raise foreign
+                raise ForeignOutput
+            yield _conform(table, schema)
+
+    try:
+        for table in verified(tables(), marks, unmarked_rows):
             yield table.filter(pc.field("row") < start)
-    except pa.ArrowException as error:
-        raise foreign from error
+    except (ForeignOutput, pa.ArrowException, TableError, UnicodeError) as error:
+        raise TableError(
+            f"{out} exists, and is not an output of this state, or has been edited. "
+            "Remove it or choose another --out, and run again: no answer has been lost."
+        ) from error

@@ -1,4 +1,4 @@
-"""Fingerprints of the rows that a stream has absorbed, so that none is counted twice."""
+"""Fingerprints of the steps that a stream has absorbed, by which an exact repeat is known at any age."""
 
 import hashlib
 from typing import NamedTuple
@@ -10,9 +10,6 @@ from driftbayes.tables import Chunk
 
 START = 0
 """The place of a file's first row, when there is no time column."""
-
-_TAIL_ROWS, _TAIL_COLUMNS = 8, 32
-_ECHOED_ROWS = 6  # so many distinct rows do not come again, in the same order, by chance
 
 
 class Entry(NamedTuple):
@@ -30,15 +27,9 @@ class Entry(NamedTuple):
 
 
 class Ledger:
-    """The entries of one stream, by place. It costs 40 bytes a step in a checkpoint.
+    """The entries of one stream, by place. It costs 40 bytes a step in a checkpoint."""
 
-    ``tail`` holds the last few rows absorbed. It shows up repeats that fingerprints miss: see :func:`echoes`.
-    """
-
-    def __init__(
-        self, entries: NDArray[np.int64] | None = None, tail: NDArray[np.float64] | None = None
-    ) -> None:
-        self.tail = tail
+    def __init__(self, entries: NDArray[np.int64] | None = None) -> None:
         self._entries: dict[int, dict[int, Entry]] = {}
         for fields in [] if entries is None else entries.tolist():
             self.record(Entry(*fields))
@@ -54,7 +45,6 @@ class Ledger:
         """Record the rows that have just been absorbed."""
         entry = Entry(place, len(rows), digest_rows(place, rows), step, digest_labels(rows))
         self.record(entry)
-        self.tail = rows.X[-_TAIL_ROWS:, :_TAIL_COLUMNS].copy()
         return entry
 
     def find(self, place: int, rows: Chunk) -> Entry | None:
@@ -71,18 +61,6 @@ class Ledger:
         """Return one row for each entry."""
         entries = [entry for by_digest in self._entries.values() for entry in by_digest.values()]
         return np.array(entries, dtype=np.int64).reshape(-1, len(Entry._fields))
-
-
-def echoes(rows: Chunk, tail: NDArray[np.float64]) -> bool:
-    """Whether ``tail`` lies somewhere in ``rows``, even with its digits rounded or a cell corrected."""
-    tail, X = np.nan_to_num(tail), np.nan_to_num(rows.X[:, : tail.shape[1]])
-    if len(np.unique(tail, axis=0)) < _TAIL_ROWS:  # a stuck or coarse sensor repeats itself
-        return False
-    rounding = 0.01 * np.median(np.abs(np.diff(tail, axis=0)), axis=0)
-    matches = np.zeros(len(X) + len(tail), dtype=np.int64)  # by the position at which the tail would end
-    for before_end, row in enumerate(tail[::-1]):
-        matches[before_end : before_end + len(X)] += (np.abs(X - row) <= rounding).all(axis=1)
-    return bool(matches.max() >= _ECHOED_ROWS)
 
 
 def place_of(moment: float) -> int:

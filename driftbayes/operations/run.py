@@ -2,10 +2,12 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,7 @@ from driftbayes.tables import (
 )
 
 from .answers import Answers
-from .feeder import Feeder
+from .feeder import Feeder, Source
 from .journal import holds_data
 from .state import ONLY_STREAM, RunState
 from .steps import Schedule
@@ -46,6 +48,8 @@ class Run:
     schedule: Schedule
     state: RunState
     show: Callable[[float | None, str], None]
+    allow_gap: bool = False
+    exact_repeats: bool = False
     rows: int = 0
     steps: int = 0
     predicted: Counter[str] = field(default_factory=Counter)
@@ -60,12 +64,15 @@ class Run:
                     f"{state.path} was saved from Python, so it has no record of the lines in {out} and "
                     "cannot add to them. Choose another --out."
                 )
-            state.journal.columns += [*self._leading(None, None, None, None), "predicted"]
-        if out is None and self.reader.progress is None and not many:
+            state.journal.columns += [*self._leading(None, None, None, None, None), "predicted"]
+        self._continue_the_time_line()
+        if out is None and self.reader.progress is None and not many and not self.reader.labels_alone:
             self._answer_a_pipe()
             return
         try:
-            if many:
+            if self.reader.labels_alone:
+                self._late_labels()
+            elif many:
                 self._many_streams(workers, scheduler)
             else:
                 self._one_stream()
@@ -74,10 +81,59 @@ class Run:
             raise
         state.deliver(out)
 
-    def _answers(self, chunks: Iterable[Chunk]) -> Iterator[Answers]:
+    def _continue_the_time_line(self) -> None:
+        """Have the reader give times as it gave those that the state has absorbed."""
+        state, times = self.state, self.reader.times
+        moments = [
+            feeder.clock.moment for feeder in state.feeders.values() if feeder.clock.moment is not None
+        ]
+        if state.adopting_zone and times.zone is not None and moments:
+            latest = datetime(1970, 1, 1) + timedelta(
+                seconds=min(abs(self.schedule.time_of(max(moments))), 9e9)
+            )
+            state.time_shift = (times.zone.utcoffset(latest) or timedelta()).total_seconds()
+        times.shift, times.dates_wanted = state.time_shift, False if state.plain_times else None
+
+    def _source(self) -> Source:
+        """Describe the input, once its first chunk has been read."""
+        reader = self.reader
+        return Source(
+            reader.name,
+            self.schedule,
+            self.columns.time,
+            reader.times.unit,
+            self.allow_gap,
+            self.exact_repeats,
+        )
+
+    def _late_labels(self) -> None:
+        """Give each label to the one stream that has absorbed its identifier."""
+        if not (chunks := list(self.reader)):
+            return
+        rows, feeders = Chunk.join(chunks), self.state.feeders
+        ids = np.asarray(rows.ids)
+        named = np.full(len(rows), "", dtype=object) if rows.streams is None else rows.streams
+        owned = {
+            name: feeder.knows(ids) & ((named == name) | (named == "")) for name, feeder in feeders.items()
+        }
+        owners = np.sum(list(owned.values()), axis=0)
+        if (owners != 1).any():
+            row = int(np.argmax(owners != 1))
+            problem = "is in several streams. Add the stream's column"
+            if not owners[row]:
+                problem = "is not one that the state knows. Correct it, or send the row with its features"
+            raise TableError(
+                f"{self.reader.name}, line {rows.lines[row]}: the identifier {ids[row]!r} {problem}."
+            )
+        for name, chosen in owned.items():
+            if chosen.any():
+                feeders[name].add_labels(rows[chosen], self.reader.name)
+
+    def _answers(self, chunks: Iterator[Chunk]) -> Iterator[Answers]:
         feeder = self.state.feeder(ONLY_STREAM)
-        steps = self.schedule.cut(chunks, self.reader.name, self.columns.time)
-        for answer in feeder.feed(steps, self.reader.name):
+        if (first := next(chunks, None)) is None:
+            return
+        for answer in feeder.feed(chain([first], chunks), self._source()):
             self.state.feeders[ONLY_STREAM] = feeder
             self.show(self.reader.progress and self.reader.progress(), f"step {feeder.classifier.step_:,}")
             yield answer
@@ -131,8 +187,10 @@ class Run:
             write_table(tables(), None)
         except (TableError, LimitError):
             state.save()
+            state.finish()
             raise
         state.save()
+        state.finish()
 
     def _many_streams(self, workers: int | None, scheduler: str | None) -> None:
         chunks = self.schedule.read(self.reader)
@@ -145,7 +203,7 @@ class Run:
         self.failures = dict(self.reader.faults)
         names = [name for name in pd.unique(table.streams) if name not in self.failures]
         results: Iterator[tuple[Feeder, Answers | None] | str] = map_in_order(
-            partial(_follow, self.schedule, self.reader.name, self.columns.time),
+            partial(_follow, self._source()),
             [(name, self.state.feeder(name), table[positions[name]]) for name in names],
             workers=workers,
             scheduler=scheduler,
@@ -181,6 +239,7 @@ class Run:
             step,
             pd.array(streams, dtype="str").take(part) if streams else None,
             None if answers.ids is None else answers.ids[order],
+            None if answers.stamps is None else answers.stamps[order],
         )
         lines = prediction_frame(answers.probabilities[order], answers.classes, **leading)
         lines["predicted"] = lines["predicted"].where(answered := ~np.isnan(step))
@@ -189,20 +248,20 @@ class Run:
         self.predicted.update(lines["predicted"].value_counts().to_dict())
         return lines
 
-    def _leading(self, row: Any, step: Any, streams: Any, ids: Any) -> dict[str, Any]:
+    def _leading(self, row: Any, step: Any, streams: Any, ids: Any, stamps: Any) -> dict[str, Any]:
+        columns = self.columns
+        time = columns.time if self.reader.keep_stamps else None
         return with_carried(
-            {"row": row, "step": step}, (self.columns.stream, streams), (self.columns.id, ids)
+            {"row": row, "step": step}, (columns.stream, streams), (columns.id, ids), (time, stamps)
         )
 
 
-def _follow(
-    schedule: Schedule, file: str, time: str | None, job: tuple[str, Feeder, Chunk]
-) -> tuple[Feeder, Answers | None]:
+def _follow(source: Source, job: tuple[str, Feeder, Chunk]) -> tuple[Feeder, Answers | None]:
     """Run one of many streams, on a copy of its feeder, so that a failure leaves the original alone."""
     name, feeder, rows = job
     feeder = deepcopy(feeder)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        answers = list(feeder.feed(schedule.cut([rows], file, time), file))
+        answers = list(feeder.feed([rows], source))
     for warning in caught:
         warnings.warn(f"Stream {name!r}: {warning.message}", warning.category, stacklevel=1)
     return feeder, Answers.join(answers) if answers else None

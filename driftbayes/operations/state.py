@@ -13,8 +13,8 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import cattrs
 import filelock
+import numpy as np
 
 from driftbayes.checkpoint import (
     CheckpointError,
@@ -29,12 +29,16 @@ from driftbayes.files import remove_partial_files, replacing
 from .feeder import Feeder
 from .journal import Journal
 from .ledger import Ledger
+from .record import RunRecord, StreamRecord, read_record
+from .seen import Seen
 from .steps import Clock
+from .undo import UndoPoint
 
 ONLY_STREAM = ""
 """The name of the stream in a table without ``--stream-id``. No named stream can have it."""
 
 _WORK_PER_SAVE = 20  # work lasts this many times as long as saving it, so checkpoints cost 5%
+_RECENT_ROWS_OF_MANY = 1_000  # for each of many streams
 
 
 class RunState:
@@ -49,13 +53,25 @@ class RunState:
         Unfitted. Each new stream starts from a copy.
     options : dict
         The command-line options that must not change between runs, by their flags.
+
+    Attributes
+    ----------
+    time_shift : float
+        What was added to local times when ``--timezone`` was first given, for the time line to be unbroken.
+    adopting_zone : bool
+        Whether that is this run.
+    plain_times : bool
+        Whether compact stamps are read as plain numbers, as they were when this state began.
     """
 
     def __init__(self, path: Path | None, journal: BinaryIO, classifier: Any, options: Tree) -> None:
         self.path, self._classifier, self._options = path, classifier, options
         self.feeders: dict[str, Feeder] = {}
         self.features: tuple[str, ...] | None = None
-        self.rows = 0
+        self.rows = self._rows_as_found = 0
+        self.time_shift, self.adopting_zone, self.plain_times = 0.0, False, False
+        self._out: str | None = None
+        self._undo = None if path is None else UndoPoint(path)
         self.journal = Journal(journal, [])
         self._as_found: bytes | None = None
         self._journal_as_found = 0
@@ -76,39 +92,46 @@ class RunState:
 
     def save(self) -> None:
         """Write the checkpoint."""
-        if self.path is None or not self.feeders:
+        if self.path is None or self._undo is None or not self.feeders:
             return
         began = time.monotonic()
         classifiers = {name: feeder.classifier for name, feeder in self.feeders.items()}
-        run = {
-            "options": self._options,
-            "rows": self.rows,
-            "columns": self.journal.columns,
-            "journal_bytes": self.journal.sync(),
-            "streams": [
-                {
-                    "clock": cattrs.unstructure(feeder.clock),
-                    "ledger": feeder.ledger.to_array(),
-                    "tail": feeder.ledger.tail,
-                }
-                for feeder in self.feeders.values()
-                if feeder.ledger is not None
-            ],
-        }
-        self._saved = pack(classifiers.get(ONLY_STREAM, classifiers)) | {"run": run}
+        if self.rows > self._rows_as_found or any(one.relabelled_steps for one in self.feeders.values()):
+            self._undo.begin(self._as_found)
+        run = RunRecord(
+            self._options,
+            self.rows,
+            self.journal.columns,
+            self.journal.sync(),
+            [_stream_record(feeder) for feeder in self.feeders.values()],
+            self.journal.marks,
+            self.journal.unmarked_rows,
+            self._out,
+            self.time_shift,
+            self.plain_times,
+        )
+        self._saved = pack(classifiers.get(ONLY_STREAM, classifiers)) | {"run": run.to_tree()}
         write_manifest(self.path, self._saved)
         self._next_save = began + _WORK_PER_SAVE * (time.monotonic() - began)
 
     def deliver(self, out: Path | None) -> None:
         """Save, move the journal's lines to ``out``, and only then record that they have arrived."""
-        self.save()
         if self.path is not None and out is not None:
             remove_partial_files(out)
-        self.journal.deliver(out, self.rows)
-        if self.path is not None and self._saved and self._saved["run"]["journal_bytes"]:
-            self._saved["run"]["journal_bytes"] = 0
+        self.save()
+        self.journal.deliver(out, self.rows, replace=self.path is None)
+        if self.path is not None and self._saved and (run := self._saved["run"])["journal_bytes"]:
+            run["journal_bytes"] = 0
+            if out is not None:
+                run["out"], run["unmarked_rows"] = _relative(out, self.path), 0
             write_manifest(self.path, self._saved)
             self.journal.cut(0)
+        self.finish()
+
+    def finish(self) -> None:
+        """Make this the run that ``undo`` takes back, if it changed anything."""
+        if self._undo is not None:
+            self._undo.finish()
 
     def roll_back(self) -> None:
         """Put the files back as this run found them."""
@@ -118,31 +141,40 @@ class RunState:
             else:
                 with replacing(self.path) as file:
                     file.write(self._as_found)
+        if self._undo is not None:
+            self._undo.abandon()
         self.journal.cut(self._journal_as_found)
 
-    def _new_feeder(self, classifier: Any) -> Feeder:
-        return Feeder(
-            classifier, Clock(self._options["--every"] is not None), Ledger() if self.path else None
-        )
+    def _new_feeder(self, classifier: Any, seen: Seen | None = None) -> Feeder:
+        clock, ledger = Clock(self._options["--every"] is not None), Ledger() if self.path else None
+        feeder = Feeder(classifier, clock, ledger, seen or Seen())
+        if self._options["--stream-id"]:
+            feeder.seen.least_rows = _RECENT_ROWS_OF_MANY
+        return feeder
 
-    def _resume(self, path: Path, journal_bytes: int) -> None:
-        manifest = read_manifest(path)
-        run = manifest.get("run")  # a classifier saved from Python has none
-        for flag, before in run["options"].items() if run else ():
-            if before != self._options[flag]:
+    def _check_options(self, path: Path, before: Tree) -> None:
+        self.adopting_zone = before.get("--timezone") is None and self._options["--timezone"] is not None
+        for flag, value in self._options.items():
+            if before.get(flag) != value and not (flag == "--timezone" and self.adopting_zone):
                 was, now = (
-                    f"no {flag}" if v is None else f"{flag} {v}" for v in (before, self._options[flag])
+                    f"no {flag}" if one is None else flag if one is True else f"{flag} {one}"
+                    for one in (before.get(flag), value)
                 )
                 raise CheckpointError(
                     f"{path} was started with {was}, but this run has {now}. "
                     "Give the same options, or start a new state."
                 )
+
+    def _resume(self, path: Path, journal_bytes: int) -> None:
+        manifest = read_manifest(path)
+        if run := read_record(manifest, path):
+            self._check_options(path, run.options)
         saved = unpack(manifest, path)
         classifiers = saved if isinstance(saved, dict) else {ONLY_STREAM: saved}
-        first = next(iter(classifiers.values()))
+        first: Any = next(iter(classifiers.values()), None)
         if type(first) is not type(self._classifier):
             raise CheckpointError(f"{path} holds a {type(first).__name__}, which is not this run's --method.")
-        if not run and (self._options["--stream-id"] or not hasattr(first, "feature_names_in_")):
+        if (not run and self._options["--stream-id"]) or not hasattr(first, "feature_names_in_"):
             raise CheckpointError(
                 f"{path} was saved from Python. It can be resumed only as a single stream, "
                 "and only if it was fitted on a DataFrame, whose column names it then knows."
@@ -152,16 +184,45 @@ class RunState:
         self._as_found = path.read_bytes()
         if not run:
             return
-        for feeder, stream in zip(self.feeders.values(), run["streams"], strict=True):
-            feeder.clock = cattrs.structure(stream["clock"], Clock)
-            feeder.ledger = Ledger(stream["ledger"], stream["tail"])
-        self.rows, self.journal.columns = run["rows"], run["columns"]
-        self._journal_as_found = run["journal_bytes"]
+        for (name, classifier), stream in zip(classifiers.items(), run.streams, strict=True):
+            self.feeders[name] = feeder = self._new_feeder(
+                classifier, Seen(stream.keys, stream.recent_rows())
+            )
+            feeder.clock, feeder.ledger = stream.clock, Ledger(stream.ledger)
+        self.rows = self._rows_as_found = run.rows
+        self.time_shift, self.plain_times, self._out = run.time_shift, run.plain_times, run.out
+        journal = self.journal
+        journal.columns, journal.marks, journal.unmarked_rows = run.columns, run.marks, run.unmarked_rows
+        self._journal_as_found = run.journal_bytes
         if journal_bytes < self._journal_as_found:
             raise CheckpointError(
                 f"{path} is from a run that did not finish, and its answers in {path}.journal are missing or "
                 "cut short. Restore that file, or start a new state."
             )
+
+
+def _stream_record(feeder: Feeder) -> StreamRecord:
+    keys, recent = feeder.seen.to_arrays()
+    fields = {name: np.ascontiguousarray(recent[name]) for name in recent.dtype.names or ()}
+    return StreamRecord(feeder.clock, (feeder.ledger or Ledger()).to_array(), keys, fields)
+
+
+def _relative(out: Path, state: Path) -> str:
+    """Name the output from the state's folder, so that the two can be moved together."""
+    try:
+        return os.path.relpath(out.resolve(), state.resolve().parent)
+    except ValueError:  # another drive
+        return str(out.resolve())
+
+
+def locked(path: Path) -> Any:
+    """Return a context in which no other run uses the state at ``path``."""
+    try:
+        return filelock.FileLock(f"{path.resolve()}.lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise CheckpointError(
+            f"Another run is using {path}. Wait for it to end, or use another state."
+        ) from None
 
 
 @contextmanager
@@ -172,13 +233,7 @@ def open_state(path: Path | None, classifier: Any, options: Tree) -> Iterator[Ru
             yield RunState(None, scratch, classifier, options)
         return
     journal = Path(f"{path.resolve()}.journal")
-    try:
-        lock = filelock.FileLock(f"{path.resolve()}.lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise CheckpointError(
-            f"Another run is using {path}. Wait for it to end, or use another state."
-        ) from None
-    with lock:
+    with locked(path):
         remove_partial_files(path)
         journal.touch()
         try:

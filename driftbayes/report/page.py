@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,12 +16,19 @@ import pandas as pd
 import driftbayes
 from driftbayes.files import replacing
 
-_DOTS_PER_INCH = 140
+_AS_TEXT: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "driftbayes",
+}  # the salt makes equal reports equal files
+_NOT_XML = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
 
 @dataclass(frozen=True)
 class Picture:
-    """A PNG image in base 64, its width on the page in pixels, and what it shows."""
+    """An SVG image in base 64, its width on the page in pixels, and what it shows.
+
+    Its text is left for the browser to draw, which has fonts for scripts that Matplotlib's lack.
+    """
 
     data: str
     width: int
@@ -30,15 +38,17 @@ class Picture:
     def of(cls, draw: Callable[[], Any], description: str) -> "Picture":
         """Render the figure or axes that ``draw`` returns, and close it."""
         image = io.BytesIO()
-        with plt.ioff(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")  # the page's tables still spell the name
+        with plt.ioff(), plt.rc_context(_AS_TEXT), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # only its width is needed here
             figure = draw().figure
             try:
-                figure.savefig(image, format="png", dpi=_DOTS_PER_INCH)
+                figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
             finally:
                 plt.close(figure)
         return cls(
-            base64.b64encode(image.getvalue()).decode(), round(96 * figure.get_figwidth()), description
+            base64.b64encode(_NOT_XML.sub(b" ", image.getvalue())).decode(),
+            round(96 * figure.get_figwidth()),
+            description,
         )
 
 

@@ -1,11 +1,14 @@
 """Tables in and out. One reader and one writer serve every command.
 
-``cells`` turns any file into text cells, ``values`` and ``times`` turn cells into numbers, labels and times,
-``reader`` gives each column its role, and ``writer`` writes results.
+``cells`` and ``typed`` turn any file into ``blocks`` of cells. ``values``, ``times`` and ``dates`` turn cells
+into numbers, labels and times. ``reader`` finds the ``columns`` and gives their rows as a ``chunk`` at a
+time, and ``writer`` writes results.
 """
 
 from .cells import Source
-from .reader import Chunk, Columns, TableReader, open_table, read_table
+from .chunk import Chunk
+from .columns import Columns
+from .reader import TableReader, open_table, read_table
 from .values import Notation, TableError
 from .writer import check_output, prediction_frame, read_back, with_carried, write_table
 

@@ -31,6 +31,7 @@ _MISSING = (
 _NO_LABEL = frozenset(["", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>", "NULL", "null"])
 _WHOLE = re.compile(r"(0|-?[1-9]\d{0,17})(?:[.,]0+)?", re.ASCII)
 _EITHER_WAY = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # 1,234 is about one, or about a thousand
+_BEYOND = "^[<>\N{LESS-THAN OR EQUAL TO}\N{GREATER-THAN OR EQUAL TO}]=? *"
 _SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}'\N{RIGHT SINGLE QUOTATION MARK}"
 _THOUSANDS = {".": f"[,{_SPACES}]", ",": f"[.{_SPACES}]"}
 _NUMBER = {
@@ -53,31 +54,75 @@ class Notation:
         By default UTF-8, UTF-16 or Windows-1252, whichever the start of the file is.
     decimal : {".", ","}, optional
     time_format : str, optional
-        In the codes of ``strptime``.
+        In the codes of ``strptime``; or ``"epoch"``, or ``"number"``.
+    timezone : str, optional
+        The zone of the times that have no offset, such as ``"Europe/Berlin"``.
+    missing : tuple of str
+        More ways to write a missing value, such as ``"-9999"``. Each may be several, with commas between.
+    censored : {"half", "limit"}, optional
+        Whether ``<0.05`` is read as half of its limit or as the limit. ``>9`` is the limit in both.
     """
 
     encoding: str | None = None
     decimal: str | None = None
     time_format: str | None = None
+    timezone: str | None = None
+    missing: tuple[str, ...] = ()
+    censored: str | None = None
 
 
 class NumberParser:
     """Reads one file's numbers. The first cells that show a decimal mark settle it for the whole file."""
 
-    def __init__(self, decimal: str | None, delimiter: str | None) -> None:
-        self._decimal = decimal
+    def __init__(self, notation: Notation, delimiter: str | None = None) -> None:
+        self._notation, self._decimal = notation, notation.decimal
         self._comma_is_likely = delimiter == ";"  # the reason for which spreadsheets write semicolons
 
-    def __call__(self, cells: pa.Array) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    def __call__(
+        self, cells: pa.Array, typed: NDArray[np.bool_] | None = None
+    ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
         """Return the values, with NaN where one is missing, and which cells are not finite numbers."""
+        if self._notation.missing:
+            cells = pc.if_else(
+                pc.is_in(pc.utf8_lower(cells), pa.array(self._codes(), pa.string())), "", cells
+            )
+        if typed is None:
+            values, refused = self._read(cells)
+        else:
+            values, refused = np.empty(len(cells)), np.empty(len(cells), dtype=bool)
+            for parser, chosen in (self, ~typed), (NumberParser(Notation(decimal=".")), typed):
+                values[chosen], refused[chosen] = parser._read(cells.filter(chosen))
+        if self._notation.missing:
+            values[np.isin(values, [_value(code) for code in self._codes()])] = np.nan
+        return values, refused
+
+    def is_missing_code(self, cell: str) -> bool:
+        """Whether a cell is one of the user's codes, by its text or by its value."""
+        return any(cell.lower() == code or _value(cell) == _value(code) for code in self._codes())
+
+    def _codes(self) -> list[str]:
+        """Return the codes for a missing value. ``-99,9`` is one if the file has decimal commas."""
+        commas = self._decimal == "," or (self._decimal is None and self._comma_is_likely)
+        return [
+            part.strip().lower()
+            for code in self._notation.missing
+            for part in ([code] if commas and re.fullmatch(r"-?\d+,\d+", code) else code.split(","))
+        ]
+
+    def _read(self, cells: pa.Array) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
         missing = pc.is_in(pc.utf8_lower(cells), pa.array(_MISSING))
-        cells, numbers = pc.if_else(missing, None, cells), None
+        cells, numbers, below = pc.if_else(missing, None, cells), None, None
+        if self._notation.censored:
+            below = pc.match_substring_regex(cells, "^[<\N{LESS-THAN OR EQUAL TO}]").fill_null(False)
+            cells = pc.replace_substring_regex(cells, _BEYOND, "")
         if self._decimal == "." or not pc.any(pc.match_substring(cells, ".")).as_py():
             with suppress(pa.ArrowInvalid):  # the quick way, which serves nearly every file
                 numbers = cells.cast(pa.float64())
         if numbers is None:
             numbers = self._in_plain_form(cells).cast(pa.float64())
         values = numbers.to_numpy(zero_copy_only=False, writable=True)
+        if below is not None and self._notation.censored == "half":
+            values[below.to_numpy(zero_copy_only=False) & (values > 0)] /= 2
         return values, ~np.isfinite(values) & ~missing.to_numpy(zero_copy_only=False)
 
     def _in_plain_form(self, cells: pa.Array) -> pa.Array:
@@ -103,6 +148,18 @@ class NumberParser:
 
     def explain(self, cell: str) -> str | None:
         """Say what is wrong with a refused cell and how to cure it, or return None if it is simply text."""
+        if beyond := re.match(_BEYOND, cell):
+            if self._notation.censored and (reason := self.explain(cell[beyond.end() :])):
+                return reason
+            number = (
+                ""
+                if cell[beyond.end() :].lstrip("-.,")[:1].isdigit()
+                else "write the limit, as in <0.05, and "
+            )
+            return (
+                f"is beyond a limit of measurement. To read it, {number}give --censored half or "
+                "--censored limit. Do not blank such cells: that would hide the very values that are extreme"
+            )
         fits = [mark for mark, pattern in _NUMBER.items() if re.match(pattern, cell, re.ASCII)]
         if len(fits) == 2 and re.match(_EITHER_WAY, cell):
             return "could have a decimal comma or a thousands separator. Give --decimal ',' or --decimal '.'"
@@ -113,13 +170,26 @@ class NumberParser:
         return None
 
 
+def _value(text: str) -> float:
+    try:
+        return float(text.replace(",", "."))
+    except ValueError:
+        return np.nan
+
+
 def _without_separators(cells: pa.Array, mark: str) -> pa.Array:
     return pc.replace_substring(pc.replace_substring_regex(cells, _THOUSANDS[mark], ""), ",", ".")
 
 
-def parse_labels(cells: pa.Array) -> NDArray[np.object_]:
+def parse_labels(cells: pa.Array, is_missing_code: Callable[[str], bool]) -> NDArray[np.object_]:
     """Return each label as text, as an integer (``1``, ``1.0``), or as None where the row has none."""
-    return parse_names(cells, _label)
+
+    def label(cell: str) -> Hashable:
+        read: Hashable = int(whole[1]) if (whole := _WHOLE.fullmatch(cell)) else cell
+        # Where 0 stands for a missing measurement, it is still a class.
+        return None if cell in _NO_LABEL or (is_missing_code(cell) and read not in range(10)) else read
+
+    return parse_names(cells, label)
 
 
 def parse_names(cells: pa.Array, interpret: Callable[[str], Hashable] = str) -> NDArray[np.object_]:
@@ -127,12 +197,6 @@ def parse_names(cells: pa.Array, interpret: Callable[[str], Hashable] = str) -> 
     encoded = cells.dictionary_encode()
     distinct = [interpret(unicodedata.normalize("NFC", cell)) for cell in encoded.dictionary.to_pylist()]
     return np.array(distinct, dtype=object)[encoded.indices.to_numpy()]
-
-
-def _label(cell: str) -> Hashable:
-    if whole := _WHOLE.fullmatch(cell):
-        return int(whole[1])
-    return None if cell in _NO_LABEL else cell
 
 
 def quote(cell: str) -> str:

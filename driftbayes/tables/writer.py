@@ -71,7 +71,7 @@ def write_table(rows: pd.DataFrame | Iterable[pa.Table], path: Path | None) -> N
         [pa.Table.from_pandas(rows, preserve_index=False)] if isinstance(rows, pd.DataFrame) else rows
     )
     if path is None or path == Path("-"):
-        _write_text(tables, sys.stdout.buffer, ",")
+        _write_text(tables, _standard_output(), ",")
         return
     with replacing(path) as file:
         match path.suffix.lower():
@@ -93,23 +93,43 @@ def read_back(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
     """Read a file that :func:`write_table` wrote. Columns have the types in ``schema``, or else float32."""
     import pyarrow.parquet as pq
 
-    def typed(table: pa.Table) -> pa.Table:
+    def typed(table: pa.Table, names: dict[str, str]) -> pa.Table:
+        table = table.rename_columns([names.get(name, name) for name in table.column_names])
         types = dict(zip(schema.names, schema.types, strict=True))
         return table.cast(pa.schema([(name, types.get(name, pa.float32())) for name in table.column_names]))
 
     if path.suffix.lower() == ".xlsx":
-        yield typed(pa.Table.from_pandas(pd.read_excel(path, engine="calamine", dtype=str, na_filter=False)))
+        from python_calamine import CalamineError
+
+        try:
+            frame = pd.read_excel(path, engine="calamine", dtype=str, na_filter=False)
+        except CalamineError as error:
+            raise TableError(f"Cannot read {path} as a workbook: {error}.") from error
+        yield typed(pa.Table.from_pandas(frame), {})
         return
     if path.suffix.lower() in (".parquet", ".pq"):
-        batches = pq.ParquetFile(path).iter_batches()
+        batches, names = pq.ParquetFile(path).iter_batches(), {}
+        empty = pq.read_schema(path).empty_table()
     else:
+        names = dict(zip(_inert(pa.array(schema.names)).to_pylist(), schema.names, strict=True))
         batches = pyarrow.csv.open_csv(
-            path,
+            pa.input_stream(path, compression="gzip" if path.suffix.lower() == ".gz" else None),
+            read_options=pyarrow.csv.ReadOptions(block_size=1 << 22),
             parse_options=pyarrow.csv.ParseOptions(delimiter=_delimiter(path), newlines_in_values=True),
-            convert_options=pyarrow.csv.ConvertOptions(column_types=schema),
+            convert_options=pyarrow.csv.ConvertOptions(
+                column_types=dict(zip(names, schema.types, strict=True))
+            ),
         )
+        empty = batches.schema.empty_table()
+    yield typed(empty, names)  # so that a file with no rows still shows its columns
     for batch in batches:
-        yield typed(pa.Table.from_batches([batch]))
+        yield typed(pa.Table.from_batches([batch]), names)
+
+
+def _standard_output() -> BinaryIO:
+    if sys.stdout is None:
+        raise TableError("Standard output is closed. Name a file with --out.")
+    return sys.stdout.buffer
 
 
 def _delimiter(path: Path) -> str:

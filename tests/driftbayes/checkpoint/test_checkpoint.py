@@ -5,6 +5,7 @@ import os
 import pickle
 import zipfile
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -151,3 +152,47 @@ def test_arrays_that_disagree_in_length_are_refused(path):
     rewrite(path, lambda manifest, _: manifest["content"]["steps"][0]["labels"].update(shape=[3]))
     with pytest.raises(db.CheckpointError, match="labels: row has length 3"):
         db.load(path)
+
+
+def test_arrays_cannot_claim_more_than_the_file_holds(path):
+    def repeat(manifest, _):
+        manifest["content"]["padding"] = [manifest["content"]["steps"][0]["X"]] * 1000
+
+    rewrite(path, repeat)
+    with pytest.raises(db.CheckpointError, match="larger than its data"):
+        db.load(path)
+
+
+def test_threads_may_save_to_one_path(path):
+    classifiers = [db.load(path), db.load(path).partial_fit(np.tile(STREAM.X[1], (50, 1)))]
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(20):
+            list(pool.map(lambda classifier: classifier.save(path), classifiers))
+            assert db.load(path).step_ in (0, 1)
+
+
+def places(tree):
+    for key in tree if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else ():
+        yield tree, key
+        yield from places(tree[key])
+
+
+def test_a_manifest_that_is_spoilt_anywhere_raises_only_our_error(path):
+    rng, whole, refused = np.random.default_rng(0), path.read_bytes(), 0
+    junk = [None, -1, 10**30, 1.5, float("nan"), "x", [], [[]], [2**40], {}, {"$array": "float64"}, True]
+
+    def spoil(manifest, _):
+        candidates = list(places(manifest))
+        holder, key = candidates[rng.integers(len(candidates))]
+        holder[key] = junk[rng.integers(len(junk))]
+        if rng.random() < 0.2:
+            del holder[key]
+
+    for _ in range(400):
+        path.write_bytes(whole)
+        rewrite(path, spoil)
+        try:
+            db.load(path)
+        except db.CheckpointError:
+            refused += 1
+    assert refused > 200

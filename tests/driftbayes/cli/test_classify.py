@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import driftbayes as db
+from driftbayes.cli import app
 
 
 def table(result):
@@ -133,6 +134,15 @@ def test_a_pipe_gets_each_answer_before_the_next_batch_is_sent(run, stream):
             process.kill()
 
 
-@pytest.mark.parametrize("command", ["", "demo", "classify", "evaluate", "gp", "validate"])
+@pytest.mark.parametrize("command", ["", "demo", "classify", "undo", "evaluate", "gp", "validate"])
 def test_help(run, command):
     assert f"driftbayes {command}".strip() in run(f"{command} --help").stdout
+
+
+@pytest.mark.parametrize(("stream_name", "source"), [("stdout", "in.csv"), ("stdin", "-")])
+def test_a_closed_standard_stream_gets_a_message(stream, tmp_path, monkeypatch, capsys, stream_name, source):
+    monkeypatch.chdir(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, stream_name, None)
+        status = app(f"classify {source} --time time --state state".split(), standalone_mode=False)
+    assert (status, "is closed" in capsys.readouterr().err, Path("state").exists()) == (1, True, False)

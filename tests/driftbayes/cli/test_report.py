@@ -1,9 +1,8 @@
 import base64
-import io
 from html.parser import HTMLParser
 from pathlib import Path
+from xml.etree import ElementTree
 
-import matplotlib.image
 import numpy as np
 import pandas as pd
 import pytest
@@ -24,8 +23,8 @@ class Page(HTMLParser):
         self.tags.append(tag)
         links = [value for name, value in attributes if name in ("src", "href")]
         for link in links:  # nothing but embedded images may be referred to
-            png = base64.b64decode(link.removeprefix("data:image/png;base64,"), validate=True)
-            self.images.append(matplotlib.image.imread(io.BytesIO(png)))
+            svg = base64.b64decode(link.removeprefix("data:image/svg+xml;base64,"), validate=True)
+            self.images.append(ElementTree.fromstring(svg))
         if tag == "tr":
             self.rows[self.heading].append([])
 
@@ -53,6 +52,9 @@ def test_users_text_is_inert_and_the_rows_to_label_are_the_classifiers_choice(ru
     assert not {"b", "i", "script"} & set(page.tags)
     assert {"<b>", "$x^$", "<script>", *features} <= set(page.text)
     assert len(page.images) == images
+    drawn = [text.text for image in page.images for text in image.findall(".//{*}text")]
+    assert {"<b>", "$x^$"} <= set(drawn)  # as text, so that the browser finds a font for any script
+    assert method == "gp" or any("<i>猫" in text for text in drawn)
     chosen = 122 + db.load("state").query(rows[120:][features], 10)
     assert [int(row[0]) for row in page.rows["Rows most worth labelling"][1:]] == chosen.tolist()
 

@@ -16,6 +16,7 @@ import pandas as pd
 import pytest
 
 import driftbayes as db
+from driftbayes.checkpoint import read_manifest, write_manifest
 from driftbayes.cli import app
 from driftbayes.operations import state
 from driftbayes.tables import cells
@@ -140,9 +141,8 @@ def test_rows_that_come_again_in_another_form_are_not_counted_twice(run, stream,
         rows.to_csv("in.csv", index=False)
         run(f"classify in.csv {steps} {KEEP}")
     change(stream[80:200]).to_csv("in.csv", index=False)
-    before = files()
-    assert "would count twice" in run(f"classify in.csv {steps} {KEEP}", status=1).stderr
-    assert files() == before
+    run(f"classify in.csv {steps} {KEEP}")
+    assert len(pd.read_csv("out.csv")) == db.load("state").health_["rows"].sum() == 200
 
 
 @pytest.mark.parametrize("steps", [BY_TIME, BY_ROWS])
@@ -232,6 +232,12 @@ def truncate(_):
     Path("state").write_bytes(Path("state").read_bytes()[:-100])
 
 
+def drop_a_key(_):
+    manifest = read_manifest("state")
+    del manifest["run"]["streams"][0]["clock"]
+    write_manifest("state", manifest)
+
+
 def make_newer(_):
     with zipfile.ZipFile("state", "w") as archive:
         archive.writestr("manifest.json", '{"format": 9, "written_by": "9.0"}')
@@ -245,6 +251,7 @@ def rewrite(change):
     ("spoil", "options", "message"),
     [
         (truncate, BY_TIME, "damaged, cut short"),
+        (drop_a_key, BY_TIME, "record of earlier runs is incomplete"),
         (make_newer, BY_TIME, "upgrade driftbayes"),
         (rewrite(lambda rows: rows.rename(columns={"x2": "y"})), BY_TIME, "no column 'x2'"),
         (rewrite(lambda rows: rows.assign(x3=1.0)), BY_TIME, "did not start with: 'x3'"),
@@ -253,7 +260,7 @@ def rewrite(change):
             BY_TIME,
             "line 472",
         ),
-        (rewrite(lambda rows: rows.assign(x1=rows["x1"] + 1)), BY_TIME, "time runs backwards"),
+        (rewrite(lambda rows: rows.assign(x1=rows["x2"], x2=rows["x1"])), BY_TIME, "time runs backwards"),
         (len, f"{BY_TIME} --method kalman-particle", "started with --method drift"),
         (len, f"{BY_TIME} --every 2", "started with no --every"),
     ],
@@ -267,12 +274,12 @@ def test_a_refused_run_harms_nothing(run, stream, spoil, options, message):
     assert files() == before
 
 
-def test_an_edit_in_the_middle_of_an_absorbed_file_is_refused(run, stream):
+def test_a_row_added_in_the_middle_of_an_absorbed_file_is_refused(run, stream):
     run(f"classify in.csv {BY_ROWS} {KEEP}")
     stream.drop(index=100).to_csv("in.csv", index=False)
-    assert (
-        "lines 82 to 121: the file begins like" in run(f"classify in.csv {BY_ROWS} {KEEP}", status=1).stderr
-    )
+    assert "no new rows" in run(f"classify in.csv {BY_ROWS} {KEEP}").stderr
+    pd.concat([stream[:100], stream[:1].assign(x1=0.5, x2=0.25), stream[100:]]).to_csv("in.csv", index=False)
+    assert "line 102: the file begins like" in run(f"classify in.csv {BY_ROWS} {KEEP}", status=1).stderr
 
 
 def test_a_second_run_on_one_state_is_refused(run, stream):

@@ -70,3 +70,29 @@ def test_gaps_are_measured_in_usual_gaps(binned, moments, expected):
         clock, dt = clock.advance(moment)
         found.append(dt)
     assert found == expected
+
+
+@pytest.mark.parametrize(
+    ("every", "expected"), [("1M", [1, 2, 1, 1]), ("quarter", [3, 1, 1]), ("1Y", [4, 1])]
+)
+def test_calendar_bins(every, expected):
+    days = ["2024-01-31 23:59", "2024-02-01", "2024-02-29 12:00", "2024-04-01", "2025-01-01"]
+    times = [pd.Timestamp(day).timestamp() for day in days]
+    assert sizes(Schedule.from_options("time", every, None), chunk(times)) == expected
+
+
+@pytest.mark.parametrize(
+    ("gaps", "gap", "seconds", "far"),
+    [
+        ((1.0,) * 5, 3 * 86_400, 1, False),  # a weekend, for a logger that writes each second
+        ((3600.0,) * 5, 31 * 86_400, 1, True),  # a mistyped month
+        ((86_400.0,) * 5, 28 * 86_400, 1, False),  # a shutdown
+        ((86_400.0,) * 5, 366 * 86_400, 1, True),
+        ((), 90 * 86_400, 1, False),  # the wait after calibration
+        ((365 * 86_400.0,), 366 * 86_400, 1, False),
+        ((1.0,) * 5, 40, None, False),
+        ((1.0,) * 5, 4000, None, True),
+    ],
+)
+def test_which_gaps_are_far_beyond_the_usual(gaps, gap, seconds, far):
+    assert bool(Clock(False, 0.0, gaps).describe_leap(gap, seconds)) == far

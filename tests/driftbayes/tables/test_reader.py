@@ -3,10 +3,15 @@
 import gzip
 import io
 import lzma
+import tracemalloc
+import warnings
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import xlsxwriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -60,6 +65,8 @@ SAME = {
     "short line.csv": CLEAN.replace("1250.25,", "1250.25"),
     "no last newline.csv": CLEAN.rstrip(),
     "joined.csv": CLEAN.replace("0.125", "a,b,label\n0.125"),
+    "spaces between.txt": "Line 4, March\n#  a    b  label\n 1.5   -2  été\n  NA  1250.25\n0.125  3e-2  7\n",
+    "single spaces.txt": 'a b label\n1.5 -2 "été"\n"" 1250.25 \n0.125 3e-2 7',
     "t.csv.gz": gzip.compress(CLEAN.encode()),
     "t.csv.xz": lzma.compress(CLEAN.encode()),
     "t.parquet": saved_by("to_parquet"),
@@ -98,6 +105,9 @@ def test_same_rows_as_the_clean_file(read, name):
         ("a\tlabel\n1,234\tx\n", {}, "decimal comma or a thousands separator. Give --decimal"),
         ("a;label\n1,5;x\n2,5;x\n3.5;y\n", {}, "line 4.*'3.5' does not have the decimal mark ','"),
         ('a,label\n1,"x\n2,y\n', {}, "line 2: a quote is not closed"),
+        ("a b label\n1.5  1\n", {}, "line 2: among spaces, an empty cell"),
+        ("a,label\n1,x\n<0.05,y\n", {}, "'<0.05' is beyond a limit.*--censored half.*Do not blank"),
+        ("a,label\nERR,x\n1,x\n", {}, "line 2, column 'a': 'ERR' is not a number.*--missing"),
         ("a,label\n", {}, "a header but no rows"),
         ("", {}, "holds no table"),
         (gzip.compress(CLEAN.encode(), mtime=0), {}, "not a table in plain text"),
@@ -227,3 +237,138 @@ def test_ragged_rows_read_the_same_with_quotes_and_without(tmp_path_factory, row
                 read_cells()
         else:
             assert read_cells() == expected
+
+
+@pytest.mark.parametrize("units", ["degC,1/min,\n", "[V],-,text\nAvg,Smp,Smp\n"])
+def test_rows_of_units_are_passed_over_aloud(read, units):
+    with pytest.warns(UserWarning, match="taken for units"):
+        table = read(CLEAN.replace("label\n", f"label\n{units}").replace("0.125", f"a,b,label\n{units}0.125"))
+    np.testing.assert_array_equal(table.X, X)
+
+
+def test_the_header_decides_which_commas_are_in_a_name(read):
+    content = '"Battery, V",note,"T, in, C",b,label\n3,x,1,2,y\n'
+    assert read(content, ignore=("note,Battery, V",)).features == ("T, in, C", "b")
+    assert read(content, features=("T, in, C", "b")).X.tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("content", "codes"),
+    [
+        ("a,b,label\n-9999.0,err,-9999\n0,1,0\n", ("-9999,ERR",)),
+        ("a;b;label\n-99,90;-99,9;-99,9\n0;1;0\n", ("-99,9",)),
+    ],
+)
+def test_codes_for_a_missing_value(read, content, codes):
+    table = read(content, notation=Notation(missing=codes))
+    np.testing.assert_array_equal(table.X, [[np.nan, np.nan], [0, 1]])
+    assert table.labels.tolist() == [None, 0]
+
+
+def test_zero_as_a_code_is_still_a_class(read):
+    assert read("a,label\n0,0\n", notation=Notation(missing=("0",))).labels.tolist() == [0]
+
+
+@pytest.mark.parametrize(("censored", "below"), [("half", 0.025), ("limit", 0.05)])
+def test_values_beyond_a_limit(read, censored, below):
+    table = read("a;label\n<0,05;x\n> 9;x\n1,5;y\n", notation=Notation(censored=censored))
+    assert table.X[:, 0].tolist() == [below, 9, 1.5]
+
+
+def test_categories_are_names(read):
+    table = read("batch,a,label\n1.0,1,x\nB,2,x\n,3,y\n1,4,y\n", categorical=("batch",))
+    assert table.frame["batch"].cat.codes.tolist() == [0, 1, -1, 0]
+    assert table[1:].frame.dtypes.astype(str).tolist() == ["category", "float64"]
+
+
+def workbook(**sheets):
+    with xlsxwriter.Workbook(file := io.BytesIO()) as book:
+        for name, cells_ in sheets.items():
+            sheet = book.add_worksheet(name)
+            sheet.hide() if name == "hidden" else sheet.activate()
+            for place, cell in cells_.items():
+                if str(cell).startswith("#"):
+                    sheet.write_formula(place, "=1/0", None, cell)
+                else:
+                    sheet.write(place, cell)
+    return file.getvalue()
+
+
+TOP = {"A1": "a", "B1": "b", "C1": "label", "A2": 1.234, "B2": "2,5", "C2": "x"}
+
+
+@pytest.mark.parametrize("decimal", [None, ","])
+def test_typed_numbers_are_not_read_again_as_text(read, decimal):
+    pq.write_table(pa.table({"a": [1.234], "b": ["2,5"], "label": ["x"]}), parquet := io.BytesIO())
+    for name, content in ("t.xlsx", workbook(data=TOP)), ("t.parquet", parquet.getvalue()):
+        assert read(content, name, Notation(decimal=decimal)).X.tolist() == [[1.234, 2.5]]
+
+
+def test_error_cells(read):
+    assert np.isnan(read(workbook(data=TOP | {"A2": "#N/A"}), "t.xlsx").X[0, 0])
+    with pytest.raises(TableError, match="line 2, column 'a': '#DIV/0!' is not a number"):
+        read(workbook(data=TOP | {"A2": "#DIV/0!"}), "t.xlsx")
+
+
+def test_hidden_sheets_and_far_cells_cost_nothing(read):
+    content = workbook(hidden=TOP | {"A2": 9}, notes={"A1": "x", "XFD1048576": "stray"}, data=TOP)
+    tracemalloc.start()
+    table, peak = read(content, "t.xlsx"), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (table.X.tolist(), peak < 50e6) == ([[1.234, 2.5]], True)
+
+
+def test_blank_and_short_lines_of_a_wide_table_are_not_filled_out_at_once(tmp_path):
+    header = ",".join(f"x{index}" for index in range(2000))
+    (tmp_path / "t.csv").write_text(header + "\n" * 100_000 + "1\n" * 3000)
+    with cells.open_cells(tmp_path / "t.csv", ["x0"]) as table:
+        sizes = [len(block.cells) for block in table.blocks]
+    assert (sum(sizes), max(sizes) < 3e6) == (2000 * 3000, True)
+
+
+@pytest.mark.parametrize("kind", [pa.binary(), pa.large_binary(), pa.binary(2)], ids=str)
+def test_an_ignored_column_may_hold_anything(read, kind):
+    columns = {"a": [1.0], "raw": pa.array([b"\xff\xfe"], kind), "nested": [[1, 2]], "label": ["x"]}
+    pq.write_table(pa.table(columns), file := io.BytesIO())
+    assert read(file.getvalue(), "t.parquet", ignore=("raw", "nested")).X.tolist() == [[1]]
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(
+    values=st.lists(st.integers(-(10**7), 10**7) | st.none(), min_size=1, max_size=8),
+    label=st.text("ab ,;é猫", min_size=1).map(lambda text: f"a{text}a"),
+    start=st.datetimes(pd.Timestamp("1990-01-01"), pd.Timestamp("2060-01-01")),
+    form=st.sampled_from(["xlsx", "parquet", "csv.gz", "csv.bz2", "tsv", "txt"]),
+)
+def test_any_table_reads_the_same_in_every_format(tmp_path_factory, values, label, start, form):
+    path = tmp_path_factory.getbasetemp() / f"any.{form}"
+    times = pd.date_range(start.replace(microsecond=0), periods=len(values) + 1, freq="7h")
+    frame = pd.DataFrame({"t": times, "a": np.array([500, *values], dtype=float) / 1000, "label": label})
+    if form in ("xlsx", "parquet"):
+        (frame.to_excel if form == "xlsx" else frame.to_parquet)(path, index=False)
+    else:
+        frame.to_csv(path, index=False, na_rep="NA", sep={"tsv": "\t", "txt": " "}.get(form, ","))
+    table = read_table(path, Columns(time="t"))
+    np.testing.assert_array_equal(table.X[:, 0], frame["a"])
+    np.testing.assert_allclose(table.times, [time.timestamp() for time in times], rtol=0, atol=1e-3)
+    assert set(table.labels) == {label}
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.txt", "t.csv.gz", "t.parquet", "t.xlsx"])
+def test_a_spoilt_file_raises_only_our_errors(read, name):
+    text = b"t,a,b,label\n14/03/25 1:00 PM,1.5,<2,x\n15 Mar 2025 24:00+01,-3e2,,y\n"
+    whole = {"t.csv": text, "t.txt": text.replace(b",", b" "), "t.xlsx": SAME["t.XLSX"]}.get(name) or SAME[
+        name
+    ]
+    rng, refused = np.random.default_rng(0), 0
+    timed = {"time": "t"} if whole[:1] == b"t" else {}
+    for _ in range(60):
+        spoilt = bytearray(whole)
+        for place in rng.integers(len(whole), size=rng.integers(1, 4)):
+            spoilt[place] = rng.choice([*b'0123456789:/.,-" \n\r\t;e', 0, 0x81, 0xC3, 0xFF])
+        try:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                read(bytes(spoilt), name, Notation(censored="half", timezone="Europe/Berlin"), **timed)
+        except TableError:
+            refused += 1
+    assert refused

@@ -1,0 +1,53 @@
+"""Rows that merely resemble old ones are new."""
+
+import numpy as np
+import pytest
+
+from driftbayes.operations.repeats import NEW, find_repeats
+from driftbayes.operations.seen import Seen, describe
+from driftbayes.tables import Chunk
+
+
+def smooth(rng, rows):
+    return np.cumsum(rng.normal(0, 0.01, (rows, 2)), axis=0).round(2)
+
+
+SENSORS = {
+    "precise": lambda rng, rows: rng.normal(size=(rows, 2)),
+    "one feature": lambda rng, rows: rng.normal(size=(rows, 1)).round(3),
+    "two decimals": lambda rng, rows: rng.normal(size=(rows, 2)).round(2),
+    "whole numbers": lambda rng, rows: rng.normal(0, 3, (rows, 3)).round(),
+    "binary": lambda rng, rows: rng.integers(2, size=(rows, 12)).astype(float),
+    "sparse and wide": lambda rng, rows: rng.poisson(np.arange(30) > 9, (rows, 30)).astype(float),
+    "slow": smooth,
+    "slow beside noise": lambda rng, rows: np.column_stack([smooth(rng, rows)[:, 0], rng.normal(size=rows)]),
+    "stuck": lambda rng, rows: rng.normal(size=(rows, 2))[np.minimum(np.arange(rows), rows // 4)],
+    "tray": lambda rng, rows: np.column_stack([np.arange(rows) % (rows // 2), rng.normal(size=rows)]),
+}
+
+
+def search(old, new, timed):
+    def described(X):
+        times = np.zeros(len(X)) if timed else None
+        chunk = Chunk((), np.arange(len(X)), X, np.full(len(X), None), times=times)
+        return describe(chunk, 0.0, by_id=False)
+
+    (seen := Seen()).add(described(old), 0, 10)
+    return find_repeats(described(new), Seen(*seen.to_arrays()), 0.0 if timed else None)
+
+
+@pytest.mark.parametrize("timed", [True, False])
+@pytest.mark.parametrize("sensor", SENSORS)
+def test_the_rest_of_a_step_is_new(sensor, timed):
+    rng = np.random.default_rng(0)
+    for rows in [6, 40, 400] * 5:
+        old, new = np.split(SENSORS[sensor](rng, rows), 2)
+        assert (search(old, new, timed) == NEW).all()
+
+
+@pytest.mark.parametrize("sensor", sorted(SENSORS.keys() - {"stuck"}))
+def test_an_overlap_is_found_to_the_row(sensor):
+    rng = np.random.default_rng(1)
+    for _ in range(10):
+        X = SENSORS[sensor](rng, 400)
+        assert (search(X[:200], X[150:], timed=True) != NEW).tolist() == [True] * 50 + [False] * 200
