@@ -69,6 +69,7 @@ def classify(
     encoding: options.Encoding = None,
     decimal: options.Decimal = None,
     time_format: options.TimeFormat = None,
+    categorical: options.Categorical = None,
     timezone: options.Timezone = None,
     missing: options.Missing = None,
     censored: options.Censored = None,
@@ -114,6 +115,7 @@ def classify(
 
     with open_state(state, classifier, lasting) as kept:
         roles: dict[str, Any] = {"id": id, "stream": stream_id, "trained_on": kept.features}
+        roles["categorical"] = [*(categorical or ()), *kept.categorical]
         columns = options.columns(label, features, ignore, time=time, labels_alone=True, **roles)
         notation = options.notation(
             encoding, decimal, time_format, timezone, missing=missing, censored=censored

@@ -52,6 +52,10 @@ def evaluate(
     encoding: options.Encoding = None,
     decimal: options.Decimal = None,
     time_format: options.TimeFormat = None,
+    timezone: options.Timezone = None,
+    missing: options.Missing = None,
+    censored: options.Censored = None,
+    categorical: options.Categorical = None,
 ) -> None:
     """Hide the labels of a labelled stream, and score a method beside baselines.
 
@@ -68,8 +72,8 @@ def evaluate(
     fraction = float(label_delay is not None) if label_fraction is None else label_fraction
     delay = label_delay or 0
     classifier = method.build(random_state=seed, label_window=delay)
-    columns = options.columns(label, features, ignore, id=id, time=time)
-    notation = options.notation(encoding, decimal, time_format)
+    columns = options.columns(label, features, ignore, id=id, time=time, categorical=categorical)
+    notation = options.notation(encoding, decimal, time_format, timezone, missing=missing, censored=censored)
 
     records = []
     with open_table(stream, columns, notation) as reader, progress("Evaluating") as show:

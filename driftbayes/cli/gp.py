@@ -71,6 +71,9 @@ def gp(
     id: options.Id = None,
     encoding: options.Encoding = None,
     decimal: options.Decimal = None,
+    missing: options.Missing = None,
+    censored: options.Censored = None,
+    categorical: options.Categorical = None,
 ) -> None:
     """Fit a Gaussian-process classifier to a table, and find its relevant features.
 
@@ -96,7 +99,8 @@ def gp(
     check_output(out, train, predict, model)
     check_output(report, train, predict, model, out)
     check_output(save, train, predict, out, report)
-    notation, columns = options.notation(encoding, decimal), options.columns(label, features, ignore, id=id)
+    notation = options.notation(encoding, decimal, missing=missing, censored=censored)
+    columns = options.columns(label, features, ignore, id=id, categorical=categorical)
 
     training = None
     if model is None:
@@ -151,7 +155,7 @@ def _as_fitted(columns: "Columns", classifier: Any) -> "Columns":
             "Fit it on a DataFrame, or with this command."
         )
     names = tuple(map(str, fitted.column_names))
-    return replace(columns, trained_on=names)
+    return replace(columns, trained_on=names, categorical=tuple(names[at] for at in fitted.categories))
 
 
 def _frame(rows: "Chunk", classifier: Any) -> Any:

@@ -50,6 +50,9 @@ def validate(
     encoding: options.Encoding = None,
     decimal: options.Decimal = None,
     time_format: options.TimeFormat = None,
+    timezone: options.Timezone = None,
+    missing: options.Missing = None,
+    censored: options.Censored = None,
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,
 ) -> None:
@@ -73,7 +76,10 @@ def validate(
     else:
         columns = options.columns(label, features, ignore, time=time)
         clock, batches = Clock(every is not None), []
-        with open_table(stream, columns, options.notation(encoding, decimal, time_format)) as reader:
+        notation = options.notation(
+            encoding, decimal, time_format, timezone, missing=missing, censored=censored
+        )
+        with open_table(stream, columns, notation) as reader:
             for rows, moment in islice(schedule.cut(schedule.read(reader), reader.name, time), steps):
                 clock, dt = clock.advance(moment)
                 batches.append(db.Batch(pd.DataFrame(rows.X, columns=list(rows.features)), rows.labels, dt))

@@ -109,8 +109,8 @@ class Feeder:
         keys, repeated = id_keys(np.asarray(rows.ids)), positions.index.duplicated(keep=False)
         if (unclear := np.isin(keys, positions.index[repeated])).any():
             raise TableError(
-                f"{_where(rows[unclear][:1], name)}: several recent rows have this identifier. Send the label "
-                "with the rest of its row."
+                f"{_where(rows[unclear][:1], name)}: several recent rows have this identifier. Send the "
+                "label with the rest of its row."
             )
         self._relabel(rows, positions[~repeated].reindex(keys, fill_value=LONG_AGO).to_numpy(), name)
 

@@ -65,6 +65,8 @@ class Run:
                     "cannot add to them. Choose another --out."
                 )
             state.journal.columns += [*self._leading(None, None, None, None, None), "predicted"]
+        if state.feeders and (added := sorted(set(self.reader.categorical) - set(state.categorical))):
+            raise TableError(f"{state.path} was started with {added[0]!r} as a number, not as --categorical.")
         self._continue_the_time_line()
         if out is None and self.reader.progress is None and not many and not self.reader.labels_alone:
             self._answer_a_pipe()

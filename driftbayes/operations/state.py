@@ -24,6 +24,7 @@ from driftbayes.checkpoint import (
     unpack,
     write_manifest,
 )
+from driftbayes.estimators.inputs import encoding_of
 from driftbayes.files import remove_partial_files, replacing
 
 from .feeder import Feeder
@@ -68,6 +69,7 @@ class RunState:
         self.path, self._classifier, self._options = path, classifier, options
         self.feeders: dict[str, Feeder] = {}
         self.features: tuple[str, ...] | None = None
+        self.categorical: tuple[str, ...] = ()
         self.rows = self._rows_as_found = 0
         self.time_shift, self.adopting_zone, self.plain_times = 0.0, False, False
         self._out: str | None = None
@@ -180,6 +182,7 @@ class RunState:
                 "and only if it was fitted on a DataFrame, whose column names it then knows."
             )
         self.features = tuple(first.feature_names_in_)
+        self.categorical = tuple(self.features[column] for column in encoding_of(first).categories)
         self.feeders = {name: self._new_feeder(classifier) for name, classifier in classifiers.items()}
         self._as_found = path.read_bytes()
         if not run:

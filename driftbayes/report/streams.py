@@ -162,10 +162,11 @@ def _worth_labelling(tracker: Feeder) -> Section:
         "Predicted": classifier.classes_[probabilities.argmax(axis=1)],
         "Probability": [f"{value:.1%}" for value in probabilities.max(axis=1)],
     }
-    values = rows.frame.iloc[:, :_FEATURES_SHOWN].map("{:.5g}".format)
+    values = rows.frame.iloc[:, :_FEATURES_SHOWN].astype(object)
+    values = values.map(lambda cell: cell if isinstance(cell, str) else f"{cell:.5g}")
     return Section(
         title,
-        "From the latest step, best first. Type their labels into the file and run it again with the same "
-        "options: the labels are used, and a --state does not count the rows twice.",
+        "From the latest step, best first. Type their labels into the file, or with --id and --state into a "
+        "file of just identifiers and labels, and run that with the same options. No row counts twice.",
         table=pd.concat([pd.DataFrame(verdicts), values], axis=1),
     )

@@ -6,6 +6,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,7 @@ class TableReader:
         if not self.labels_alone and not categorical <= set(self._features):
             raise TableError("--categorical names a column that is not among the features.")
         self._is_category = np.isin(self._features, list(categorical - {None}))  # type: ignore[arg-type]
+        self.categorical = tuple(compress(self.features, self._is_category))
         self._numeric = np.array(self._features, dtype=np.int64)[~self._is_category].tolist()
 
     def __iter__(self) -> Iterator[Chunk]:

@@ -228,3 +228,15 @@ def test_a_state_of_format_1_knows_its_recent_rows_in_another_form(run):
     pd.concat([rows[30:72][::-1], rows[72:]]).to_csv("in.csv", index=False)
     run("classify in.csv --time time --ignore unit --state state --out out.csv")
     assert pd.read_csv("out.csv")["row"].tolist() == list(range(72, 96))
+
+
+def test_a_state_remembers_which_columns_are_categorical(feed):
+    nights = [night(number).assign(line=np.resize(["north", "2", "east"], ROWS)) for number in range(2)]
+    assert "--categorical" in feed(nights[0], status=1)
+    feed(nights[0], options=f"{DAILY} {BY_ID} --categorical line")
+    assert "as a number" in feed(nights[1], options=f"{DAILY} {BY_ID} --categorical line,b", status=1)
+    feed(*nights, options=f"{DAILY} {BY_ID} --report report.html")
+    expected = db.KalmanParticleClassifier(random_state=0)
+    for rows in nights:
+        answers = expected.update(rows[["a", "b", "line"]].astype({"line": "category"}), rows["label"])
+    np.testing.assert_allclose(pd.read_csv("out.csv")[ROWS:][["p_bad", "p_ok"]], answers, atol=1e-6)
