@@ -1,7 +1,7 @@
 """Measure the command line as an operator meets it: start-up, large files, kills, and many streams.
 
 Usage: python benchmarks/operations.py {startup,accuracy} DATA_FOLDER
-       python benchmarks/operations.py {demo,large,kills,streams}
+       python benchmarks/operations.py {demo,large,oversized,kills,streams}
 
 DATA_FOLDER holds streams/Keystroke.csv.gz and streams/UG_2C_2D.csv.gz. Every figure is for a whole process,
 from its start to its exit, with the caches of Numba and Python filled. Linux only.
@@ -9,6 +9,8 @@ from its start to its exit, with the caches of Numba and Python filled. Linux on
 
 import argparse
 import filecmp
+import io
+import json
 import os
 import re
 import signal
@@ -18,26 +20,33 @@ import sys
 import tempfile
 import time
 import warnings
+import zipfile
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+import xlsxwriter
 
 COMMAND = [str(Path(sys.executable).with_name("driftbayes"))]
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
-def measure(*arguments):
-    """Return the seconds and the peak resident megabytes of one run."""
+def measure(*arguments, may_refuse=False):
+    """Return the seconds, the peak resident megabytes, the CPU seconds and the exit status of one run."""
     began = time.perf_counter()
     process = subprocess.Popen([*COMMAND, *map(str, arguments)], **QUIET)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
+    if process.returncode not in (0, int(may_refuse)):
         raise subprocess.CalledProcessError(process.returncode, process.args)
-    return time.perf_counter() - began, usage.ru_maxrss / 1024
+    return (
+        time.perf_counter() - began,
+        usage.ru_maxrss / 1024,
+        usage.ru_utime + usage.ru_stime,
+        process.returncode,
+    )
 
 
 def write_streams(path, *, steps, rows, streams=1, features=2):
@@ -82,9 +91,38 @@ def accuracy(data):
 def large(_):
     for steps in (2, 1_000, 10_000):  # the first fills the cache
         write_streams("in.csv", steps=steps, rows=1000)
-        seconds, megabytes = measure("classify", "in.csv", "--batch-size", 1000, "--out", "out.csv")
+        seconds, megabytes, cpu, _ = measure("classify", "in.csv", "--batch-size", 1000, "--out", "out.csv")
         with open("out.csv") as lines:
-            print(f"{sum(1 for _ in lines) - 1:,} rows: {seconds:.1f} s, peak {megabytes:.0f} MB", flush=True)
+            rows = sum(1 for _ in lines) - 1
+        print(f"{rows:,} rows: {seconds:.1f} s, {cpu:.1f} s of CPU, peak {megabytes:.0f} MB", flush=True)
+
+
+def oversized(_):
+    """Small files that describe something enormous."""
+    header = ",".join(f"x{index}" for index in range(2000)) + ",label"
+    Path("blank.csv").write_text(header + "\n" * 500_000)
+    Path("short.csv").write_text(header + "\n1" * 250_000)
+    write_streams("in.csv", steps=2, rows=50)
+    table = pyarrow.csv.read_csv("in.csv").to_pylist()
+    for name in ("unused", "used"):
+        with xlsxwriter.Workbook(f"{name}.xlsx") as book:
+            sheets = {"unused": book.add_worksheet(), "used": book.add_worksheet()}
+            for line, row in enumerate([table[0], *(row.values() for row in table)]):
+                sheets["used"].write_row(line, 0, list(row))
+            sheets[name].write("BZ1048576", "stray")
+    np.save(zeros := io.BytesIO(), np.zeros(100_000))
+    array = {"$array": "float64", "start": 0, "shape": [100_000], "order": "C"}
+    with zipfile.ZipFile("repeats.ckpt", "w", zipfile.ZIP_DEFLATED) as archive:
+        manifest = {"format": 1, "kind": "DriftClassifier", "content": [array] * 1000}
+        archive.writestr("manifest.json", json.dumps(manifest))
+        archive.writestr("float64.npy", zeros.getvalue())
+    measure("classify", "in.csv")  # fills the cache
+    for line in ("blank.csv", "short.csv", "unused.xlsx", "used.xlsx", "in.csv --state repeats.ckpt"):
+        seconds, megabytes, cpu, status = measure("classify", *line.split(), may_refuse=True)
+        outcome = "refused" if status else "read"
+        print(
+            f"{line}: {outcome} in {seconds:.1f} s, {cpu:.1f} s of CPU, peak {megabytes:.0f} MB", flush=True
+        )
 
 
 def kills(_, wanted=50):
@@ -151,7 +189,7 @@ def streams(_):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (startup, demo, accuracy, large, kills, streams)}
+    parts = {part.__name__: part for part in (startup, demo, accuracy, large, oversized, kills, streams)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("data", nargs="?", type=lambda name: Path(name).resolve())

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import threading
 import time
 import warnings
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from numbers import Integral
 from typing import Any
 
@@ -18,7 +19,7 @@ import joblib
 import numpy as np
 from joblib.externals.loky.process_executor import TerminatedWorkerError
 from numpy.typing import NDArray
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 import driftbayes
 
@@ -86,9 +87,15 @@ class _Outcome:
     warnings: tuple[Any, ...] = ()
 
 
+@lru_cache(1)
+def _thread_pools(modules: int) -> ThreadpoolController:
+    """Search the loaded libraries only when more has been imported, since it takes as long as a short job."""
+    return ThreadpoolController()
+
+
 def _attempt(function: Callable[[Any], Any], item: Any) -> _Outcome:
     # One BLAS thread everywhere: the order of a sum, and so its last bit, depends on the number of threads.
-    with threadpool_limits(1), warnings.catch_warnings(record=True) as caught:
+    with _thread_pools(len(sys.modules)).limit(limits=1), warnings.catch_warnings(record=True) as caught:
         try:
             return _Outcome(function(item), warnings=tuple(warning.message for warning in caught))
         except Exception as error:

@@ -118,7 +118,7 @@ class Feeder:
         self, steps: list[TimeStep], known_until: float | None, source: Source, searching: bool
     ) -> tuple[Chunk, Rows, bool]:
         """Pass over the rows that were absorbed before. Return the others, and whether to search on."""
-        rows = steps[0].rows if len(steps) == 1 else Chunk.join([step.rows for step in steps])
+        rows = Chunk.join([step.rows for step in steps])
         described = describe(rows, None, by_id=not source.exact_repeats)
         described["moment"] = np.repeat(
             [step.moment or 0.0 for step in steps], [len(step.rows) for step in steps]

@@ -20,7 +20,7 @@ from .values import TableError, quote
 TITLE_LINES = 100
 """How far down the header may be."""
 
-_MOST_CELLS = 1 << 21  # in a block, once its short rows have been filled out
+_MOST_CELLS = 1 << 20  # in a block, once its short rows have been filled out
 
 type Wanted = Callable[[set[str]], list[str]]
 """Given the keys of a row's names, returns the columns that it lacks to be the header."""

@@ -138,12 +138,12 @@ def _delimited(name: str, text: _Lines, wanted: Wanted, progress: Callable[[], f
 
     (start, delimiter), header = find_header(name, readings(), wanted)
 
-    def rest() -> Iterator[str]:
+    def end() -> Iterator[str]:
         nonlocal ended
-        yield from chain(top[start:], source)
         ended = True
+        yield from ()
 
-    lines = rest()
+    lines: Iterator[str] = chain(top[start:], source, end())
     if delimiter == " ":
         aligned = "  " in top[start - 1]
         lines, delimiter = _with_tabs(name, enumerate(lines, start + 1), len(header), aligned), "\t"

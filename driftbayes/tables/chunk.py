@@ -1,7 +1,7 @@
 """Rows of a table, as numbers, labels and times."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -50,6 +50,8 @@ class Chunk:
     @classmethod
     def join(cls, chunks: Sequence[Self]) -> Self:
         """Return the rows of all ``chunks`` as one."""
+        if len(chunks) == 1:
+            return chunks[0]
         columns: Any = zip(*(chunk._arrays() for chunk in chunks), strict=True)
         arrays: Any = (None if parts[0] is None else np.concatenate(parts) for parts in columns)
         return cls(chunks[0].features, *arrays)
@@ -70,4 +72,4 @@ class Chunk:
         return self.X if self.categories is None else self.frame
 
     def _arrays(self) -> list[Any]:
-        return [getattr(self, field.name) for field in fields(self)[1:]]
+        return list(vars(self).values())[1:]
