@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from driftbayes.tables import Chunk, TableError
 from .answers import Answers
 from .ledger import START, Entry, Ledger, digest_labels, place_of
 from .repeats import LONG_AGO, NEW, DoubtfulRows, find_repeats
-from .seen import Rows, Seen, describe, id_keys, label_keys
+from .seen import Rows, Seen, describe, id_keys, keys_of, label_keys
 from .steps import Clock, Schedule, TimeStep
 
 _MOST_HELD = 100_000  # rows of past steps that are matched at once
@@ -62,7 +62,7 @@ class Feeder:
         """Absorb a file's rows, and answer for those that are new."""
         known_until = self.clock.moment
         if self.ledger is not None and known_until is not None:
-            chunks = (_past_in_order(chunk, source.schedule, known_until) for chunk in chunks)
+            chunks = (_past_in_order(self._placed(chunk), source.schedule, known_until) for chunk in chunks)
         steps = source.schedule.cut(chunks, source.name, source.time)
         if self.ledger is None:
             yield from (self._absorb(rows, moment, source) for rows, moment in steps)
@@ -114,6 +114,17 @@ class Feeder:
             )
         self._relabel(rows, positions[~repeated].reindex(keys, fill_value=LONG_AGO).to_numpy(), name)
 
+    def _placed(self, chunk: Chunk) -> Chunk:
+        """Move new rows to the second pass of an hour that repeats, if an earlier file has had the first."""
+        recent = self.seen.recent
+        if chunk.second_pass is None or not chunk.second_pass.any():
+            return chunk
+        rows = describe(chunk, None, by_id=True)
+        known = np.isin(rows["content"], recent["content"]) | (self.seen.count(keys_of(rows)) > 0)
+        passed = (chunk.second_pass > 0) & (rows["time"] <= np.nanmax(recent["time"], initial=-np.inf))
+        shift = chunk.second_pass * np.logical_or.accumulate(passed & ~known)
+        return replace(chunk, times=rows["time"] + shift, offsets=np.asarray(chunk.offsets) - shift)
+
     def _sift(
         self, steps: list[TimeStep], known_until: float | None, source: Source, searching: bool
     ) -> tuple[Chunk, Rows, bool]:
@@ -123,7 +134,7 @@ class Feeder:
         described["moment"] = np.repeat(
             [step.moment or 0.0 for step in steps], [len(step.rows) for step in steps]
         )
-        if described["id"].any():  # a file that holds a night twice
+        if described["id"].any() and len(np.unique(described["id"])) < len(rows):  # a night twice in one file
             fields = pd.DataFrame({name: described[name] for name in ("id", "time", "content")})
             # Of its copies, the one to keep is the first that has a label.
             copies = fields.iloc[np.argsort(described["label"] == 0, kind="stable")].duplicated().sort_index()

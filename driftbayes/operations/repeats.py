@@ -70,6 +70,8 @@ def find_repeats(
 def _by_id(rows: Rows, seen: Seen, timed: bool) -> Matches:
     recent = seen.recent
     known = (rows["id"] != 0) & (seen.count(rows["id"]) > 0)
+    if not known.any():
+        return np.full(len(rows), NEW)
     positions = pd.Series(np.arange(len(recent)), index=recent["id"])
     latest = positions[~positions.index.duplicated(keep="last")].reindex(rows["id"], fill_value=LONG_AGO)
     found = np.where(known, latest.to_numpy(), NEW)
@@ -84,14 +86,21 @@ def _by_id(rows: Rows, seen: Seen, timed: bool) -> Matches:
             same = (new_keys == old_keys) & later[paired]
             later[paired[same]] = not _improbable(int(same.sum()), int(later[paired].sum()), chance)
         found[later] = NEW
-    elif len(paired) >= _ENOUGH and not (
-        _mostly(rows["content"][paired] == recent["content"][found[paired]]) or _mostly(_related(now, then))
-    ):
+    if _are_other_rows(rows[found >= 0], recent[found[found >= 0]]):
         raise DoubtfulRows(
             "these identifiers were absorbed before, with quite other values. If the rows are new and "
             "identifiers start again, give --exact-repeats. If they are corrections, leave them out"
         )
     return found
+
+
+def _are_other_rows(now: Rows, then: Rows) -> bool:
+    """Whether rows have nothing in common with their namesakes: neither values, nor times of their own."""
+    if len(now) < _ENOUGH or _mostly(now["content"] == then["content"]):
+        return False
+    own_times = 2 * len(np.unique(now["time"])) > len(now) and _mostly(now["time"] == then["time"])
+    related = _related(now["values"], then["values"])
+    return not own_times and 2 * int(related.sum()) < len(related)
 
 
 def _related(now: NDArray[np.float64], then: NDArray[np.float64]) -> NDArray[np.bool_]:

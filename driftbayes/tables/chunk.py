@@ -25,6 +25,8 @@ class Chunk:
         The times as they were written, if they were asked for.
     offsets : ndarray of shape (rows,)
         With a time zone, what turns ``times`` into local time.
+    second_pass : ndarray of shape (rows,)
+        With a time zone, the seconds until a local time comes again when the clocks go back; or else 0.
     categories : structured ndarray of shape (rows,)
         The names in each categorical column, with None where one is missing.
     """
@@ -38,6 +40,7 @@ class Chunk:
     streams: NDArray[np.object_] | None = None
     stamps: NDArray[np.object_] | None = None
     offsets: NDArray[np.float64] | None = None
+    second_pass: NDArray[np.float64] | None = None
     categories: NDArray[Any] | None = None
 
     def __len__(self) -> int:

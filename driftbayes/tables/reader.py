@@ -164,10 +164,10 @@ class TableReader:
         streams = None if self._stream is None else parse_names(column(self._stream))
         if streams is not None and (streams == "").any() and not self.labels_alone:
             raise TableError(self._describe(block, int(np.argmax(streams == "")), self._stream))
-        times = offsets = stamps = None
+        times = offsets = second_pass = stamps = None
         if self._time:
             stamps = self._stamps(block)
-            times, offsets = self.times(stamps, block.typed_in(self._time[:1]), streams)
+            times, offsets, second_pass = self.times(stamps, block.typed_in(self._time[:1]), streams)
             bad[:, self._time[0]] = np.isnan(times)
         for row in np.flatnonzero(bad.any(axis=1)).tolist():
             if streams is None:
@@ -181,7 +181,17 @@ class TableReader:
             check_limit("classes", len(set(labels.tolist()) - {None}))
         stamps = parse_names(stamps) if stamps is not None and self.keep_stamps else None
         return Chunk(
-            self.features, block.lines, X, labels, text(self._id), times, streams, stamps, offsets, categories
+            self.features,
+            block.lines,
+            X,
+            labels,
+            text(self._id),
+            times,
+            streams,
+            stamps,
+            offsets,
+            second_pass,
+            categories,
         )
 
     def _stamps(self, block: Block) -> pa.Array:

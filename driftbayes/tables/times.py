@@ -57,8 +57,8 @@ class TimeParser:
 
     def __call__(
         self, cells: pa.Array, typed: NDArray[np.bool_] | None, streams: Any
-    ) -> tuple[Seconds, Seconds | None]:
-        """Return the times, with NaN for each cell that is not one, and with a zone the local offsets."""
+    ) -> tuple[Seconds, Seconds | None, Seconds | None]:
+        """Return the times, with NaN for each cell that is not one, and a chunk's two fields for a zone."""
         if self._kind is None:
             self._decide(cells, typed)
         if self._kind == "date":
@@ -72,11 +72,12 @@ class TimeParser:
                 self._doubt = _stamp_format(pc.unique(cells).to_pylist())
                 times[:] = np.nan if self._doubt else times
         if self.zone is None or not self.has_dates:
-            return times, None
-        instants = np.where(absolute, times, self._localise(np.where(absolute, np.nan, times), streams))
+            return times, None, None
+        local, late = self._localise(np.where(absolute, np.nan, times), streams)
+        instants = np.where(absolute, times, local)
         self._skipped = set(cells.filter(np.isnan(instants) & ~np.isnan(times)).to_pylist())
         shift = np.where(absolute, 0.0, self.shift)
-        return instants + shift, _offsets(instants, self.zone) - shift
+        return instants + shift, _offsets(instants, self.zone) - shift, np.nan_to_num(late - local)
 
     def explain(self, cell: str) -> str:
         """Say what is wrong with a refused cell and how to cure it."""
@@ -131,8 +132,11 @@ class TimeParser:
                 )
         return times, absolute
 
-    def _localise(self, wall: Seconds, streams: Any) -> Seconds:
-        """Return the instants. In the hour that repeats, the second pass begins where the clock goes back."""
+    def _localise(self, wall: Seconds, streams: Any) -> tuple[Seconds, Seconds]:
+        """Return the instants, and the latest that each could be.
+
+        In the hour that repeats, the second pass begins where the clock goes back.
+        """
         index = _datetimes(wall)
         readings = (index.tz_localize(self.zone, np.full(len(wall), dst), "NaT") for dst in (True, False))
         early, late = np.sort([wall + (_seconds(one) - _seconds(index)) for one in readings], axis=0)
@@ -150,7 +154,7 @@ class TimeParser:
                 if len(twice) == 2 * usual:
                     instants[rows[twice[usual:]]] = late[rows[twice[usual:]]]
             self._latest[stream] = instants[rows[-1]]
-        return instants
+        return instants, late
 
 
 def find_zone(name: str) -> ZoneInfo:

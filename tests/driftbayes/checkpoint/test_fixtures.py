@@ -15,6 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import driftbayes as db
@@ -55,6 +56,13 @@ def test_it_answers_as_it_did_and_goes_on(path, tmp_path):
             saved.add_labels(late)
         assert np.mean(saved.classes_[saved.update(X).argmax(axis=1)] == y) > 0.9
         assert saved.health_.index.tolist() == list(range(recipe.STEPS + 1))
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/nightly.txz")), ids=lambda path: path.parent.name)
+def test_a_nightly_job_goes_on_with_each_row_once(path, tmp_path):
+    shutil.unpack_archive(path, tmp_path, "xztar", filter="data")
+    recipe.nightly(tmp_path, slice(50, None))  # both the earlier run and this one cut a step in two
+    assert pd.read_csv(tmp_path / "out.csv")["sample"].tolist() == list(range(240))
 
 
 @pytest.mark.parametrize("name", ["tracking", "wide", "kalman", "online_gp", "gp"])

@@ -221,6 +221,17 @@ def test_the_time_is_carried_and_a_zone_can_be_adopted_when_the_clocks_go_back(f
     assert db.load("state").health_["time"].tolist() == list(range(14))
 
 
+def test_hourly_files_cross_the_hour_that_repeats(feed):
+    times = pd.date_range("2025-10-26 01:00", periods=4 * ROWS, freq="2min", tz="Europe/Berlin")
+    rows = pd.concat(map(night, range(4))).assign(when=times.tz_localize(None))
+    for hour in (0, 1, 1, 2, 2, 3):
+        options = "--time when --every 1h --timezone Europe/Berlin --ignore sample"
+        feed(rows[hour * ROWS : (hour + 1) * ROWS], options=options)
+    assert db.load("state").health_[["time", "rows"]].to_numpy().tolist() == [
+        [hour, ROWS] for hour in range(4)
+    ]
+
+
 def test_a_state_of_format_1_knows_its_recent_rows_in_another_form(run):
     folder = Path(__file__).parents[1] / "checkpoint" / "fixtures" / "format-1"
     shutil.copy(folder / "state.ckpt", "state")
