@@ -103,7 +103,7 @@ class TableReader:
         label, others = "" if self._label is None else row[self._label], block.without([block.row(0)])
         if label and label in others.take([self._label or 0]).to_pylist():
             return False
-        return bool(text.any()) or any(row[position] for position in self._time)
+        return bool(text.any()) or any(row[position] or "-" in cells for position in self._time)
 
     def _find(self, name: str | None) -> int | None:
         if name is None:

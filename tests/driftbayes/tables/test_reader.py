@@ -246,6 +246,12 @@ def test_rows_of_units_are_passed_over_aloud(read, units):
     np.testing.assert_array_equal(table.X, X)
 
 
+@pytest.mark.parametrize("units", ["TS,", ",-"])
+def test_a_row_with_no_time_and_no_number_is_units(read, units):
+    with pytest.warns(UserWarning, match="line 2 has no numbers"):
+        assert read(f"t,a,label\n{units},\n5,1,x\n", time="t").times.tolist() == [5]
+
+
 def test_the_header_decides_which_commas_are_in_a_name(read):
     content = '"Battery, V",note,"T, in, C",b,label\n3,x,1,2,y\n'
     assert read(content, ignore=("note,Battery, V",)).features == ("T, in, C", "b")
