@@ -95,6 +95,7 @@ def _fit_of(form: kernels.KernelForm) -> Struct:
         pool=Struct(
             gp.Pool,
             members=Many(member),
+            offsets=Array("class"),
             X=Array("row", "feature"),
             labels=Struct(
                 gp.Labels, codes=codes("row"), n_classes=INT, one_vs_rest=BOOL, weights=Maybe(Array("row"))
@@ -172,7 +173,13 @@ def _as_pool_of_one(fit: Tree, parameters: Tree) -> None:
         "weight": 1.0,
     }
     labels = fit.pop("labels") | {"weights": None}
-    fit["pool"] = {"members": [member], "X": fit.pop("X"), "labels": labels, "validation": None}
+    fit["pool"] = {
+        "members": [member],
+        "offsets": np.zeros(labels["n_classes"]),
+        "X": fit.pop("X"),
+        "labels": labels,
+        "validation": None,
+    }
 
 
 def _probe(classifier: Any) -> Any:

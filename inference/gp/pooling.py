@@ -45,7 +45,8 @@ def pool(members: Array, exponents: Array, shares: Array) -> Array:
 
 def fit_exponents(members: Array, labels: Labels, shares: Array) -> Array:
     """Return the posterior mode of the exponents, on the log scale, given predictions of held-out rows."""
-    counts = labels.counts[:, None] / labels.counts.mean()
+    # Weights say which rows matter, but add no evidence: scale them to their effective sample size.
+    counts = labels.counts[:, None] * (labels.counts.sum() / np.square(labels.counts).sum())
     targets, departures = counts * labels.one_hot, members - np.log(shares)
     median = np.full(len(members), -np.log(len(members)))
 

@@ -32,6 +32,7 @@ def differing_means(scores: Array, one_hot: Array, most: int) -> NDArray[np.int6
 
     If more pass, the classes take turns to choose, so that one easy class does not use up every place.
     """
+    one_hot = one_hot[:, one_hot.any(axis=0)]  # a class of no weight has no rows
     counts = one_hot.sum(axis=0)
     (n_rows, n_features), n_classes = scores.shape, len(counts)
     if n_rows <= n_classes:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import softmax
 
 from driftbayes.models import MEMBERS, kernels
 
@@ -36,9 +37,10 @@ class Options:
 
 @dataclass(frozen=True)
 class Pool:
-    """The fitted members, heaviest first, and the training rows with their gaps filled."""
+    """The fitted members, heaviest first, each class's offset, and the training rows with gaps filled."""
 
     members: tuple[Member, ...]
+    offsets: NDArray[np.float64]
     X: NDArray[np.float64]
     labels: Labels
     validation: Validation | None
@@ -47,11 +49,10 @@ class Pool:
         """Return class probabilities of shape (n_rows, n_classes), for complete rows."""
         each = np.array([member.probabilities(X) for member in self.members])
         exponents = np.array([member.exponent for member in self.members])
-        if exponents.tolist() == [1.0]:
+        if exponents.tolist() == [1.0] and not self.offsets.any():
             return each[0]
-        return np.maximum(
-            np.exp(pooling.pool(np.log(each), exponents, self.labels.shares)), np.finfo(float).tiny
-        )
+        pooled = pooling.pool(np.log(each), exponents, self.labels.shares) + self.offsets
+        return np.maximum(softmax(pooled, axis=1), np.finfo(float).tiny)
 
     def complete(self, X: Array, missing: NDArray[np.bool_]) -> Array:
         """Improve on the guesses at the ``missing`` entries, in place, from the other features in use."""
@@ -87,7 +88,7 @@ def fit_table(
     else:
         prior = _learn(form, X, labels, options, rng)
         _complete(X, missing, X, [prior])
-        verdict = Verdict({options.name: 1.0}, {options.name: 1.0}, None)
+        verdict = Verdict.alone(options.name, labels.n_classes)
 
     def fit_member(name: str) -> Member:
         own = rivals[name](X, labels, rng, final=True) if name in rivals else prior
@@ -107,7 +108,7 @@ def fit_table(
         )
 
     members = sorted(map(fit_member, verdict.weights), key=lambda member: -member.weight)
-    return Pool(tuple(members), X, labels, verdict.validation)
+    return Pool(tuple(members), verdict.offsets, X, labels, verdict.validation)
 
 
 def validate_kernel(

@@ -1,7 +1,8 @@
 """Cross-validation of the members of a pool, in which every fold chooses its own features and components."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,11 +45,20 @@ class Validation:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The exponents and weights of the members that stay in the pool, and the scores behind them."""
+    """The exponents and weights of the members that stay in the pool, and the scores behind them.
+
+    ``offsets`` is added to the pooled log probability of each class. It is zero unless rows have weights.
+    """
 
     exponents: dict[str, float]
     weights: dict[str, float]
+    offsets: NDArray[np.float64]
     validation: Validation | None
+
+    @classmethod
+    def alone(cls, name: str, n_classes: int) -> Self:
+        """Return the verdict that leaves one member as it is."""
+        return cls({name: 1.0}, {name: 1.0}, np.zeros(n_classes), None)
 
 
 def cross_validate(
@@ -77,8 +87,14 @@ def cross_validate(
     rows, shares = labels.shuffled_rows(rng)[:_MOST_ROWS], labels.shares
     folds = _stratified_folds(rows, labels, _FOLDS_TO_WEIGH if calibrate else _FOLDS_TO_SCORE)
     if len(folds) < 2:
-        first = next(iter(learners))
-        return Verdict({first: 1.0}, {first: 1.0}, None)
+        return Verdict.alone(next(iter(learners)), labels.n_classes)
+    # Where the classes separate, weights hardly move a member's boundary. So the change that they make to the
+    # class shares joins the pool, as one more member.
+    tilt = np.log(shares / replace(labels, weights=None).shares)
+
+    def with_tilt(members: list[Array]) -> Array:
+        extra = [np.broadcast_to(np.log(shares) + tilt, members[0].shape)] * bool(np.ptp(tilt) > 1e-9)
+        return np.array(members + extra)
 
     def predict(name: str, train: NDArray[np.int64], test: NDArray[np.int64]) -> Array:
         known, given = X[train], labels.take(train)
@@ -98,7 +114,8 @@ def cross_validate(
     def on_its_own(member: Array) -> Array:
         if not calibrate:
             return member
-        return pooling.pool(member[None], pooling.fit_exponents(member[None], held, shares), shares)
+        members = with_tilt([member])
+        return pooling.pool(members, pooling.fit_exponents(members, held, shares), shares)
 
     predicted = dict.fromkeys(learners, np.empty((0, labels.n_classes)))
     scores: dict[str, Score] = {}
@@ -119,18 +136,25 @@ def cross_validate(
         if last or (len(predicted) == 1 and len(held.codes) >= _ENOUGH_TO_SCORE):
             break
 
-    members = np.array([*predicted.values()])
+    members = with_tilt([*predicted.values()])
     exponents = pooling.fit_exponents(members, held, shares) if calibrate else np.ones(1)
     pooled = pooling.cross_pool(members, held, shares) if calibrate else members[0]
-    sizes = exponents * (members - np.log(shares)).std(axis=2).mean(axis=1) + 1e-300
+    exponents, of_tilt = np.split(exponents, [len(predicted)])
+    sizes = exponents * np.array([_spread(member) for member in predicted.values()]) + 1e-300
     majority = np.broadcast_to(np.log(shares), pooled.shape)
     return Verdict(
         dict(zip(predicted, exponents.tolist(), strict=True)),
         dict(zip(predicted, (sizes / sizes.sum()).tolist(), strict=True)),
+        of_tilt.sum() * tilt,
         Validation(
             scores, Score.of(pooled, held), Score.of(majority, held), pooling.lead(pooled, majority, held)
         ),
     )
+
+
+def _spread(log_probabilities: Array) -> float:
+    """Return how much the log odds vary from row to row."""
+    return float((log_probabilities - log_probabilities.mean(axis=1, keepdims=True)).std(axis=0).mean())
 
 
 def _stratified_folds(rows: NDArray[np.int64], labels: Labels, n_folds: int) -> list[NDArray[np.int64]]:

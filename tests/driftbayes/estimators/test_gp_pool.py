@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import log_softmax, softmax
-from sklearn.metrics import log_loss
+from sklearn.metrics import balanced_accuracy_score, log_loss
 
 import driftbayes as db
 from driftbayes.inference import gp
@@ -233,6 +233,21 @@ def test_balanced_classes_move_the_boundary_to_the_middle():
     assert plain < 0.2
     assert abs(balanced - 0.5) < 0.17  # three standard errors of a logit from 20 rows
     assert fits[1].cv_scores_["accuracy"]["majority class"] == pytest.approx(0.5, abs=0.05)
+
+
+def test_balanced_classes_find_the_rare_one_even_where_the_classes_separate():
+    y = np.arange(1400) % 16 == 0
+    X = np.random.default_rng(0).normal(size=(1400, 200)) + 0.4 * y[:, None]
+    fitted = db.GPClassifier(class_weight="balanced", inference="laplace", random_state=0).fit(
+        X[:160], y[:160]
+    )
+    assert balanced_accuracy_score(y[160:], fitted.predict(X[160:])) > 0.85
+
+
+def test_a_class_of_no_weight_is_left_out():
+    X, y, _ = overlapping(n_rows=18)
+    fitted = db.GPClassifier(class_weight={0: 0}, inference="laplace", random_state=0).fit(X, y)
+    assert set(fitted.predict(X)) == {1, 2}
 
 
 @pytest.mark.parametrize(
