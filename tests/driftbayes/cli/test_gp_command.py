@@ -118,3 +118,17 @@ def test_the_report_has_the_confusion_matrix_and_the_baselines(tables, tmp_path)
     assert rows["Gaussian process"][2] == f"{balanced_accuracy_score(truth, predicted):.1%}"
     assert rows["Majority class"][::2] == [f"{np.mean(truth == tables[0]['label'].mode()[0]):.1%}", "50.0%"]
     assert float(rows["Logistic regression"][0].rstrip("%")) > 90
+
+
+def test_categorical_columns_are_remembered_by_a_saved_model(tables):
+    table = tables[0].assign(ward=[1, 2, 3] * 20, site=["u", "v"] * 30, label=["in", "out", "in"] * 20)
+    table.to_csv("train.csv", index=False)
+    assert "--categorical" in run().stderr
+    fitted = run(
+        "--categorical", "ward,site", "--kernel", "linear", "--save", "model.ckpt", "--report", "r.html"
+    )
+    assert "Kept 1 of 5 features: ward." in fitted.stderr
+    assert "cross-validation: accuracy 100.0%" in fitted.stderr
+    assert run("--model", "model.ckpt").stdout == fitted.stdout
+    table.assign(ward=9).to_csv("train.csv", index=False)
+    assert "'9'. They are treated as missing" in run("--model", "model.ckpt").stderr
