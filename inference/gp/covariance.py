@@ -97,11 +97,11 @@ class Covariance:
         inputs = [*self._unknowns, self._columns, *rows]
         matrix = pt.cast(self._kernel(*rows, diag=kind == "diagonal"), "float64")
         if not backward:
-            return interpret(inputs, [matrix])
+            return interpret(inputs, [matrix], simplify=kind == "square")
         slope = pt.dmatrix("slope")
         unknowns = [self._right] if kind == "rows" else self._unknowns
         gradients = pytensor.grad(None, unknowns, known_grads={matrix: slope}, disconnected_inputs="ignore")
-        return interpret([*inputs, slope], gradients)
+        return interpret([*inputs, slope], gradients, simplify=kind != "rows")
 
 
 @dataclass(frozen=True)

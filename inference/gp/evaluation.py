@@ -9,13 +9,13 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
-from pytensor.compile.mode import Mode
+from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph import Constant, FunctionGraph
 from pytensor.graph.rewriting.basic import MergeOptimizer, in2out, node_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
 
@@ -56,16 +56,21 @@ def as_numpy(inputs: list[Any], outputs: list[Any]) -> Callable[..., list[Any]]:
     return run
 
 
-def interpret(inputs: list[Any], outputs: list[Any]) -> Callable[..., list[Any]]:
-    """Return :func:`as_numpy` of the graph once PyTensor has simplified it, with checks of the arguments."""
+def interpret(inputs: list[Any], outputs: list[Any], simplify: bool = True) -> Callable[..., list[Any]]:
+    """Return :func:`as_numpy` of any graph, with checks of the arguments.
+
+    To ``simplify`` the graph takes PyTensor about a tenth of a second, which repays only many calls.
+    """
     outputs = rewrite_graph(outputs, include=(), custom_rewrite=in2out(_clip_by_ufuncs, _inline))
-    function = pytensor.function(inputs, outputs, mode=Mode("py", "fast_compile"), on_unused_input="ignore")
-    program = as_numpy(function.maker.fgraph.inputs, function.maker.fgraph.outputs)
+    if simplify:
+        outputs = rewrite_graph(outputs, include=("fast_compile",), clone=True)
+    shared = [variable for variable in graph_inputs(outputs) if isinstance(variable, SharedVariable)]
+    program = as_numpy([*inputs, *shared], outputs)
 
     def run(*values: Any) -> list[Any]:
         given = [variable.type.filter(value) for variable, value in zip(inputs, values, strict=True)]
         with np.errstate(all="ignore"):  # a switch evaluates the branch that it does not take
-            return program(*given, *(shared.data for shared in function.input_storage[len(given) :]))
+            return program(*given, *(variable.get_value() for variable in shared))
 
     return run
 
