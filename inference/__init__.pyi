@@ -1,3 +1,4 @@
+from . import accounts as accounts
 from . import errors as errors
 from . import gp as gp
 from . import graph as graph

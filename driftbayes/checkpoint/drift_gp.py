@@ -62,6 +62,7 @@ def read(cls: Any, tree: Tree, code: dict[str, Any]) -> Any:
 def migrate(tree: Tree, version: int) -> Tree:
     if version < 2:
         tree["kernel"] = kernel.from_format_1(tree["prior"])
+        stream.from_format_1(tree)
     return tree
 
 

@@ -48,4 +48,6 @@ def read(cls: Any, tree: Tree, code: dict[str, Any]) -> Any:
 
 
 def migrate(tree: Tree, version: int) -> Tree:
-    return tree  # formats 1 and 2 agree
+    if version < 2:
+        stream.from_format_1(tree)
+    return tree

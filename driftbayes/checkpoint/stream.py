@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from driftbayes.estimators.accuracy import Audit
 from driftbayes.estimators.history import Record
 from driftbayes.estimators.inputs import class_array, encoding_of
 from driftbayes.estimators.stream import KeptBatch
 
 from .archive import CheckpointError, Tree
 from .estimator import COLUMN_ATTRIBUTES, construct, read_columns, write_columns
-from .fields import FLOAT, INT, Array, Field, Many, SchemaError, Struct, codes
+from .fields import FLOAT, INT, Array, Field, Many, Maybe, SchemaError, Struct, codes
 
-ATTRIBUTES = ("_seed", "_classes", "classes_", *COLUMN_ATTRIBUTES, "_steps", "_records")
+ATTRIBUTES = ("_seed", "_classes", "classes_", *COLUMN_ATTRIBUTES, "_steps", "_static", "_records")
 
 
 def steps_of(state: Field) -> Many:
@@ -30,6 +31,7 @@ def steps_of(state: Field) -> Many:
             labels=codes("row"),
             state=state,
             slots=codes("class"),
+            audit=Struct(Audit, first=FLOAT, recent=FLOAT, belief=Maybe(Array("correction"))),
         )
     )
 
@@ -47,6 +49,7 @@ def write(classifier: Any, steps: Many) -> Tree:
         "features": encoding_of(classifier).width,
         "columns": write_columns(classifier),
         "steps": steps.write(classifier._steps),
+        "static": steps.write([classifier._static]),
         "history": _pack_records(classifier._records),
     }
 
@@ -60,10 +63,32 @@ def read(cls: Any, tree: Tree, code: dict[str, Any], steps: Many) -> Any:
     classifier._classes, classifier.classes_ = tree["classes"], class_array(tree["classes"])
     read_columns(classifier, tree, INT.read(tree["features"], {}))
     classifier._steps = steps.read(tree["steps"], {})
+    (classifier._static,) = steps.read(tree["static"], {})
     classifier._records = _unpack_records(tree["history"])
     if not classifier._steps or not classifier._records:
         raise SchemaError("there are no steps")
     return classifier
+
+
+def from_format_1(tree: Tree) -> None:
+    """Add what format 1 lacks, once its states are migrated: an audit of accuracy, and the first state.
+
+    The oldest state and the oldest confidence that it has stand in for the first.
+    """
+    confidence = tree["history"]["confidence"]["values"]
+    first = float(next(iter(confidence[~np.isnan(confidence)]), 0.0))
+    for step in tree["steps"]:
+        step["audit"] = {"first": first, "recent": first, "belief": None}
+    tree["static"] = [step | {"X": step["X"][:0], "labels": step["labels"][:0]} for step in tree["steps"][:1]]
+    unknown = ("accuracy_low", "accuracy_high", "label_accuracy", "static_accuracy")
+    add_history(tree, expected_accuracy=confidence, **dict.fromkeys(unknown, np.nan), accuracy_fell=False)
+
+
+def add_history(tree: Tree, **columns: Any) -> None:
+    """Give every past step these entries, each a number or one number for each step."""
+    steps = tree["history"]["step"]
+    for name, values in columns.items():
+        tree["history"][name] = steps | {"values": np.broadcast_to(values, steps["values"].shape)}
 
 
 def _pack_records(records: Sequence[Record]) -> Tree:

@@ -127,7 +127,8 @@ def classify(
     if report is not None:
         from driftbayes.report import write_stream_report
 
-        write_stream_report(report, reader.name, kept.feeders, run.failures)
+        time_of = schedule.time_of if reader.times.has_dates else None
+        write_stream_report(report, reader.name, kept.feeders, run.failures, time_of)
     _summarise(run, clock.perf_counter() - began)
     if written := [str(path) for path in (out, state, report) if path is not None]:
         say(f"Up to date: {', '.join(written)}")

@@ -1,6 +1,6 @@
 """``driftbayes evaluate``."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -10,6 +10,7 @@ from .console import count, progress, say
 if TYPE_CHECKING:
     import pandas as pd
 
+_WIDTH = 120  # more than the table needs, so that a row is never folded
 _SUPPLY = "Labels after the first step (none, unless one of these is given)"
 
 LabelFraction = Annotated[
@@ -59,11 +60,11 @@ def evaluate(
 ) -> None:
     """Hide the labels of a labelled stream, and score a method beside baselines.
 
-    One baseline never adapts. The other is retrained on all the labels of each previous batch.
+    They include logistic regression and a random forest: static, on standardised batches, and refitted.
     """
     import pandas as pd
 
-    from driftbayes.operations.evaluation import overall, score_steps
+    from driftbayes.operations.evaluation import BY_CLASS, overall, score_steps
     from driftbayes.operations.steps import Clock, Schedule
     from driftbayes.tables import check_output, open_table, write_table
 
@@ -87,7 +88,7 @@ def evaluate(
     scores = pd.DataFrame(records)
     summary = overall(scores, reader.name)
     if out is not None:
-        write_table(scores, out)
+        write_table(scores.drop(columns=BY_CLASS), out)
 
     late = f"{count(delay, 'step')} late" if delay else "once that step is scored"
     supply = f", then {100 * fraction:g}% of each step's, {late}" if fraction else " only"
@@ -96,16 +97,18 @@ def evaluate(
     say(f"{type(classifier).__name__} had the first step's labels{supply}.")
     print_scores(summary)
     say("Before update: a forecast of the batch. After update: having seen its features, not its labels.")
+    say("Gap: mean confidence less accuracy, in points. Above zero is too sure.")
 
 
 def print_scores(summary: "pd.DataFrame") -> None:
-    """Print each classifier's accuracy and log-loss to standard output."""
+    """Print each classifier's scores to standard output."""
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
 
-    numbers = (Column(title, justify="right") for title in ("Accuracy", "Log-loss"))
+    numbers = (Column(title, justify="right") for title in ("Gap", "Balanced", "Accuracy", "Log-loss"))
     table = Table("Classifier", "Scored", *numbers, box=box.SIMPLE_HEAD, pad_edge=False)
     for row in summary.itertuples():
-        table.add_row(row.classifier, row.scored, f"{row.accuracy:.2%}", f"{row.log_loss:.3f}")
-    Console().print(table)
+        gap, balanced = f"{100 * cast(float, row.confidence_gap):+.1f}", f"{row.balanced_accuracy:.2%}"
+        table.add_row(row.classifier, row.scored, gap, balanced, f"{row.accuracy:.2%}", f"{row.log_loss:.3f}")
+    Console(width=_WIDTH).print(table)

@@ -9,41 +9,45 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.special import entr
+from scipy.special import entr, softmax
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
 import driftbayes
 from driftbayes import models
-from driftbayes.inference import mixture
+from driftbayes.inference import accounts, mixture
 from driftbayes.limits import LimitError
 
-from .history import TRACK_DIMS
+from .history import TRACK_DIMS, Record
 from .inputs import Scaling
-from .stream import Absorbed, Codes, Matrix, StreamClassifier
+from .stream import ACCURACY_FELL, Absorbed, Codes, Matrix, StreamClassifier
 
 if TYPE_CHECKING:
     import pymc as pm
 
 MAX_TRACKED_FEATURES = 512
-_SWAPPABLE = 0.6  # the overlap of two equal classes about 1.5 standard deviations apart
-_STRAYS, _UNEXPLAINED = 5, 0.05  # rows that may fit no class without a warning: so many, plus this share
+_NO_WEIGHTS = {f"weight_{name}": 0.0 for name in accounts.constants.ACCOUNTS}
 
 
 class DriftState(NamedTuple):
-    """The tracker, and the watch on any columns that it leaves out."""
+    """The accounts of the stream, and the watch on any columns that they leave out."""
 
-    tracker: mixture.TrackerState
+    follower: accounts.Follower
     watch: mixture.features.Watch | None
+
+    @property
+    def tracker(self) -> mixture.TrackerState:
+        return self.follower.tracker
 
 
 class DriftClassifier(StreamClassifier[DriftState]):
     """Follow drifting classes from one labelled batch, with nothing to tune.
 
-    The model is :func:`driftbayes.models.drifting_gaussians` with its structure and drift scales unknown.
-    Each particle is a hypothesis about those, carries Gaussian moments, learns from soft labels, and is
-    weighted by its evidence. Where unlabelled rows would mislead, the classifier turns cautious and says so
-    in ``health_``.
+    A tracker filters :func:`driftbayes.models.drifting_gaussians` by a beam search over its structure and
+    drift scales. Where that model holds, the tracker answers alone. Elsewhere it is weighed against other
+    accounts of what has happened, most of them a Gaussian process: everything shifted or rescaled together,
+    the shares changed, the boundary moved, or nothing did. Weights follow from how well each account has
+    predicted the rows and any labels. ``health_`` has them, and the accuracy to expect, at each step.
 
     Parameters
     ----------
@@ -55,10 +59,11 @@ class DriftClassifier(StreamClassifier[DriftState]):
         Pins their Student-t degrees of freedom; ``np.inf`` is Gaussian.
     mean_drift, velocity_drift, variance_drift, share_drift, common_drift : float, optional
         Pin a choice, with the meaning that it has in the model. What is not pinned is learned, and may change
-        as the stream goes on. With all eight pinned there is one hypothesis, which is several times faster.
+        as the stream goes on. Accounts that contradict a pin are left out. With all eight pinned there is
+        just that model's filter, which is several times faster.
     cautious : bool, optional
-        True: unlabelled rows only move all classes together. False: they are always trusted. By default the
-        first batch decides, and any batch that fits no class is distrusted.
+        True: unlabelled rows only move all classes together. False: the tracker always answers alone. By
+        default the data decide.
     features : "auto", "all", or sequence of names or positions, default "auto"
         What to track. ``"auto"`` leaves out constant columns and, if features are many for the labelled rows,
         keeps those that a :class:`GPClassifier` finds relevant. It revisits the choice as the stream goes on.
@@ -97,9 +102,10 @@ class DriftClassifier(StreamClassifier[DriftState]):
     }
     _record_dims = TRACK_DIMS
     _warnings: ClassVar[Mapping[str, str]] = {
+        "accuracy_fell": ACCURACY_FELL,
         "may_swap": "Classes overlap enough for their tracks to swap. Label a few rows once they part.",
         "fits_no_class": "Many rows fit no class. Label a few: it may be a new class, a fault or a jump.",
-        "rigid": "The labelled classes are not separate clusters, so unlabelled rows only move all classes "
+        "rigid": "The labelled classes are not separate clusters, so unlabelled rows mostly move all classes "
         "together. Any other drift needs labels.",
     }
 
@@ -178,7 +184,7 @@ class DriftClassifier(StreamClassifier[DriftState]):
         """
         check_is_fitted(self)
         tracker = self._steps[-1].state.tracker
-        members = tracker.holding or tracker.hypotheses
+        members = tracker.reported
         table = pd.DataFrame([_assumptions(member) for member in members])
         weights = np.exp([member.log_weight for member in members])
         table.insert(0, "weight", weights / weights.sum())
@@ -204,35 +210,46 @@ class DriftClassifier(StreamClassifier[DriftState]):
             columns, watch = mixture.features.first_choice(X, labels, partial(_relevance, seed=seed))
         else:
             columns, watch = self._chosen_columns(), None
-        tracker, found = mixture.start(X, labels, _view(X, columns, pins), pins, seed)
-        return _absorbed(DriftState(tracker, watch), found)
+        follower, report = accounts.start(X, labels, _view(X, columns, pins), pins, seed)
+        return _absorbed(DriftState(follower, watch), report)
 
     def _advance(self, state: DriftState, X: Matrix, labels: Codes, dt: float) -> Absorbed[DriftState]:
-        (tracker, found), watch = mixture.advance(state.tracker, X, labels, dt), state.watch
+        (follower, report), watch = accounts.advance(state.follower, X, labels, dt), state.watch
         if watch is not None:
-            relevance = partial(_relevance, seed=tracker.seed)
+            tracker, relevance = follower.tracker, partial(_relevance, seed=follower.tracker.seed)
             watch, columns, membership = mixture.features.revisit(
-                tracker, watch, X, labels, found.probabilities, relevance
+                tracker, watch, X, labels, report.probabilities.T, relevance
             )
             if columns is not None:
-                tracker = mixture.features.retrack(tracker, _view(X, columns, tracker.pins), X, membership)
-                found = found._replace(probabilities=mixture.probabilities(tracker, X, 0.0))
-        return _absorbed(DriftState(tracker, watch), found)
+                follower = accounts.retrack(follower, _view(X, columns, tracker.pins), X, membership)
+                report = report._replace(probabilities=accounts.probabilities(follower, X, 0.0))
+        return _absorbed(DriftState(follower, watch), report)
 
     def _probabilities(self, state: DriftState, X: Matrix, steps_ahead: float) -> Matrix:
-        return mixture.probabilities(state.tracker, X, steps_ahead).T
+        return accounts.probabilities(state.follower, X, steps_ahead)
 
     def _label_value(self, state: DriftState, X: Matrix) -> NDArray[np.float64]:
-        """Favour rows on which hypotheses disagree, rows that fit no class, and then rows near a boundary."""
-        votes, weights = mixture.votes(state.tracker, X)
-        doubt = entr(np.tensordot(weights, votes, 1)).sum(axis=0)
-        disagreement = doubt - weights @ entr(votes).sum(axis=1)
+        """Favour rows on which accounts disagree, rows that fit no class, and then rows near a boundary."""
+        tracker = state.tracker
+        if state.follower.pool is None:
+            votes = np.array([mixture.probabilities(tracker, X, 0.0, [one]).T for one in tracker.hypotheses])
+            weights = softmax([one.log_weight for one in tracker.hypotheses])
+        else:
+            answers, shares = accounts.votes(state.follower, X, 0.0)
+            votes, weights = np.array([answers[name] for name in shares]), np.array([*shares.values()])
+        doubt = entr(np.tensordot(weights, votes, 1)).sum(axis=1)
+        disagreement = doubt - weights @ entr(votes).sum(axis=2)
         strangeness = np.clip(self._novelty(X, 0.0) / 3 - 1, 0, 1)
         # A label on a coin toss cannot show a swap, so the best doubt is that of about nine to one.
         return 10 * disagreement + strangeness + np.minimum(doubt, 0.65 - doubt)
 
+    def _warnings_of(self, record: Record) -> list[str]:
+        """Where the tracker never answers alone, its own troubles are no cause for a warning."""
+        flags = ["accuracy_fell"] + ["may_swap", "fits_no_class"] * (not record["doubted"])
+        return [self._warnings[flag] for flag in flags + ["rigid"] * (not record["step"]) if record[flag]]
+
     def _model(self, state: DriftState, rows: models.Rows) -> "pm.Model":
-        leader, view = state.tracker.voters[0], state.tracker.view
+        leader, view = state.tracker.reported[0], state.tracker.view
         x, labels = rows.first_labelled()
         fitted = mixture.first_mixture(view.standardise(x), labels, leader, state.tracker.seed)
         start = replace(
@@ -300,11 +317,11 @@ def _assumptions(hypothesis: Any) -> dict[str, Any]:
     }
 
 
-def _absorbed(state: DriftState, found: mixture.Diagnostics) -> Absorbed[DriftState]:
-    tracker = state.tracker
-    classes, rows = found.probabilities.shape
-    tracks = mixture.class_tracks(tracker.holding or tracker.hypotheses, classes, *tracker.view[1:3])
-    overlap = mixture.overlap(found.probabilities)
+def _absorbed(state: DriftState, report: accounts.Report) -> Absorbed[DriftState]:
+    tracker, found = state.tracker, report.tracker
+    rows, classes = report.probabilities.shape
+    tracks = mixture.class_tracks(tracker.reported, classes, *tracker.view[1:3])
+    overlap = mixture.overlap(np.ascontiguousarray(report.probabilities.T))
     record = dict(zip(TRACK_DIMS, tracks, strict=True)) | {
         "feature": tracker.view.columns,
         "tracked_features": len(tracker.view.columns),
@@ -312,9 +329,12 @@ def _absorbed(state: DriftState, found: mixture.Diagnostics) -> Absorbed[DriftSt
         "log_evidence": found.log_evidence,
         "overlap": overlap,
         "unexplained": found.unexplained,
-        "holding": bool(tracker.holding),
+        "holding": tracker.trusted is not None,
+        "doubted": tracker.doubted,
         "rigid": tracker.rigid,
-        "may_swap": overlap > _SWAPPABLE and not tracker.rigid,
-        "fits_no_class": tracker.step > 0 and found.unexplained * rows > _STRAYS + _UNEXPLAINED * rows,
+        "may_swap": overlap > mixture.constants.SWAPPABLE and not tracker.rigid,
+        "fits_no_class": tracker.step > 0 and mixture.too_many(found.unexplained, rows),
+        **_NO_WEIGHTS,
+        **{f"weight_{name}": weight for name, weight in report.weights.items()},
     }
-    return Absorbed(state, found.probabilities.T, record)
+    return Absorbed(state, report.probabilities, record, report.unaided)

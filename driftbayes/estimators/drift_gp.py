@@ -16,7 +16,7 @@ from driftbayes.limits import LimitError
 from driftbayes.models import Rows, drifting_softmax_gp, kernels
 
 from .inputs import Scaling
-from .stream import Absorbed, Codes, Matrix, StreamClassifier
+from .stream import ACCURACY_FELL, Absorbed, Codes, Matrix, StreamClassifier
 
 MAX_COVARIANCE_ENTRIES = 500_000_000
 """The limit on (label_window + 3) x particles x classes x n_inducing², which is 4 GB at worst."""
@@ -79,6 +79,7 @@ class DriftGPClassifier(StreamClassifier[gp.online.GPState]):
     _record_dims: ClassVar[Mapping[str, tuple[str, ...]]] = dict.fromkeys(
         ("log_relevance", "log_relevance_sd"), ("feature",)
     )
+    _warnings: ClassVar[Mapping[str, str]] = {"accuracy_fell": ACCURACY_FELL}
 
     def __init__(
         self,

@@ -5,8 +5,6 @@ supplies the rest: input checks, labels that are partial, late or new, history a
 are exact for any subclass, because the steps since they belong are simply run again.
 """
 
-import os
-import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
@@ -25,6 +23,8 @@ from driftbayes.checkpoint import Checkpointable
 from driftbayes.limits import check_limit
 from driftbayes.models import UNLABELLED, Rows, stack_batches
 
+from .accuracy import Audit
+from .columns import warn
 from .history import (
     Record,
     draw_posterior,
@@ -48,6 +48,14 @@ if TYPE_CHECKING:
 Matrix = NDArray[np.float64]
 Codes = NDArray[np.int64]
 
+ACCURACY_FELL = (
+    "Expected accuracy has fallen. Label a few of the rows that query names, to check and to recover."
+)
+_NONE = np.empty(0)
+_CHECKED_ROWS = 128  # labelled ones, at most, that are forecast just to see whether the answer was right
+_COUNTER_ROWS = 10  # rises that no measurement makes in a row by chance
+_COUNTER_STEP = 2  # at which a column that was constant in the first batch has risen twice
+
 
 class DriftWarning(UserWarning):
     """The classifier has reason to doubt its own answers. ``health_`` has the record.
@@ -70,6 +78,7 @@ class KeptBatch[State]:
     labels: Codes  # positions in classes_
     state: State
     slots: Codes  # the state's classes, which are in order of first label, as positions in classes_
+    audit: Audit
 
 
 class Absorbed[State](NamedTuple):
@@ -78,6 +87,9 @@ class Absorbed[State](NamedTuple):
     state: State
     probabilities: Matrix  # (rows, the state's classes), as ``_probabilities(state, X, 0)`` would give them
     record: Record  # with the same entries at every step
+    unaided: Matrix | None = (
+        None  # the probabilities had the batch come with no labels; by default, its forecast
+    )
 
 
 class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
@@ -455,10 +467,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         numbers = [name for name, value in self._records[-1].items() if np.ndim(value) == 0]
         table = pd.DataFrame(list(self._records), columns=numbers).set_index("step")
-        table["warning"] = [
-            " ".join(text for flag, text in self._warnings.items() if record[flag])
-            for record in self._records
-        ]
+        table["warning"] = [" ".join(self._warnings_of(record)) for record in self._records]
         return table
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -498,6 +507,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         self._seed = resolve_seed(self.random_state)
         step, record, probabilities = self._absorb(None, X.copy(), labels, 0.0)
         self._commit([(step, record)], classes, (), ())
+        self._name_counters()
         return probabilities
 
     def _partial_fit(self, X: Any, y: Any, dt: float, declared: Any) -> Matrix:
@@ -514,6 +524,8 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
             labels, classes = _check_later_labels(y, len(X), known)
             step, record, probabilities = self._absorb(self._steps[-1], X, labels, float(dt))
             self._commit([(step, record)], classes, self._steps, self._records)
+            if step.index == _COUNTER_STEP:
+                self._name_counters()
         return probabilities
 
     def _absorb(
@@ -527,15 +539,33 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
             slot_of = np.full(slots.max() + 2, UNLABELLED)  # the last entry serves UNLABELLED itself
             slot_of[slots] = np.arange(len(slots))
             codes = slot_of[labels]
-        if previous is None:
-            index, time = 0, 0.0
-            state, probabilities, record = self._start(X, codes, self._seed)
-        else:
-            index, time = previous.index + 1, previous.time + dt
-            state, probabilities, record = self._advance(previous.state, X, codes, dt)
+        index, time = (0, 0.0) if previous is None else (previous.index + 1, previous.time + dt)
+        state, probabilities, own, unaided = (
+            self._start(X, codes, self._seed)
+            if previous is None
+            else self._advance(previous.state, X, codes, dt)
+        )
         common = {"step": index, "time": time, "rows": len(X), "labelled": labelled, "class": slots}
-        record = common | summarise_probabilities(probabilities) | record
-        return KeptBatch(index, time, dt, X, labels, state, slots), record, probabilities
+        record: Record = common | summarise_probabilities(probabilities)
+
+        # Labels judge the answers that were given without them, and those of the first state.
+        confidence, claimed, right, static = float(record["confidence"]), _NONE, _NONE > 0, np.nan
+        if labelled and previous is not None:
+            known = np.flatnonzero(codes != UNLABELLED)
+            if unaided is None:
+                known = known[np.linspace(0, labelled - 1, min(labelled, _CHECKED_ROWS)).astype(int)]
+            given = self._probabilities(previous.state, X[known], dt) if unaided is None else unaided[known]
+            claimed, right = given.max(axis=1), given.argmax(axis=1) == codes[known]
+            others = (probabilities if unaided is None else unaided)[codes == UNLABELLED].max(axis=1)
+            confidence = (labelled * claimed.mean() + others.sum()) / len(X)
+            unmoved = self._probabilities(self._static.state, X[known], 0.0).argmax(axis=1)
+            static = np.mean(self._static.slots[unmoved] == labels[known])
+        audit = Audit(confidence, confidence) if previous is None else previous.audit
+        audit, entries = audit.after(confidence, len(X), claimed, right)
+        step = KeptBatch(index, time, dt, X, labels, state, slots, audit)
+        if previous is None:
+            self._static: KeptBatch[State] = replace(step, X=X[:0].copy(), labels=labels[:0].copy())
+        return step, record | entries | {"static_accuracy": static} | own, probabilities
 
     def _commit(
         self,
@@ -553,9 +583,30 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         if not before or classes != self._classes:
             self._classes, self.classes_ = classes, class_array(classes)
         latest = self._records[-1]
-        for flag, text in self._warnings.items():
-            if latest[flag] and not any(record[flag] for record in before):
+        for text in self._warnings_of(latest):
+            if not any(text in self._warnings_of(record) for record in before):
                 _warn(f"Step {latest['step']}: {text}")
+
+    def _warnings_of(self, record: Record) -> list[str]:
+        return [text for flag, text in self._warnings.items() if record[flag]]
+
+    def _name_counters(self) -> None:
+        """Point out a column that only counts up, within the first batch or else from batch to batch."""
+        batches = [step.X for step in self._steps]
+        if len(batches) > 1:
+            if not all(map(len, batches)):
+                return
+            spans = np.array([[X.min(axis=0), X.max(axis=0)] for X in batches])
+            rising = (spans[0, 0] == spans[0, 1]) & (spans[1:, 0] > spans[:-1, 1]).all(axis=0)
+            rising &= min(map(len, batches)) >= _COUNTER_ROWS
+        else:
+            steps = np.diff(batches[0], axis=0)
+            rising = (steps >= 0).all(axis=0) & ((steps > 0).sum(axis=0) >= _COUNTER_ROWS)
+        for name in self._feature_names()[rising][:3].tolist():
+            warn(
+                f"Column {name!r} only counts up, like a date or a row number, and will be read as drift. "
+                "Drop it, unless it is a measurement by which the rows were sorted."
+            )
 
     def _by_class(self, probabilities: Matrix) -> Matrix:
         """Put the state's columns in the order of ``classes_``."""
@@ -576,7 +627,7 @@ def _check_later_labels(y: Any, n_rows: int, known: list[Hashable]) -> tuple[Cod
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, DriftWarning, skip_file_prefixes=(os.path.dirname(__file__),))
+    warn(message, DriftWarning)
 
 
 def _checked_rows(rows: Any, n_rows: int) -> NDArray[np.int64]:

@@ -1,31 +1,27 @@
-"""Scoring a classifier on a labelled stream whose labels it is not shown, beside two baselines."""
+"""Scoring a classifier on a labelled stream whose labels it is not shown, beside the baselines."""
 
+import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
-from sklearn.naive_bayes import GaussianNB
-from sklearn.neighbors import KNeighborsClassifier
 
-from driftbayes.estimators.inputs import Scaling
-from driftbayes.tables import Chunk, TableError
+from driftbayes.estimators.columns import InputWarning
+from driftbayes.estimators.inputs import check_features
+from driftbayes.tables import TableError
 
+from .baselines import STANDARDISED, Baselines, Matrix
 from .feeder import naming_the_rows
 from .steps import Clock, TimeStep
 
-BEFORE, AFTER = "before update", "after update"
-STATIC, SUPERVISED = "static", "supervised on previous batch"
+BEFORE, AFTER, SEEN = "before update", "after update", "features seen"
+BY_CLASS = "by_class"
+"""A step's right answers and rows in each class, from which :func:`overall` finds balanced accuracy."""
 SMALLEST_PROBABILITY = 1e-6
 """Log-loss takes this for any smaller probability, so that one certain mistake does not make it infinite."""
-
-_NEIGHBOURS = 15
-
-type Forecast = tuple[NDArray[np.float64], list[Any]]
-"""Probabilities of shape (rows, classes), and the classes."""
 
 
 def score_steps(
@@ -38,83 +34,86 @@ def score_steps(
     fraction: float,
     seed: int,
 ) -> Iterator[dict[str, Any]]:
-    """Yield the accuracy and the log-loss of each classifier, at each step after the first.
+    """Yield the scores of each classifier, at each step after the first.
 
     The classifier starts with all of the first step's labels. A random ``fraction`` of each later step's
     labels reaches it ``delay`` steps after that step has been scored, so no row is scored by a classifier
     that has seen its label. Rows without a label in the file are absorbed, but not scored.
     """
     rng = np.random.default_rng(seed)
-    on_the_way: deque[NDArray[np.object_]] = deque()
-    baselines: dict[str, dict[str, Callable[[Chunk], Forecast]]] = {}
+    on_the_way: deque[tuple[Matrix, NDArray[np.object_]]] = deque()
     for index, (rows, moment) in enumerate(steps):
         clock, dt = clock.advance(moment)
-        labelled = ~pd.isna(rows.labels)
+        labelled, frame = ~pd.isna(rows.labels), rows.frame
         with naming_the_rows(rows, name, first=index == 0):
             if index == 0:
-                classifier.fit(rows.frame, rows.labels)
-                baselines = dict.fromkeys([STATIC, SUPERVISED], _fit_baselines(rows[labelled]))
+                X = _matrix(classifier.fit(frame, rows.labels), frame)
+                baselines = Baselines(X, rows.labels, refit=fraction > 0, seed=seed)
                 continue
             classes = classifier.classes_.tolist()
             forecasts = {
-                (type(classifier).__name__, BEFORE): (classifier.predict_proba(rows.X, dt), classes),
-                (type(classifier).__name__, AFTER): (classifier.update(rows.X, None, dt), classes),
+                (type(classifier).__name__, BEFORE): (classifier.predict_proba(frame, dt), classes),
+                (type(classifier).__name__, AFTER): (classifier.update(frame, None, dt), classes),
             }
-            on_the_way.append(np.where(rng.random(len(rows)) < fraction, rows.labels, np.array(None)))
-            if len(on_the_way) > delay and not pd.isna(arrived := on_the_way.popleft()).all():
-                classifier.add_labels(arrived, step=index - delay)
-        if not labelled.any():
-            continue
-        for training, models in baselines.items():
-            forecasts |= {
-                (f"{model}, {training}", BEFORE): predict(rows) for model, predict in models.items()
-            }
-        for (model, when), (probabilities, classes) in forecasts.items():
+            X = _matrix(classifier, frame)
+            if labelled.any():
+                forecasts |= {
+                    (model, SEEN if model.endswith(STANDARDISED) else BEFORE): forecast
+                    for model, forecast in baselines.forecasts(X).items()
+                }
+                baselines.supervise(X[labelled], rows.labels[labelled])
+            on_the_way.append((X, np.where(rng.random(len(rows)) < fraction, rows.labels, np.array(None))))
+            if len(on_the_way) > delay and not pd.isna((arrived := on_the_way.popleft())[1]).all():
+                classifier.add_labels(arrived[1], step=index - delay)
+                baselines.add_labels(*arrived)
+        for (model, when), (probabilities, classes) in forecasts.items() if labelled.any() else ():
             scores = _score(probabilities[labelled], classes, rows.labels[labelled])
             yield {"step": index, "classifier": model, "scored": when, "rows": int(labelled.sum())} | scores
-        baselines[SUPERVISED] = _fit_baselines(rows[labelled])
 
 
 def overall(scores: pd.DataFrame, name: str) -> pd.DataFrame:
-    """Average the steps' ``accuracy`` and ``log_loss`` over their rows, for each classifier."""
+    """Pool the steps' scores over their rows, for each classifier."""
     if scores.empty:
         raise TableError(
             f"{name} has no labelled rows after its first step, so there is nothing to score. "
             "evaluate needs the true labels; if the steps are too long, shorten them with --batch-size."
         )
-    totals = scores[["accuracy", "log_loss"]].mul(scores["rows"], axis=0).assign(rows=scores["rows"])
-    sums = totals.groupby([scores["classifier"], scores["scored"]], sort=False).sum()
-    return sums[["accuracy", "log_loss"]].div(sums["rows"], axis=0).assign(rows=sums["rows"]).reset_index()
+    summary = []
+    for (model, when), own in scores.groupby(["classifier", "scored"], sort=False):
+        means = own[["accuracy", "log_loss", "confidence_gap"]].apply(np.average, weights=own["rows"])
+        balanced = _balanced(pd.concat(own[BY_CLASS].tolist()).groupby(level=0, sort=False).sum())
+        summary.append(
+            {
+                "classifier": model,
+                "scored": when,
+                "rows": own["rows"].sum(),
+                **means,
+                "balanced_accuracy": balanced,
+            }
+        )
+    return pd.DataFrame(summary)
 
 
-def _score(probabilities: NDArray[np.float64], classes: list[Any], labels: Any) -> dict[str, float]:
+def _matrix(classifier: Any, frame: pd.DataFrame) -> Matrix:
+    """Return the features as the classifier sees them, with categories as indicators."""
+    with warnings.catch_warnings(action="ignore", category=InputWarning):  # it has given them already
+        return check_features(classifier, frame)
+
+
+def _score(probabilities: Matrix, classes: list[Any], labels: Any) -> dict[str, Any]:
     truth = pd.Index(classes, dtype=object).get_indexer(labels)  # -1 for a class that the model has not met
     given = np.where(truth >= 0, probabilities[np.arange(len(truth)), truth], 0.0)
+    right, (codes, present) = probabilities.argmax(axis=1) == truth, pd.factorize(labels)
+    counts = {"right": np.bincount(codes, right), "rows": np.bincount(codes)}
+    by_class = pd.DataFrame(counts, index=pd.Index(present, dtype=object))
     return {
-        "accuracy": float(np.mean(probabilities.argmax(axis=1) == truth)),
+        "accuracy": float(right.mean()),
         "log_loss": float(-np.log(np.maximum(given, SMALLEST_PROBABILITY)).mean()),
+        "balanced_accuracy": _balanced(by_class),
+        "confidence_gap": float(probabilities.max(axis=1).mean() - right.mean()),
+        BY_CLASS: by_class,
     }
 
 
-def _fit_baselines(rows: Chunk) -> dict[str, Callable[[Chunk], Forecast]]:
-    """Fit one Gaussian for each class, and nearest neighbours, to standardised rows."""
-    scaling = Scaling.of(rows.X)
-    codes, distinct = pd.factorize(rows.labels)
-    classes, X = distinct.tolist(), np.nan_to_num(scaling(rows.X))
-    spreads = [np.ptp(X[codes == code], axis=0).max() for code in range(len(classes))]
-    if len(classes) > 1 and np.bincount(codes).min() > X.shape[1] and min(spreads) > 1e-3:
-        gaussian = QuadraticDiscriminantAnalysis(solver="eigen", shrinkage=1e-3, tol=0).fit(X, codes)
-    else:  # too few rows for a full covariance
-        gaussian = GaussianNB().fit(X, codes)
-        gaussian.var_ += 1e-3
-    k = int(np.clip(len(X) // (2 * len(classes)), 1, _NEIGHBOURS))  # few enough for any class to win the vote
-    neighbours = KNeighborsClassifier(k).fit(X, codes)
-
-    def by_gaussians(new: Chunk) -> Forecast:
-        return gaussian.predict_proba(np.nan_to_num(scaling(new.X))), classes
-
-    def by_neighbours(new: Chunk) -> Forecast:
-        votes = k * neighbours.predict_proba(np.nan_to_num(scaling(new.X)))
-        return (votes + 1 / len(classes)) / (k + 1), classes  # one more vote, shared, so that none is certain
-
-    return {"Gaussian": by_gaussians, "k-NN": by_neighbours}
+def _balanced(by_class: pd.DataFrame) -> float:
+    return float((by_class["right"] / by_class["rows"]).mean())

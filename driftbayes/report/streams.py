@@ -1,7 +1,8 @@
 """The report of ``driftbayes classify``."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from matplotlib.figure import Figure
 from driftbayes import plots
 from driftbayes.operations.feeder import Feeder
 from driftbayes.operations.state import ONLY_STREAM
+from driftbayes.operations.steps import Clock
+from driftbayes.plots.streams import label_time
 from driftbayes.plots.text import literal
 
 from .page import Picture, Section, write_page
@@ -20,9 +23,12 @@ _ROWS_TO_LABEL = 10
 _FEATURES_SHOWN = 6
 _COLOURS = 10  # past Matplotlib's cycle, a legend would mislead
 
+type TimeOf = Callable[[float], float] | None
+"""From a step's moment to seconds since 1970, if the file's times are dates."""
+
 
 def write_stream_report(
-    path: Path, name: str, trackers: Mapping[str, Feeder], failures: Mapping[str, str]
+    path: Path, name: str, trackers: Mapping[str, Feeder], failures: Mapping[str, str], time_of: TimeOf = None
 ) -> None:
     """Write a page on one stream, or on many with the most doubtful in full. ``name`` is the input's."""
     facts = {"Method": type(next(iter(trackers.values())).classifier).__name__}
@@ -30,14 +36,18 @@ def write_stream_report(
         classifier = trackers[ONLY_STREAM].classifier
         health = classifier.health_
         span = "" if health.index[0] == 0 else f" since step {health.index[0]:,}"
-        facts |= {
+        latest = health.iloc[-1]
+        interval = f" ({latest['accuracy_low']:.0%} to {latest['accuracy_high']:.0%})"
+        facts = {
+            "Expected accuracy": f"{latest['expected_accuracy']:.0%}"
+            + interval * pd.notna(latest["accuracy_low"]),
+            **facts,
             "Steps": f"{classifier.step_ + 1:,}",
             f"Rows{span}": f"{health['rows'].sum():,}",
             f"Labelled{span}": f"{health['labelled'].sum():,}",
             "Classes": f"{len(classifier.classes_)}",
-            "Latest confidence": f"{health['confidence'].iloc[-1]:.1%}",
         }
-        sections = _describe(trackers[ONLY_STREAM])
+        sections = _describe(trackers[ONLY_STREAM], time_of)
     else:
         overview = _overview(trackers)
         facts |= {
@@ -48,7 +58,7 @@ def write_stream_report(
         text = f"The most doubtful come first, and up to {_STREAMS_IN_FULL} of them are shown in full below."
         sections = [*_failures(failures), Section("All streams", text, table=overview)]
         for stream in overview["Stream"][:_STREAMS_IN_FULL]:
-            sections.append(Section(f"Stream {stream}", parts=_describe(trackers[stream])))
+            sections.append(Section(f"Stream {stream}", parts=_describe(trackers[stream], time_of)))
     write_page(path, f"Classification of {Path(name).name}", facts, sections)
 
 
@@ -65,40 +75,47 @@ def _overview(trackers: Mapping[str, Feeder]) -> pd.DataFrame:
             "Stream": name,
             "Steps": health.index[-1] + 1,
             "Steps with warnings": np.count_nonzero(health["warning"] != ""),
-            "Latest confidence": health["confidence"].iloc[-1],
+            "Expected accuracy": health["expected_accuracy"].iloc[-1],
             "Latest step's warning": health["warning"].iloc[-1],
         }
         for name, health in healths.items()
     )
     # A warning tonight matters more than any number of them last spring.
-    table = table.sort_values(["Steps with warnings", "Latest confidence"], ascending=[False, True])
+    table = table.sort_values(["Steps with warnings", "Expected accuracy"], ascending=[False, True])
     table = table.sort_values("Latest step's warning", key=lambda text: text == "", kind="stable")
-    return table.assign(**{"Latest confidence": table["Latest confidence"].map("{:.1%}".format)})
+    return table.assign(**{"Expected accuracy": table["Expected accuracy"].map("{:.1%}".format)})
 
 
-def _describe(tracker: Feeder) -> list[Section]:
+def _describe(tracker: Feeder, time_of: TimeOf) -> list[Section]:
     classifier = tracker.classifier
     filtered = classifier.to_datatree(draws=1)["filtered"]
-    share = filtered["share"].to_pandas()
+    health = classifier.health_
+    times = _times(health, tracker.clock, time_of)
+    share = filtered["share"].to_pandas().set_axis(times)
     shares = {
         "Class": share.columns,
         "Share at the latest step": [f"{value:.1%}" for value in share.iloc[-1]],
         "Average share": [f"{value:.1%}" for value in share.mean()],
     }
     sections = [
-        _health(classifier.health_),
+        Section(
+            "Expected accuracy",
+            "The classifier's confidence in each step's answers, corrected by any labels, with a 90% "
+            "interval. Without labels it is the classifier's own opinion, and cannot show that two classes "
+            "have swapped.",
+            Picture.of(
+                lambda: plots.plot_health(classifier, times=times), "Accuracy and health at each step"
+            ),
+            _on_labels(health),
+        ),
+        _health(health),
         Section(
             "Class shares",
-            "The expected share of each step's rows that belong to each class. Time counts from the first "
-            "step, in units of the usual gap between steps.",
+            "The expected share of each step's rows that belong to each class."
+            + " Time counts from the first step, in units of the usual gap between steps."
+            * (time_of is None),
             Picture.of(lambda: _plot_shares(share), "The share of each class at each step"),
             pd.DataFrame(shares),
-        ),
-        Section(
-            "Confidence",
-            "The mean probability of the predicted classes, beside the other signs of health. It is the "
-            "classifier's own opinion: only labels can show that it is right.",
-            Picture.of(lambda: plots.plot_health(classifier), "Confidence and health at each step"),
         ),
     ]
     if "mean" in filtered:
@@ -106,10 +123,37 @@ def _describe(tracker: Feeder) -> list[Section]:
             Section(
                 "Tracks",
                 "Where each class has been, as it was known at each step. The bands are posterior intervals.",
-                Picture.of(lambda: plots.plot_tracks(classifier), "Each class's mean and variance over time"),
+                Picture.of(
+                    lambda: plots.plot_tracks(classifier, times=times),
+                    "Each class's mean and variance over time",
+                ),
             )
         )
     return [*sections, _worth_labelling(tracker)]
+
+
+def _times(health: pd.DataFrame, clock: Clock, time_of: TimeOf) -> pd.Index:
+    """Return each step's date, by undoing the clock from the latest; or else the classifier's own times."""
+    if time_of is None or clock.moment is None:
+        return pd.Index(health["time"])
+    usual = [1 if clock.binned else median_low(clock.gaps[:step] or [1]) for step in health.index[1:]]
+    gaps = np.diff(health["time"]) * usual
+    moments = clock.moment - np.append(gaps[::-1].cumsum()[::-1], 0.0)
+    return pd.Index(np.array([round(1000 * time_of(moment)) for moment in moments], dtype="datetime64[ms]"))
+
+
+def _on_labels(health: pd.DataFrame) -> pd.DataFrame | None:
+    checked = health.dropna(subset="label_accuracy")
+    if checked.empty:
+        return None
+    scores = {"Answered rightly": "label_accuracy", "Had it never adapted": "static_accuracy"}
+    return pd.DataFrame(
+        {"Labels after the first step": [f"{checked['labelled'].sum():,}"]}
+        | {
+            title: f"{np.average(checked[name], weights=checked['labelled']):.1%}"
+            for title, name in scores.items()
+        }
+    )
 
 
 def _plot_shares(share: pd.DataFrame) -> Figure:
@@ -117,7 +161,8 @@ def _plot_shares(share: pd.DataFrame) -> Figure:
     ax = figure.subplots()
     for label in share:
         ax.plot(share[label], marker="." if len(share) < 40 else "", linewidth=1.2, label=literal(label))
-    ax.set(xlabel="time", ylabel="share", ylim=(-0.03, 1.03))
+    label_time(ax, share.index)
+    ax.set(ylabel="share", ylim=(-0.03, 1.03))
     ax.yaxis.set_major_formatter("{x:.0%}")
     if share.shape[1] <= _COLOURS:
         figure.legend(loc="outside right upper", title="class", frameon=False, ncols=1 + share.shape[1] // 8)

@@ -10,41 +10,46 @@ beyond the model.
 - ``moments``, ``rows``, ``update``: what one hypothesis believes, and its compiled update by one batch.
 - ``hypothesis``, ``proposals``, ``beam``: hypotheses, how they may change, and their weighting and pruning.
 - ``initialisation``: the hypotheses that the first labelled batch supports.
-- ``caution``: the fallbacks for when unlabelled rows cannot be trusted.
+- ``single``: one filter outside the beam, as the other accounts use it.
 - ``tracker``: one whole step. ``features`` chooses its columns, ``view`` prepares them, and ``summary`` reads
   its results.
 """
 
 from . import constants, features
+from .beam import evolve
 from .constants import MOST_COMPONENTS
-from .hypothesis import Pins
+from .hypothesis import Hypothesis, Pins
 from .initialisation import first_mixture
+from .rows import standard_blocks
+from .single import answers, draw, fit_classes, fit_groups, shape_of, with_classes
 from .summary import class_tracks, overlap
-from .tracker import (
-    Diagnostics,
-    TrackerState,
-    advance,
-    novelty,
-    probabilities,
-    start,
-    votes,
-)
+from .tracker import Diagnostics, TrackerState, advance, diagnose, novelty, probabilities, start, too_many
 from .view import View
 
 __all__ = [
     "MOST_COMPONENTS",
     "Diagnostics",
+    "Hypothesis",
     "Pins",
     "TrackerState",
     "View",
     "advance",
+    "answers",
     "class_tracks",
     "constants",
+    "diagnose",
+    "draw",
+    "evolve",
     "features",
     "first_mixture",
+    "fit_classes",
+    "fit_groups",
     "novelty",
     "overlap",
     "probabilities",
+    "shape_of",
+    "standard_blocks",
     "start",
-    "votes",
+    "too_many",
+    "with_classes",
 ]

@@ -1,5 +1,6 @@
 """One step of the beam search: propose, weight by evidence, and keep the best few, with no resampling."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,23 +27,28 @@ def evolve(
     ``rng`` is None where ``pins`` leave nothing to propose.
     """
     parent, candidates = hypotheses[0], list(hypotheses)
-    if rng is not None and len(data.x):
+    # Evidence accrues by the row, so in a small batch changes are proposed less often, and cost more.
+    fullness = min(max(data.worth.sum(), 1) / c.FULL_BATCH, 1.0)
+    proposer = parent if fullness == 1 else parent.child(-c.SMALL_BATCH_COST * math.log(fullness))
+    if rng is not None and len(data.x) and (fullness == 1 or rng.random() < fullness):
         present = {
             hypothesis.dynamics
             for hypothesis in hypotheses
             if hypothesis.log_weight > -c.CONTENDER_GAP and hypothesis.structure == parent.structure
         }
         moves = proposals.dynamics_moves(parent, pins)
-        switched = (proposals.switch_dynamics(parent, *moves[index]) for index in rng.permutation(len(moves)))
+        switched = (
+            proposals.switch_dynamics(proposer, *moves[index]) for index in rng.permutation(len(moves))
+        )
         new = (child for child in switched if child.dynamics not in present)
         candidates += [child for _, child in zip(range(c.GRID_MOVES), new, strict=False)]
-        candidates += proposals.restructure(parent, shapes, pins, rng)
+        candidates += proposals.restructure(proposer, shapes, pins, rng)
     unlabelled = int(np.count_nonzero(data.worth * (data.label == UNLABELLED)))
 
     def weigh(candidates: list[Hypothesis]) -> list[Outcome]:
         return update_all(
             [
-                Hypothesis(*one[:3], one.log_weight - proposals.complexity_penalty(one, unlabelled))
+                Hypothesis(*one[:3], one.log_weight - proposals.complexity_penalty(one, unlabelled, fullness))
                 for one in candidates
             ],
             data,
@@ -53,7 +59,11 @@ def evolve(
 
     # Costly proposals wait until the batch shows that they may be needed.
     best, origin = max(zip(outcomes, candidates, strict=True), key=lambda pair: _log_weight(pair[0]))
-    remedies = list(proposals.shocks(origin, pins)) if best.surprised else []
+    remedies = (
+        list(proposals.shocks(origin.child(parent.log_weight - proposer.log_weight), pins))
+        if best.surprised
+        else []
+    )
     if outcomes[0].shares_surprised and pins.share_drift is None:
         remedies += proposals.new_shares(parent, pins, data, dt)
     if data.labelled:

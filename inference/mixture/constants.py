@@ -22,8 +22,7 @@ SURPRISING_SHARES = 3.0  # its shares have failed if their deviance passes this,
 BEAM_WIDTH = 5  # hypotheses kept for their weight
 RIVAL_STRUCTURES = 2  # and others, each kept as the best of another structure
 BEAM_DEPTH = 30.0  # a hypothesis this far behind the leader is dropped
-VOTERS = 3  # hypotheses averaged in a prediction, at most
-CONTENDER_GAP = 3.0  # one this far behind the leader has no vote, and may be proposed afresh
+CONTENDER_GAP = 3.0  # one this far behind the leader may be proposed afresh
 TRACK_GAP = 4.0  # one this far behind is left out of the reported tracks
 
 # Drift scales, which move on grids. The order is that of `Dynamics`.
@@ -52,9 +51,11 @@ RETURN_COST = 5.0  # the batches that fitted no class were a passing fault
 SHOCK_COST = 6.0  # a jump, a turn, new shares or new spreads
 SPLIT_COST = 8.0
 RELABEL_COST = 10.0  # tracks were swapped or lost
+FULL_BATCH = 40  # rows; a batch with a share s of them proposes changes with chance s,
+SMALL_BATCH_COST = 2.0  # and they cost this times -log s more
 
-# The complexity penalty, charged at every step.
-COMPONENT_PENALTY = 1.0  # for each component
+# The complexity penalty.
+COMPONENT_PENALTY = 1.0  # for each component, in a full batch
 SHARE_PENALTY = 0.005  # for each unlabelled row, if shares drift
 
 # Changes of structure, of which the leader proposes one in each step.
@@ -102,22 +103,16 @@ REFIT_PASSES = 50  # of the refit with the labels hidden
 REFIT_DISCOUNT = 4.0  # in which the labelled fit is worth this many times fewer rows
 MOST_DISAGREEMENT = 0.08  # the share of rows whose class that refit may change
 REFIT_GAIN_ERRORS = 2.0  # standard deviations of chi-squared that its density may gain by chance
+HEAVY_TAILS_GAP = 5.0  # classes whose held-out density gains this from heavy tails are not Gaussian
 ENTANGLED = 1 / 3  # of the errors of guessing the commonest class; with more, classes are not clusters
+NOT_NORMAL = 40.0  # and with a Jarque-Bera statistic over this too, the tracker cannot tell where they part
 
 # Rows that fit no class.
 UNUSUAL = 0.01  # a row this far into every component's tail fits no class
 MOST_STRETCH = 2.0  # nor does one whose squared distance the new covariances shrank by more than this
 UNFORESEEN = 4.0  # nor does one with this novelty under a forecast that failed
-MOST_UNEXPLAINED = 0.3  # a batch is distrusted if more than this share of its rows fit no class
-STRAYS = 5  # and they are more than so many
-CALM_STEPS = 3  # batches in a row that must fit before the tracks are trusted again
-AGREEMENT = 0.98  # or just one, if the tracks and the fallback agree on this share of its rows
-
-# The fallback committees.
-COMMITTEE_DYNAMICS = (0.06, 0.0, 0.03, 0.03, 0.0)  # the drift allowed for when a batch has labels
-RIGID_ROWS = 4.0  # an unlabelled batch counts as this many rows
-RIGID_DRIFT = 0.4  # of all classes together
-HOLDING_POWERS = (0.01, 0.03, 0.1)  # of the unlabelled rows' likelihood
+MOST_UNEXPLAINED = 0.05  # a batch does not fit if more than this share of its rows fit no class,
+STRAYS = 5  # and so many more
 
 # Columns.
 LEAST_ROWS = 20  # that a batch needs to show ties, a stuck column, or a new column's moments
@@ -137,7 +132,6 @@ RELEVANCE_WAIT = (50, 8000)  # the fewest and the most labelled rows between its
 ERROR_FROM_NOISE = 0.75
 LEAST_OVERLAP_ROWS = 5  # in a class and outside it, for its overlap to count
 SWAPPABLE = 0.6  # the overlap of two equal classes about 1.5 standard deviations apart
-WARNING_UNEXPLAINED = 0.05  # the share of rows, beyond STRAYS, that may fit no class without a warning
 
 # Arithmetic, which changes no result.
 BLOCK = 256  # rows that fit the processor's cache

@@ -78,7 +78,7 @@ def revisit(
     known = labels != UNLABELLED
     membership = probabilities.T.copy()
     membership[known] = np.eye(tracker.classes)[labels[known]]
-    trusted = known if tracker.rigid or tracker.holding else np.ones(len(X), dtype=bool)
+    trusted = known if tracker.rigid or tracker.trusted else np.ones(len(X), dtype=bool)
     watch = _screen(watch, X[trusted], membership[trusted])
     if watch.patience and known.any():
         watch = watch._replace(
@@ -121,9 +121,8 @@ def retrack(tracker: TrackerState, view: View, X: Array, membership: Array) -> T
         moved = moments._replace(motion=motion, covariance=covariance, unit=unit, covariance_rows=rows)
         return hypothesis._replace(moments=reshape(moved, hypothesis.shape))
 
-    return tracker._replace(
-        view=view, hypotheses=tuple(map(move, tracker.hypotheses)), holding=tuple(map(move, tracker.holding))
-    )
+    trusted = tracker.trusted and move(tracker.trusted)
+    return tracker._replace(view=view, hypotheses=tuple(map(move, tracker.hypotheses)), trusted=trusted)
 
 
 def _relevant(relevance: Array) -> Codes:

@@ -27,6 +27,11 @@ class Pins(NamedTuple):
     common_drift: float | None = None
     cautious: bool | None = None
 
+    @property
+    def complete(self) -> bool:
+        """Is the model pinned down, leaving nothing to search?"""
+        return None not in self[:-1]
+
     def apply(self, dynamics: Dynamics) -> Dynamics:
         pinned = (getattr(self, name) for name in Dynamics._fields)
         return Dynamics(

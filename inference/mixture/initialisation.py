@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import xlogy
 from sklearn.exceptions import ConvergenceWarning
 
 from driftbayes.models import COVARIANCES, UNLABELLED, Mixture, describe_groups, slice_classes
@@ -35,11 +34,19 @@ class Candidate(NamedTuple):
     well_specified: bool  # with the labels hidden, the density gained no more than chance would give
 
 
+class Verdict(NamedTuple):
+    """How far the first batch lets the tracker be trusted."""
+
+    doubted: bool  # its classes have heavy tails, as most measured data do, or overlap and are not Gaussian
+    rigid: bool  # no structure kept to the classes once the labels were hidden
+    search: bool  # the beam search is worth running: not if rigid, or if doubted with few rows for its width
+
+
 def first_hypotheses(
     x: Array, labels: Codes, pins: Pins, rng: np.random.Generator
-) -> tuple[list[Hypothesis], bool]:
-    """Return hypotheses for the standardised rows ``x``, best first, and whether they need caution."""
-    x, labels = _tame(x, labels)
+) -> tuple[list[Hypothesis], Verdict]:
+    """Return hypotheses for the standardised rows ``x``, best first, and how far to trust them."""
+    x, labels = tame(x, labels)
     # Rows go to folds, and to the sample that is marked, evenly within each class.
     order = rng.permutation(len(x))
     order = order[np.argsort(labels[order], kind="stable")]
@@ -77,22 +84,18 @@ def first_hypotheses(
     good = [candidate for candidate in candidates if _as_good(candidate, best, errors)]
     trusted = [candidate for candidate in good if candidate.steady or candidate.well_specified]
     marked = np.bincount(labels[fold >= 0], minlength=1)
-    if best.errors > c.ENTANGLED * (marked.sum() - marked.max()):
+    if entangled := bool(best.errors > c.ENTANGLED * (marked.sum() - marked.max())):
         # With no gap between the classes, unlabelled rows place the boundary only if the model is right.
         densest = max(candidates, key=lambda candidate: candidate.hypothesis.log_weight)
         trusted = trusted if densest.well_specified else []
-    cautious = not trusted if pins.cautious is None else pins.cautious
-    if cautious:
-        # No structure is right, so average all that get at least a third as far beyond guessing as the best.
-        guessing = xlogy(marked, marked / max(int(marked.sum()), 1)).sum()
-        enough = min(guessing + (best.label_scores.sum() - guessing) / 3, best.label_scores.sum())
-        ranked = sorted(candidates, key=lambda candidate: -candidate.label_scores.sum())
-        return [candidate.hypothesis for candidate in ranked if candidate.label_scores.sum() >= enough], True
-    kept = trusted or good
-    hypotheses = sorted(
-        (candidate.hypothesis for candidate in kept), key=lambda hypothesis: -hypothesis.log_weight
-    )
-    return hypotheses, False
+    hypotheses = sorted((one.hypothesis for one in trusted or good), key=lambda one: -one.log_weight)
+    if pins.cautious is False or (pins.complete and not pins.cautious):
+        return hypotheses, Verdict(doubted=False, rigid=False, search=True)
+    rigid = bool(pins.cautious) or not trusted
+    gaussian = [one.hypothesis.log_weight for one in candidates if np.isinf(one.hypothesis.shape.tail_df)]
+    heavy = pins.tail_df is None and hypotheses[0].log_weight > max(gaussian) + c.HEAVY_TAILS_GAP
+    vague = entangled and any(_jarque_bera(x[labels == code]) > c.NOT_NORMAL for code in np.unique(labels))
+    return hypotheses, Verdict(rigid or heavy or vague, rigid, search=not (rigid or (heavy and scarce)))
 
 
 def with_first_dynamics(hypotheses: list[Hypothesis], pins: Pins) -> list[Hypothesis]:
@@ -108,14 +111,14 @@ def with_first_dynamics(hypotheses: list[Hypothesis], pins: Pins) -> list[Hypoth
 
 def first_mixture(x: Array, labels: Codes, hypothesis: Hypothesis, seed: int) -> Mixture:
     """Fit the structure of ``hypothesis`` to labelled, standardised rows."""
-    x, labels = _tame(x, labels)
+    x, labels = tame(x, labels)
     pins = Pins(components=tuple(np.bincount(hypothesis.moments.owner)))
     ((membership, owner),) = _partitions(x, labels, pins, np.random.default_rng(seed))
-    moments = _fit_groups(x, membership, owner, hypothesis.shape, shrinkage=1.0)
+    moments = group_moments(x, membership, owner, hypothesis.shape, shrinkage=1.0)
     return Mixture(owner, moments.weight, moments.mean, moments.covariance)
 
 
-def _tame(x: Array, labels: Codes) -> tuple[Array, Codes]:
+def tame(x: Array, labels: Codes) -> tuple[Array, Codes]:
     """Return the labelled rows, less those that are wildly far from the rest of their class."""
     keep = labels != UNLABELLED
     for code in range(labels.max() + 1):
@@ -125,6 +128,14 @@ def _tame(x: Array, labels: Codes) -> tuple[Array, Codes]:
             np.quantile(distance, 0.75, method="lower"), 1.0
         )
     return x[keep], labels[keep]
+
+
+def _jarque_bera(x: Array) -> float:
+    """Return the largest, over columns, of that statistic against normality."""
+    rows = np.ma.masked_invalid(x)
+    z = (rows - rows.mean(axis=0)) / rows.std(axis=0)
+    statistic = rows.count(axis=0) / 6 * ((z**3).mean(axis=0) ** 2 + ((z**4).mean(axis=0) - 3) ** 2 / 4)
+    return float(np.ma.filled(statistic, 0.0).max())
 
 
 def _as_good(candidate: Candidate, best: Candidate, errors: float) -> bool:
@@ -189,7 +200,9 @@ def _mark(
     """Fit a structure, score it by cross-validation, and refit it without labels."""
 
     def fit(rows: NDArray[np.bool] | slice) -> Hypothesis:
-        return Hypothesis(shape, STILL, _fit_groups(x[rows], membership[rows], owner, shape, shrinkage), 0.0)
+        return Hypothesis(
+            shape, STILL, group_moments(x[rows], membership[rows], owner, shape, shrinkage), 0.0
+        )
 
     classes, label_scores, density, errors = int(labels.max()) + 1, [np.empty(0)], 0.0, 0
     for part in range(fold.max() + 1):
@@ -208,7 +221,7 @@ def _mark(
     )
 
 
-def _fit_groups(x: Array, membership: Array, owner: Codes, shape: Shape, shrinkage: float) -> Moments:
+def group_moments(x: Array, membership: Array, owner: Codes, shape: Shape, shrinkage: float) -> Moments:
     """Return the belief that rows of known membership give. Heavy tails reweight the rows."""
     covariance = COVARIANCES[shape.covariance]
     rows = np.maximum(membership.sum(axis=0), 1e-3)

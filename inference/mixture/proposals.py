@@ -31,14 +31,14 @@ def dynamics_moves(parent: Hypothesis, pins: Pins) -> list[tuple[str, float]]:
     return [move for move in moves if move != ("share_drift", 0.0)]
 
 
-def complexity_penalty(hypothesis: Hypothesis, unlabelled: float) -> float:
-    """Return what a hypothesis pays, in nats, to keep its freedoms for one more batch.
+def complexity_penalty(hypothesis: Hypothesis, unlabelled: float, fullness: float) -> float:
+    """Return what a hypothesis pays, in nats, to keep its freedoms for a batch that is so full.
 
     Spare components and drifting shares are how one class takes another's rows. No model is exactly right, so
     they always gain a little density, and must gain more than this.
     """
     shares = c.SHARE_PENALTY * unlabelled if hypothesis.dynamics.share_drift else 0.0
-    return shares + c.COMPONENT_PENALTY * len(hypothesis.moments.owner)
+    return shares + c.COMPONENT_PENALTY * fullness * len(hypothesis.moments.owner)
 
 
 def free_shares(parent: Hypothesis, pins: Pins, cost: float, moments: Moments) -> Hypothesis:

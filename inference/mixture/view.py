@@ -28,7 +28,7 @@ class View(NamedTuple):
         return cls(columns, centre, scale, np.where(grain > c.FINEST_GRAIN * scale, grain, 0.0))
 
     def standardise(self, X: Array) -> Array:
-        return np.clip((X[:, self.columns] - self.centre) / self.scale, -c.FAR, c.FAR)
+        return np.clip((X.take(self.columns, axis=1) - self.centre) / self.scale, -c.FAR, c.FAR)
 
     def without_ties(self, X: Array, seed: int, step: int) -> Array:
         """Return the rows to learn from, which are ``X`` itself if it has no ties to remove.

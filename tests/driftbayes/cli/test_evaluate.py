@@ -1,7 +1,10 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import accuracy_score, log_loss
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import accuracy_score, balanced_accuracy_score, log_loss
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler, scale
 
 import driftbayes as db
 
@@ -71,3 +74,30 @@ def test_awkward_batches(run, labelled):
 
 def test_a_stream_with_nothing_to_score(run, stream):
     assert "no labelled rows after its first step" in run("evaluate in.csv --time time", status=1).stderr
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_the_usual_baselines_and_the_new_measures_are_scikit_learns(run, labelled):
+    rows = labelled[:200].drop(index=labelled[40:120].query("label == 'a'").index[::2])
+    result, table = scores(run, rows, "--label-delay 1")
+    batches = [(step[["x1", "x2"]].to_numpy(), step["label"].to_numpy()) for _, step in rows.groupby("time")]
+
+    def logistic(seen):
+        return make_pipeline(StandardScaler(), LogisticRegression()).fit(
+            *map(np.concatenate, zip(*seen, strict=True))
+        )
+
+    X, y = batches[-1]
+    expected = {
+        "static": logistic(batches[:1]).predict_proba(X),
+        "standardised batches": logistic(batches[:1])[-1].predict_proba(scale(X)),
+        "refitted on labels so far": logistic(batches[:-2]).predict_proba(X),
+    }
+    for training, p in expected.items():
+        found = table.loc[f"Logistic, {training}"].iloc[-1]
+        assert found["log_loss"] == pytest.approx(log_loss(y, p), rel=0.01)
+        assert found["confidence_gap"] == pytest.approx(p.max(axis=1).mean() - found["accuracy"], abs=0.01)
+        assert f"Forest, {training}" in result.stdout
+    X, y = map(np.concatenate, zip(*batches[1:], strict=True))
+    (line,) = [line for line in result.stdout.splitlines() if "Logistic, static" in line]
+    assert line.split()[-3] == f"{balanced_accuracy_score(y, logistic(batches[:1]).predict(X)):.2%}"

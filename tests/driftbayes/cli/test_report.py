@@ -81,3 +81,18 @@ def test_the_gp_report_has_relevance_and_calibration(tmp_path):
     page = Page(tmp_path / "gp.html")
     assert page.rows["Relevant features"][1][0] == "<b>"
     assert len(page.images) == 2
+
+
+@pytest.mark.parametrize("options", ["", "--every 1D"])
+def test_the_report_leads_with_expected_accuracy_and_has_dates_on_its_axes(run, stream, options, monkeypatch):
+    days = pd.to_datetime(["2024-03-01", "2024-03-04", "2024-03-05", "2024-03-06", "2024-03-09"])
+    stream[:200].assign(time=days.repeat(40)).to_csv("in.csv", index=False)
+    shown, draw = [], db.plots.plot_health
+    monkeypatch.setattr(
+        db.plots, "plot_health", lambda one, times: shown.append(times) or draw(one, times=times)
+    )
+    run(f"classify in.csv --time time {options} --report report.html")
+    page = Page("report.html")
+    assert shown[0].tolist() == days.tolist()
+    assert next(iter(page.rows)) == "Expected accuracy"
+    assert all("date" in [text.text for text in image.findall(".//{*}text")] for image in page.images)

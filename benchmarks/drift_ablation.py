@@ -1,0 +1,153 @@
+"""What each part of DriftClassifier is worth.
+
+python benchmarks/drift_ablation.py DATA accounts    # without each account; constants with a stream left out
+python benchmarks/drift_ablation.py DATA tracker     # without each of the tracker's mechanisms
+
+The accounts' answers hardly depend on their weights, so each stream is run once and then weighed afresh.
+"""
+
+import argparse
+import warnings
+from itertools import product
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+from drift_real import NEEDS_LABELS, marks, summary
+from markdown_table import print_table
+from public_streams import arrivals, read_batches, real_names
+
+import driftbayes as db
+from driftbayes.inference import accounts, mixture
+from driftbayes.inference.accounts.weighing import pooled
+
+OTHER_REAL = ["Keystroke", "NOAA", "Electricity"]
+GRID = {"ROW_POWER": (0.0, 1.0, 2.0, 3.0, 5.0), "ROW_NOISE": (0.001, 0.003, 0.01), "filters": (0.0, 1.5, 3.0)}
+MECHANISMS = {
+    "Changes of drift scale": {"GRID_MOVES": 0},
+    "Shocks and new shares": {"SHOCK_COST": 1e9},
+    "Splits": {"SPLIT_COST": 1e9},
+    "Mergers": {"MERGE_COST": 1e9},
+    "Changes of shape": {"RESHAPE_COST": 1e9},
+    "Rival structures": {"RIVAL_STRUCTURES": 0},
+    "The penalty on components": {"COMPONENT_PENALTY": 0.0},
+    "The penalty on drifting shares": {"SHARE_PENALTY": 0.0},
+}
+
+
+def heavy_tailed_moons():
+    """Two curved classes that turn, with stray rows: the tracker is doubted here, and right."""
+    rng, batches = np.random.default_rng(0), []
+    for angle in 0.15 * np.arange(16):
+        y, along = rng.integers(2, size=300), rng.uniform(0, np.pi, 300)
+        X = np.c_[np.cos(along) - 0.5, np.sin(along) - 0.25] * (1 - 2 * y[:, None])
+        X += rng.normal(size=X.shape) * np.where(rng.random((300, 1)) < 0.06, 0.6, 0.12)
+        batches.append((X @ [[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]], y))
+    return batches
+
+
+def changing_shares(batches):
+    """Real rows of two classes, drawn so that nothing changes but the shares."""
+    rng, (X, y) = np.random.default_rng(0), map(np.concatenate, zip(*batches[:20], strict=True))
+    chances = [
+        np.where(y, s / y.sum(), (1 - s) / (1 - y).sum()) for s in (0.5, 0.5, 0.2, 0.1, 0.3, 0.8, 0.9, 0.1)
+    ]
+    return [(X[rows], y[rows]) for rows in (rng.choice(len(y), 400, replace=False, p=p) for p in chances)]
+
+
+def recorded(batches, share):
+    """Return each step's answers by account, the scores so far, and the labels."""
+    classifier, steps = db.DriftClassifier(random_state=0).fit(*batches[0]), []
+    for (X, y), given in zip(batches[1:], arrivals(batches, share), strict=True):
+        state = classifier.partial_fit(X)._steps[-1].state.follower
+        steps.append((accounts.votes(state, X, 0.0)[0], state.pool and state.pool.scores, y))
+        if len(given):
+            classifier.add_labels(y[given], rows=given)
+    return steps
+
+
+def weighed(steps, without=None, filters=None, **constants):
+    priors = accounts.constants.ACCOUNTS | dict.fromkeys(
+        accounts.constants.FILTERS if filters is not None else (), filters
+    )
+    with patch.multiple(accounts.constants, ACCOUNTS=priors, **constants):
+        found = [
+            marks(pooled(votes, scores.weights(votes.keys() - {without})) if scores else votes["tracker"], y)
+            for votes, scores, y in steps
+        ]
+    return summary(pd.DataFrame(found))
+
+
+def losses(whole, parts):
+    """Describe the change in accuracy, in points, from ``whole`` to ``parts``: each by stream."""
+    change = pd.Series(parts) - pd.Series(whole)
+    return {"Mean change": f"{change.mean():+.2f}", "Worst": f"{change.min():+.2f} ({change.idxmin()})"}
+
+
+def of_accounts(folder):
+    real = {name: read_batches(folder, name) for name in [*real_names(folder), *OTHER_REAL]}
+    runs = {name: recorded(batches, 0.0) for name, batches in real.items() if name != NEEDS_LABELS}
+    made = {"moons": heavy_tailed_moons(), "NOAA's shares": changing_shares(real["NOAA"])}
+    every = runs | {name: recorded(batches, 0.0) for name, batches in made.items()}
+    every |= {
+        f"{name}, 5% labelled": recorded(real[name], 0.05) for name in (NEEDS_LABELS, "insects", "occupancy")
+    }
+    whole = {name: weighed(steps)["accuracy"] for name, steps in every.items()}
+    print_table(
+        {"Without": f"`{account}`"}
+        | losses(whole, {name: weighed(steps, account)["accuracy"] for name, steps in every.items()})
+        for account in accounts.constants.ACCOUNTS
+    )
+
+    choices = [dict(zip(GRID, values, strict=True)) for values in product(*GRID.values())]
+    scores = [
+        pd.DataFrame({name: weighed(steps, **choice) for name, steps in runs.items()}) for choice in choices
+    ]
+    rows = []
+    for name, steps in runs.items():
+        best = int(np.argmin([score.loc["loss"].drop(name).mean() for score in scores]))
+        found = {"Chosen without it": scores[best][name], "Default": weighed(steps)}
+        rows.append(
+            {"Stream": name, "Choice": ", ".join(f"{value:g}" for value in choices[best].values())}
+            | {title: "{:.1f}, {:.2f}".format(*score) for title, score in found.items()}
+        )
+    print_table(rows)
+
+
+def accuracy(batches):
+    classifier = db.DriftClassifier(random_state=0).fit(*batches[0])
+    return 100 * np.mean(np.concatenate([classifier.update(X).argmax(axis=1) == y for X, y in batches[1:]]))
+
+
+def of_tracker(folder):
+    streams = {name: read_batches(folder, name) for name in ("2CDT", "5CVT", "1CSurr", "insects_balanced")}
+    for name in db.simulate.SCENARIOS:
+        stream = db.simulate.scenario(name, rows=150, random_seed=1000)
+        streams[name] = list(zip(stream.X, stream.y, strict=True))
+
+    rng = np.random.default_rng(18)
+    rates = np.array([[0.5, 2, 0.4, 0.1], [3, 0.3, 2, 0.1]])
+    streams["Poisson counts"] = [(rng.poisson(rates[y]), y) for y in rng.integers(2, size=(34, 200))]
+
+    def accuracies():
+        return {name: accuracy(batches) for name, batches in streams.items()}
+
+    def without(constants):
+        with patch.multiple(mixture.constants, **constants):
+            return accuracies()
+
+    whole = accuracies()
+    print_table(
+        {"Without": title} | losses(whole, without(constants)) for title, constants in MECHANISMS.items()
+    )
+
+
+if __name__ == "__main__":
+    tables = {"accounts": of_accounts, "tracker": of_tracker}
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("table", choices=tables)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    tables[options.table](options.folder)

@@ -1,0 +1,88 @@
+"""The accuracy to expect at each step: the classifier's confidence, corrected by the labels that arrive.
+
+A *correction* ``g`` lies between -1 and 1. Below zero, that share of the answers that should be right are
+wrong, as when tracks have swapped. Above it, that share of those that should be wrong are right. Each label
+is a Bernoulli trial at its own row's corrected confidence, so labels on the hard rows that ``query`` names do
+not drag the estimate down. The posterior is kept on a grid, and returns towards its prior as time passes.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import ndtri
+
+_POINTS = 401
+_SCALES = (0.07, 0.25)  # of the prior's exponential tails, below zero and above it
+_ANYTHING = 0.05  # the prior chance of any correction at all
+_MEMORY = 0.6  # the chance that the correction outlasts a batch,
+_FULL_BATCH = 100  # if it has this many rows; a smaller one wears it less
+_LABEL_ERROR = 1e-3
+_LEVELS = (0.05, 0.5, 0.95)
+_Z = float(ndtri(_LEVELS[-1]))
+_FALL = 0.1  # below the first batch's accuracy, that earns a warning
+_RECENT_ROWS = 30  # smaller batches are averaged over about so many rows before they can earn one
+
+type Vector = NDArray[np.float64]
+
+
+class Audit(NamedTuple):
+    """What is known about the classifier's accuracy after a step."""
+
+    first: float  # the confidence in the first batch
+    recent: float  # the expected accuracy of the latest rows
+    belief: Vector | None = None  # over corrections, evenly spaced from -1 to 1; None is the prior
+
+    def after(
+        self, confidence: float, rows: int, claimed: Vector, right: NDArray[np.bool]
+    ) -> tuple["Audit", dict[str, float]]:
+        """Return the audit after a batch, and its entries for ``health_``.
+
+        ``confidence`` is the mean over the batch's ``rows``. ``claimed`` is that of each labelled one, and
+        ``right`` says whether its answer was.
+        """
+        belief, quantiles = self.belief, _PRIOR_QUANTILES
+        if belief is not None or len(right):
+            belief = _updated(belief, rows, claimed, right)
+            quantiles = _quantiles(belief)
+        low, expected, high = (_corrected(confidence, correction) for correction in quantiles)
+        noise = _Z**2 * expected * (1 - expected) / max(rows, 1)
+        recent = self.recent + min(rows / _RECENT_ROWS, 1) * (expected - self.recent) if rows else self.recent
+        return Audit(self.first, recent, belief), {
+            "expected_accuracy": expected,
+            "accuracy_low": max(expected - ((expected - low) ** 2 + noise) ** 0.5, 0.0),
+            "accuracy_high": min(expected + ((high - expected) ** 2 + noise) ** 0.5, 1.0),
+            "label_accuracy": float(right.mean()) if len(right) else np.nan,
+            "accuracy_fell": bool(recent < self.first - _FALL),
+        }
+
+
+def _corrected(confidence: float, correction: float) -> float:
+    return confidence + correction * (confidence if correction < 0 else 1 - confidence)
+
+
+def _prior(points: int) -> Vector:
+    grid = np.linspace(-1, 1, points)
+    below, above = np.exp(grid / _SCALES[0]) * (grid <= 0), np.exp(-grid / _SCALES[1]) * (grid >= 0)
+    return (1 - _ANYTHING) / 2 * (below / below.sum() + above / above.sum()) + _ANYTHING / points
+
+
+def _quantiles(belief: Vector) -> list[float]:
+    at = np.searchsorted(belief.cumsum(), _LEVELS)
+    return (2 * at / (len(belief) - 1) - 1).tolist()
+
+
+def _updated(belief: Vector | None, rows: int, claimed: Vector, right: NDArray[np.bool]) -> Vector:
+    prior = _prior(_POINTS if belief is None else len(belief))
+    kept = _MEMORY ** min(rows / _FULL_BATCH, 1)
+    log_belief = np.log(prior if belief is None else kept * belief + (1 - kept) * prior + 1e-300)
+    # Rows with the same confidence, to a thousandth, and the same outcome are one term.
+    terms, counts = np.unique(np.round(claimed, 3) + 2 * right, return_counts=True)
+    confidence, grid = terms % 2, np.linspace(-1, 1, len(prior))[:, None]
+    chance = confidence + grid * np.where(grid < 0, confidence, 1 - confidence)
+    log_belief += np.log(np.where(terms >= 2, chance, 1 - chance) + _LABEL_ERROR) @ counts
+    belief = np.exp(log_belief - log_belief.max())
+    return belief / belief.sum()
+
+
+_PRIOR_QUANTILES = _quantiles(_prior(_POINTS))
