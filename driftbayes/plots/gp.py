@@ -53,7 +53,7 @@ def plot_relevance(classifier: Any, *, top: int = 25, ax: Axes | None = None) ->
     ax.set_yticks(np.arange(len(shown)), [literal(names[column]) for column in shown])
     ax.set_ylim(max(len(shown), 1) - 0.4, -0.6)
     title = f"{n_kept:,} of {len(relevance):,} features kept" + (f"; the top {top}" if n_kept > top else "")
-    ax.set(xlabel="Relevance (inverse length scale)", title=title)
+    ax.set(xlabel="Relevance", title=title)
     return ax
 
 

@@ -105,10 +105,10 @@ def _confusion(codes: NDArray[np.int64], probabilities: NDArray[np.float64], cla
         for code, (label, total) in enumerate(zip(classes, counts.sum(axis=1), strict=True))
         if total
     ]
-    columns = ["True class", *(f"Predicted {label}" for label in classes[: counts.shape[1]]), "Right"]
+    columns = ["True class", *map(str, classes[: counts.shape[1]]), "Right"]
     return Section(
         "Confusion matrix",
-        "How many rows of each class got each prediction.",
+        "How many rows of each true class were predicted as the class at the head of each column.",
         table=pd.DataFrame(rows, columns=columns),
     )
 
