@@ -22,9 +22,11 @@ api = SimpleNamespace(**runpy.run_path(str(FOLDER / "generate.py")))
 # Modules whose docstrings are not complete yet. `pytest --runxfail` shows what each lacks.
 UNFINISHED = (
     "driftbayes.filtering",
-    "driftbayes.inference",
-    "driftbayes.models",
-    "driftbayes.plots",
+    "driftbayes.models.batches",
+    "driftbayes.models.gaussians",
+    "driftbayes.models.log_variance",
+    "driftbayes.models.mixtures",
+    "driftbayes.models.walks",
 )
 
 
