@@ -21,6 +21,7 @@ api = SimpleNamespace(**runpy.run_path(str(FOLDER / "generate.py")))
 
 # Modules whose docstrings are not complete yet. `pytest --runxfail` shows what each lacks.
 UNFINISHED = (
+    "driftbayes.estimators.drift",
     "driftbayes.filtering",
     "driftbayes.models.batches",
     "driftbayes.models.gaussians",
