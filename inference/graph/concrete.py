@@ -1,66 +1,23 @@
 """Shapes and values in a model's graph, worked out one node at a time with nothing compiled."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from numpy.typing import NDArray
-from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant
-from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scan.op import Scan
-from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.exceptions import ShapeError
-from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i
 
-type Variable = Any
-"""A PyTensor variable."""
-
-
-def is_draw(variable: Variable) -> bool:
-    """Whether ``variable`` is the output of a distribution."""
-    return variable.owner is not None and isinstance(
-        variable.owner.op, RandomVariable | SymbolicRandomVariable
-    )
-
-
-def is_tensor(variable: Variable) -> bool:
-    """Whether ``variable`` is an array, and not a generator, a slice bound or ``None``."""
-    return isinstance(variable.type, pt.TensorType)
-
-
-def can_inline(op: Any) -> bool:
-    """Whether ``op`` is a composite of other operations, with no loop among them."""
-    return isinstance(op, OpFromGraph) and not any(isinstance(node.op, Scan) for node in op.fgraph.toposort())
-
-
-def substitute(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
-    """Return ``outputs`` with variables replaced. What does not depend on them is shared, not copied."""
-    done = dict(replacements)
-    for node in toposort(outputs, blockers=replacements):
-        if any(parent in done for parent in node.inputs):
-            copy = node.clone_with_new_inputs(
-                [done.get(parent, parent) for parent in node.inputs], strict=False
-            )
-            for old, new in zip(node.outputs, copy.outputs, strict=True):
-                done.setdefault(old, new)
-    return [done.get(output, output) for output in outputs]
-
-
-def perform(node: Any, inputs: list[Any]) -> list[Any]:
-    """Run one node's Python implementation."""
-    if isinstance(node.op, Elemwise) and node.outputs[0].dtype.startswith("float"):
-        inputs = [np.asarray(x, dtype=float) for x in inputs]  # or NumPy takes the reciprocal of 8 to be 0
-    storage: list[list[Any]] = [[None] for _ in node.outputs]
-    node.op.perform(node, inputs, storage)
-    return [cell[0] for cell in storage]
+from .interpreter import plain_call
+from .nodes import Variable, is_draw, is_tensor
 
 
 class Concrete:
@@ -70,10 +27,12 @@ class Concrete:
     ----------
     given : mapping from variable to array
         Values for inputs and random variables. Shapes need none.
+    iterations : int, optional
+        Stop every loop after this many.
     """
 
-    def __init__(self, given: Mapping[Variable, Any] | None = None) -> None:
-        self._values = dict(given or {})
+    def __init__(self, given: Mapping[Variable, Any] | None = None, iterations: int | None = None) -> None:
+        self._values, self._iterations = dict(given or {}), iterations
         self._shapes: dict[Variable, tuple[int, ...]] = {}
         self._random: dict[Variable, bool] = {}
         self._inlined: dict[Any, list[Variable]] = {}
@@ -154,4 +113,6 @@ class Concrete:
         if isinstance(node.op, CheckParameterValue):
             return np.where(all(inputs[1:]), inputs[0], -np.inf)
         with np.errstate(all="ignore"):
-            return perform(node, inputs)[variable.index]
+            results = plain_call(node, self._iterations)(1, *inputs)
+        self._values.update(zip(node.outputs, results, strict=True))
+        return results[variable.index]

@@ -22,7 +22,8 @@ _COSINE_SERIES = tuple((-1) ** k / math.factorial(2 * k) for k in range(8, -1, -
 
 
 @inlined
-def _bits(key: int, position: int) -> np.uint64:
+def random_bits(key: int, position: int) -> np.uint64:
+    """Return the 64 bits at one position of a stream."""
     bits = np.uint64(key) + (np.uint64(position) + np.uint64(1)) * _GOLDEN_GAMMA
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -30,29 +31,30 @@ def _bits(key: int, position: int) -> np.uint64:
 
 
 @inlined
-def _open_unit(bits: np.uint64) -> np.float64:
+def open_unit(bits: np.uint64) -> np.float64:
+    """Turn random bits into a number strictly between 0 and 1."""
     return (np.int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52
 
 
 @njit(cache=True, nogil=True)
 def derive_key(key: int, position: int) -> np.int64:
     """Return the key of an independent stream, such as one step's. Keys are 64-bit signed integers."""
-    return np.int64(_bits(np.int64(_bits(key, -1)), position))
+    return np.int64(random_bits(np.int64(random_bits(key, -1)), position))
 
 
 @njit(cache=True, nogil=True)
 def fill_uniform(key: int, out: NDArray[np.float64]) -> None:
     """Fill the vector ``out`` with uniform draws, strictly between 0 and 1."""
     for position in range(out.size):
-        out[position] = _open_unit(_bits(key, position))
+        out[position] = open_unit(random_bits(key, position))
 
 
 @inlined
-def _normal_pair(key: int, pair: int) -> tuple[float, float]:
+def normal_pair(key: int, pair: int) -> tuple[float, float]:
     """Box and Muller's transform. The series need a small angle, so spare bits turn it round the circle."""
-    radius = math.sqrt(-2.0 * log_of_normal_float(_open_unit(_bits(key, 2 * pair))))
-    bits = _bits(key, 2 * pair + 1)
-    angle = (_open_unit(bits) - 0.5) * (math.pi / 2)
+    radius = math.sqrt(-2.0 * log_of_normal_float(open_unit(random_bits(key, 2 * pair))))
+    bits = random_bits(key, 2 * pair + 1)
+    angle = (open_unit(bits) - 0.5) * (math.pi / 2)
     radius = -radius if bits & np.uint64(1) else radius
     sine = radius * angle * polynomial(angle * angle, _SINE_SERIES)
     cosine = radius * polynomial(angle * angle, _COSINE_SERIES)
@@ -66,9 +68,9 @@ def fill_normal(key: int, out: NDArray[np.float64]) -> None:
     pairs = out.size // 2
     first, second = out[:pairs], out[pairs:]
     for pair in range(pairs):
-        first[pair], second[pair] = _normal_pair(key, pair)
+        first[pair], second[pair] = normal_pair(key, pair)
     if out.size % 2:
-        second[pairs] = _normal_pair(key, pairs)[0]
+        second[pairs] = normal_pair(key, pairs)[0]
 
 
 @njit(cache=True, nogil=True)
@@ -83,3 +85,28 @@ def normal_noise(key: int, size: int, particles: int) -> NDArray[np.float64]:
             for index in range(count):
                 noise[row, start + index] = block[row * count + index]
     return noise
+
+
+@njit(cache=True, nogil=True)
+def derive_keys(keys: NDArray[np.int64], position: int) -> NDArray[np.int64]:
+    """Apply :func:`derive_key` to each of a vector of keys."""
+    derived = np.empty_like(keys)
+    for index in range(keys.size):
+        derived[index] = derive_key(keys[index], position)
+    return derived
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def keyed_normals(keys: NDArray[np.int64], size: int) -> NDArray[np.float64]:
+    """Return standard normal draws of shape (size, keys), where each column follows from its key alone."""
+    noise = np.empty((size + size % 2, keys.size))
+    for pair in range(len(noise) // 2):
+        first, second = noise[2 * pair], noise[2 * pair + 1]
+        for index in range(keys.size):
+            first[index], second[index] = normal_pair(keys[index], pair)
+    return noise[:size]
+
+
+def generator(key: int) -> np.random.Generator:
+    """Return NumPy's generator for a key, which may be negative."""
+    return np.random.default_rng(int(key) % 2**64)

@@ -1,9 +1,12 @@
 """Threads for compiled functions that release the interpreter's lock, and BLAS held to one thread."""
 
+import os
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numba
@@ -25,6 +28,36 @@ def map_in_threads[Item, Result](
         return [function(item) for item in items]
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(function, items))
+
+
+def share(work: Callable[[int, int], None], size: int, threads: int, operations: float) -> None:
+    """Call ``work(start, stop)`` on ranges that cover ``size`` items, which take ``operations`` in all.
+
+    Threads take ranges as they come free, so that one with no core to run on holds nothing up. They outlast
+    the call, which makes this pay for shorter work than :func:`map_in_threads` does.
+    """
+    threads = min(threads, size, int(5 * operations / _WORTH_A_THREAD))
+    if threads < 2:
+        return work(0, size)
+    count = min(4 * threads, size)
+    ranges = deque(pairwise(size * part // count for part in range(count + 1)))
+
+    def take_ranges() -> None:
+        with suppress(IndexError):
+            while True:
+                work(*ranges.popleft())
+
+    others = [_pool(os.getpid()).submit(take_ranges) for _ in range(threads - 1)]
+    take_ranges()
+    for other in others:
+        if not other.cancel():
+            other.result()
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, because a forked child inherits a pool without its threads."""
+    return ThreadPoolExecutor(thread_name_prefix="driftbayes")
 
 
 @cache

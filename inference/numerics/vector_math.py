@@ -31,7 +31,7 @@ def _bits_of(_: Any, value: Any) -> Any:
 
 
 @intrinsic
-def _float_of(_: Any, bits: Any) -> Any:
+def float_of(_: Any, bits: Any) -> Any:
     return types.float64(types.int64), _reinterpret
 
 
@@ -41,11 +41,15 @@ def _reinterpret(context: Any, builder: Any, signature: Any, arguments: Any) -> 
 
 @inlined
 def polynomial(x: float, coefficients: tuple[float, ...]) -> float:
-    """Evaluate by Horner's rule, highest power first."""
-    total = coefficients[0]
-    for index in range(1, len(coefficients)):
-        total = total * x + coefficients[index]
-    return total
+    """Evaluate, highest power first, as two chains of Horner's rule that the processor runs side by side."""
+    square, last = x * x, len(coefficients) - 1
+    even = coefficients[(last + 1) % 2]
+    for index in range((last + 1) % 2 + 2, last, 2):
+        even = even * square + coefficients[index]
+    odd = coefficients[last % 2]
+    for index in range(last % 2 + 2, last, 2):
+        odd = odd * square + coefficients[index]
+    return (odd * x + even) * x + coefficients[last]
 
 
 @inlined
@@ -60,7 +64,7 @@ def vector_exp(x: float) -> float:
     # 2**k is applied in two halves, so that results near overflow and underflow come out right.
     exponent = _bits_of(shifted) - _bits_of(_ROUNDER)
     half = exponent >> 1
-    return series * _float_of((half + 1023) << 52) * _float_of((exponent - half + 1023) << 52)
+    return series * float_of((half + 1023) << 52) * float_of((exponent - half + 1023) << 52)
 
 
 @inlined
@@ -68,9 +72,9 @@ def log_of_normal_float(x: float) -> float:
     """Return ``log(x)`` where ``x`` is known to be positive, finite and not subnormal."""
     # log(x) = k log 2 + 2 atanh((m - 1) / (m + 1)), with m between sqrt(1/2) and sqrt(2)
     exponent = (_bits_of(x) - _SQRT_HALF_BITS) >> 52
-    mantissa = _float_of(_bits_of(x) - (exponent << 52))
+    mantissa = float_of(_bits_of(x) - (exponent << 52))
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
-    k = _float_of(exponent + _bits_of(_ROUNDER)) - _ROUNDER
+    k = float_of(exponent + _bits_of(_ROUNDER)) - _ROUNDER
     return k * _LOG2_HIGH + (ratio * polynomial(ratio * ratio, _ATANH_SERIES) + k * _LOG2_LOW)
 
 
@@ -84,6 +88,13 @@ def vector_log(x: float) -> float:
     return result if x >= 0.0 else math.nan
 
 
+@inlined
+def vector_log1p(x: float) -> float:
+    """Return ``log(1 + x)`` for one float, with the rounding error of the sum put back."""
+    total = 1.0 + x
+    return vector_log(total) + ((x - (total - 1.0)) / total if 0.0 < total < 1e15 else 0.0)
+
+
 @njit(cache=True, nogil=True, fastmath=False)
 def largest_finite(values: NDArray[np.float64]) -> float:
     """Return the largest finite entry, or ``-inf``."""
@@ -93,4 +104,4 @@ def largest_finite(values: NDArray[np.float64]) -> float:
     for index in range(values.size):
         bits = _bits_of(values[index] if values[index] < math.inf else -math.inf)
         best = max(best, bits ^ ((bits >> 63) & _ALL_BUT_SIGN))
-    return _float_of(best ^ ((best >> 63) & _ALL_BUT_SIGN))
+    return float_of(best ^ ((best >> 63) & _ALL_BUT_SIGN))

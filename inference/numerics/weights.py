@@ -1,6 +1,7 @@
 """Importance weights, kept as logarithms until they are needed."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numba import njit
@@ -49,31 +50,6 @@ def normalise(log_weights: NDArray[np.float64]) -> tuple[NDArray[np.float64], fl
 
 
 @_compiled
-def block_sums(log_weights: NDArray[np.float64], out: NDArray[np.float64]) -> None:
-    """Write a block's largest log weight, and its sums of weights and squares relative to that."""
-    largest, total, squares = largest_finite(log_weights), 0.0, 0.0
-    for index in range(log_weights.size):
-        weight = vector_exp(log_weights[index] - largest)
-        weight = weight if weight <= 1.0 else 0.0
-        total += weight
-        squares += weight * weight
-    out[0], out[1], out[2] = largest, total, squares
-
-
-@_compiled
-def combine_blocks(sums: NDArray[np.float64]) -> tuple[float, float]:
-    """Return the log total and the ESS from :func:`block_sums` of every block, of shape (blocks, 3)."""
-    largest, total, squares = largest_finite(sums[:, 0]), 0.0, 0.0
-    if largest == -math.inf:
-        return -math.inf, 0.0
-    for block in range(len(sums)):
-        scale = math.exp(sums[block, 0] - largest)
-        total += scale * sums[block, 1]
-        squares += scale * scale * sums[block, 2]
-    return largest + math.log(total), total * total / squares
-
-
-@_compiled
 def reweighted(
     log_weights: NDArray[np.float64], log_total: float, log_factors: NDArray[np.float64]
 ) -> tuple[NDArray[np.float64], float, float]:
@@ -90,3 +66,11 @@ def reweighted(
         total += weight
         squares += weight * weight
     return new, largest + math.log(total), total * total / squares
+
+
+def moments(values: NDArray[Any], weights: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the weighted mean and standard deviation along the last axis."""
+    if not weights.all():  # a dead particle may hold NaN
+        values = np.where(weights > 0, values, 0.0)
+    mean = np.einsum("...p,...p->...", values, weights)  # BLAS's sums depend on the number of threads
+    return mean, np.sqrt(np.einsum("...p,...p->...", (values - mean[..., None]) ** 2, weights))

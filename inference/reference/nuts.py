@@ -21,7 +21,8 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.traversal import ancestors
 
 from ..errors import ImpossibleObservationError
-from ..graph.concrete import Concrete, is_tensor
+from ..graph.concrete import Concrete
+from ..graph.nodes import is_tensor
 from ..graph.interpreter import BatchedFunction
 from ..numerics.arrays import Array
 from ..smc.smoothing import sample_paths

@@ -1,13 +1,15 @@
-"""From a PyMC model's graph to the functions of one time step.
+"""A PyMC model as the functions of one time step, and the structure that those have.
 
-``distributions`` refuses those that no filter can work with
-``observations``  reads the likelihood terms off the model
-``axes``          knows how each operation passes an axis on, and so which axes are time
-``unroll``        rewrites variables as their slices at steps 0, 1, 2, ...
-``steps``         asks it for all that a step needs, until the steps repeat
-``noise``         writes random draws as functions of standard normal noise
-``stages``        cuts the unrolled graph between steps; what crosses a cut is the state
-``check``         confirms that the one-step densities add up to the model's own
+``named_tensors``  rewrites a model from ``pymc.dims`` with plain tensors
+``distributions``  refuses those that no filter can work with
+``axes``           knows how each operation passes an axis on, and ``time_axis`` which axis is time
+``observations``   reads the likelihoods off the model, and ``terms`` ties them to time
+``unroll``         rewrites variables as their slices at steps 0, 1, 2, ...
+``steps``          asks it for all that a step needs, until the steps repeat
+``noise``          writes random draws as functions of standard normal noise
+``cutting``        cuts the unrolled graph into a ``stage`` for each step, and the prior of its ``parameters``
+``check``          holds the result to the model's own densities and draws
+``equations``      writes the stages as scalar formulas, in which ``structure`` finds what can be marginalised
 """
 
 import lazy_loader

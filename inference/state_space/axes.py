@@ -1,11 +1,13 @@
 """How operations pass an axis from their inputs to their output, and so which axes run along time."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import ViewOp
+from pytensor.graph.basic import Constant
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import Cast
 from pytensor.scan.op import Scan
@@ -25,7 +27,8 @@ from pytensor.tensor.subtensor import (
     unflatten_index_variables,
 )
 
-from ..graph.concrete import Concrete, Variable, is_tensor
+from ..graph.concrete import Concrete
+from ..graph.nodes import Variable, is_tensor
 
 TIME = "time"
 """The clock of an axis with one entry for each step. An axis of rows has its time index as its clock."""
@@ -73,12 +76,25 @@ def bare(variable: Variable) -> Variable:
     return variable
 
 
-class Axes:
-    """The axes of one model's graph."""
+def viewed(variable: Variable) -> Variable:
+    """Look through transposes and the like, to the random variable that has the same entries."""
+    shapes = Concrete()
+    while variable.owner and isinstance(variable.owner.op, DimShuffle | Subtensor | SpecifyShape | ViewOp):
+        inner = variable.owner.inputs[0]
+        if math.prod(shapes.shape(variable)) != math.prod(shapes.shape(inner)) or not shapes.is_random(inner):
+            break
+        variable = inner
+    return variable
 
-    def __init__(self, model: Any, time_dim: str, concrete: Concrete) -> None:
-        self.concrete, self.time_dim = concrete, time_dim
-        self.steps = int(concrete.value(model.dim_lengths[time_dim]))
+
+class Axes:
+    """The axes of one model's graph, which has ``steps`` steps along ``time_dim``, declared or not."""
+
+    def __init__(self, model: Any, time_dim: str, steps: int, concrete: Concrete) -> None:
+        self.concrete, self.time_dim, self.steps = concrete, time_dim, steps
+        self._named_time = time_dim in model.dim_lengths
+        self._indexes: dict[bytes, Variable] = {}
+        self._recursions: dict[tuple[Variable, int], bool] = {}
         self.dims = {
             variable: tuple(model.named_vars_to_dims.get(name) or (None,) * variable.ndim)
             for name, variable in model.named_vars.items()
@@ -155,6 +171,50 @@ class Axes:
             and np.array_equal(self.concrete.value(index).ravel(), np.arange(length))
         )
 
+    def index(self, variable: Variable) -> Variable:
+        """Return the data behind an index. A NumPy array that is used twice counts as one."""
+        data = bare(variable)
+        if not isinstance(data, Constant):
+            return data
+        return self._indexes.setdefault(data.data.astype(np.int64).tobytes(), data)
+
+    def recurs(self, variable: Variable, axis: int) -> bool:
+        """Whether a cumulative sum or a scan runs along this axis."""
+        if (variable, axis) not in self._recursions:
+            self._recursions[variable, axis] = variable.owner is not None and self._recurs(variable, axis)
+        return self._recursions[variable, axis]
+
+    def _recurs(self, variable: Variable, axis: int) -> bool:
+        node = variable.owner
+        if isinstance(node.op, Scan):
+            return axis == 0 and not node.op.info.as_while
+        if isinstance(node.op, CumOp) and (node.op.axis or 0) % variable.ndim == axis:
+            return True
+        if isinstance(node.op, OpFromGraph):
+            return self.recurs(self.concrete.inline(variable), axis)
+        if isinstance(node.op, Join):
+            return any(self.recurs(piece, axis) for piece in node.inputs)
+        try:
+            return any(self.recurs(node.inputs[i], a) for i, a in self.sources(variable, axis).items())
+        except NotImplementedError:
+            return False
+
+    def clocks(self, variable: Variable) -> list[tuple[int, Any]]:
+        """Return the axes that have a clock, with it. Where lengths alone leave a doubt, the likeliest is first."""
+        found = [(a, clock) for a in range(variable.ndim) if (clock := self.clock(variable, a)) is not None]
+        return sorted(found, key=lambda pair: not self.recurs(variable, pair[0])) if len(found) > 1 else found
+
+    def is_series(self, variable: Variable) -> bool:
+        """Whether a named variable was declared along time."""
+        if self.time_dim in self.dims.get(variable, ()):
+            return True
+        unnamed = [] if self._named_time or self.steps < 2 else self.clocks(variable)
+        return any(self.recurs(variable, axis) for axis, _ in unnamed)
+
+    def forget(self) -> None:
+        """Work clocks out afresh, after a change to ``dims``."""
+        self._clocks.clear()
+
     def clock(self, variable: Variable, axis: int) -> Any:
         """Return ``TIME``, the time index that ties this axis's rows to steps, or None."""
         if (variable, axis) not in self._clocks:
@@ -195,5 +255,5 @@ class Axes:
             if self.counts_positions(index, self.concrete.shape(x)[picked]):
                 clocks.append(clock)
             else:
-                clocks.append(bare(index) if clock is TIME else self.clock(index, index.ndim + source))
+                clocks.append(self.index(index) if clock is TIME else self.clock(index, index.ndim + source))
         return clocks

@@ -1,73 +1,180 @@
-"""Confirm that a model's one-step densities add up to its own joint log density."""
+"""Confirm that the derived steps are the model: by its log densities, or failing those by its draws."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
+from pymc.logprob.utils import CheckParameterValue
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.math import Sum
+from scipy import stats
 
 from ..errors import UnfilterableModelError
 from ..graph.concrete import Concrete
-from ..graph.interpreter import BatchedFunction
+from ..graph.interpreter import Plan
+from ..graph.nodes import Variable, is_tensor, substitute
+from ..numerics.arrays import Array
 from .axes import TIME
-from .observations import log_densities, parameters_of
+from .observations import NO_DENSITY, log_densities, parameters_of
 from .steps import UnrolledModel
+from .terms import Term
 
-if TYPE_CHECKING:
-    from .space import StateSpace
+NOISE_SCALES = np.array([1.0, 0.3, 0.1, 0.01, 0.001])
+"""A vague prior makes paths overflow, and two infinities agree for no good reason, so some paths are tame."""
 
-# A vague prior makes paths overflow, and two infinities agree for no good reason, so some paths are tame.
-_NOISE_SCALES = np.array([1.0, 0.3, 0.1, 0.01, 0.001])
+AUDITED_STEPS = 200
+"""Steps all look alike after the first few, so a longer model is checked on this many."""
+
+_SIMULATED_STEPS = 20
+_FALSE_ALARM_RATE = 1e-9
 
 
-def check_joint_density(
-    space: "StateSpace", unrolled: UnrolledModel, audits: Sequence[tuple[BatchedFunction, list[str]]]
-) -> None:
-    """Simulate paths one step at a time, and score them both ways, variable by variable."""
-    rng, count = np.random.default_rng(0), len(_NOISE_SCALES)
-    by_step: dict[str, Any] = defaultdict(lambda: np.zeros((space.steps, count)))
-    states, recent = [np.empty((0, count))], list[Any]()
-    for step in range(space.steps):
-        stage, (audit, names) = space.stage(step), audits[min(step, len(audits) - 1)]
-        recent = [*recent[-space.data_memory :], space.feeds.own(step)]
-        noise = rng.standard_normal((stage.noise_size, count)) * _NOISE_SCALES
-        state, *densities = audit(states[-1], noise, *stage.arguments(recent), seed=step)
-        states.append(state)
-        for name, density in zip(names, densities, strict=True):
-            by_step[name][step] = density
+class _Beginning(Concrete):
+    """A long model whose later values are NaN: sums over time pass over those, and checks over all times."""
 
-    model, named = unrolled.model, set(unrolled.model.named_vars.values())
-    points = space.free_values(states[1:])
-    priors = {}
-    for variable in unrolled.free:
-        if variable.name in by_step:
-            with unrolled.unroller.inside(variable):
-                if np.isnan(points[variable.name]).all(axis=-1).any():
-                    unrolled.unroller.refuse("some of its entries belong to no step, or are not finite")
-                priors[variable.name] = log_densities({variable: variable}, parameters_of(variable, named))[0]
-    for path in range(count):
-        point = {model[name]: value[..., path] for name, value in points.items()}
-        if not all(np.isfinite(value).all() for value in point.values()):
-            continue
-        whole = Concrete({variable: value.astype(variable.dtype) for variable, value in point.items()})
+    def __init__(self, given: Mapping[Variable, Any], steps: int, audited: int) -> None:
+        super().__init__(given, iterations=2 * audited)
+        self._long = steps - audited // 2
+
+    def _compute(self, variable: Variable) -> Any:
+        node = variable.owner
+        if node is not None and isinstance(node.op, CheckParameterValue):
+            return self.value(node.inputs[0])
+        if node is not None and isinstance(node.op, Sum):
+            values = self.value(node.inputs[0])
+            axes = range(values.ndim) if node.op.axis is None else node.op.axis
+            if any(values.shape[axis] >= self._long for axis in axes):
+                return np.nansum(values, axis=tuple(axes))
+        return super()._compute(variable)
+
+
+def check_densities(unrolled: UnrolledModel, points: dict[str, Array], by_step: dict[str, Array]) -> None:
+    """Score simulated paths by the model's own densities, and compare those ``by_step``, variable by variable."""
+    model, steps, audited = unrolled.model, unrolled.axes.steps, len(next(iter(by_step.values())))
+    priors = _priors(unrolled, points, by_step, audited)
+    data = {}
+    for term in unrolled.terms:
+        if term.recursive:
+            data[term.value] = term.value.get_value()
+            np.moveaxis(data[term.value], term.axis, 0)[audited:] = np.nan
+
+    def scores(path: int, nudge: float) -> dict[str, Array]:
+        given = dict(data)
+        for name, values in points.items():
+            variable, value = model[name], values[..., path]
+            given[variable] = value * nudge if variable.dtype.startswith("float") else np.nan_to_num(value)
+            given[variable] = np.asarray(given[variable]).astype(variable.dtype)
+        whole = Concrete(given) if audited == steps else _Beginning(given, steps, audited)
+        found = {term.name: _by_step(term, whole, steps)[:audited] for term in unrolled.terms}
         for name, prior in priors.items():
-            _compare(name, by_step[name][:, path].sum(), whole.value(prior).sum())
-        for term in unrolled.terms:
-            own = whole.value(term.density)
-            if term.clock is None:
-                _compare(term.name, by_step[term.name][0, path], own.sum())
-                continue
-            steps = np.arange(space.steps) if term.clock is TIME else whole.value(term.clock)
-            entries = own.sum(axis=tuple(axis for axis in range(own.ndim) if axis != term.axis))
-            _compare(term.name, by_step[term.name][:, path], np.bincount(steps, entries, space.steps))
+            entries, drawn = whole.value(prior), ~np.isnan(points[name][..., path])
+            found[name] = np.atleast_1d(entries.sum(where=drawn if entries.shape == drawn.shape else True))
+        return found
+
+    for path in range(len(NOISE_SCALES)):
+        drawn = {name: values[..., path] for name, values in points.items()}
+        if any(
+            np.isinf(v).any() or np.isnan(v).sum() > np.isnan(points[n]).all(-1).sum()
+            for n, v in drawn.items()
+        ):
+            continue
+        with np.errstate(all="ignore"):
+            own = scores(path, 1.0)
+            stepwise = {name: by_step[name][:, path] for name in own}
+            stepwise = {
+                name: x if len(own[name]) > 1 else x.sum(keepdims=True) for name, x in stepwise.items()
+            }
+            if any(_differs(stepwise[name], own[name]).any() for name in own):
+                # In a chaotic model rounding alone separates the two, as it does two copies of the model.
+                nudged = [scores(path, 1 + sign * 1e-13) for sign in (-1, 1)]
+                for name in own:
+                    unsteady = _differs(nudged[0][name], own[name], 1e-9) | _differs(
+                        nudged[1][name], own[name], 1e-9
+                    )
+                    steady = ~np.logical_or.accumulate(unsteady)
+                    _compare(name, stepwise[name][steady], own[name][steady])
 
 
-def _compare(name: str, stepwise: Any, own: Any) -> None:
-    stepwise, own = np.atleast_1d(stepwise, own)
-    # Where a parameter is invalid PyMC makes every time -inf, and rounding alone separates huge values.
-    comparable = np.abs(own) < 1e12
-    if not np.allclose(stepwise[comparable], own[comparable], rtol=1e-6, atol=1e-6):
-        raise UnfilterableModelError(
-            f"Cannot filter {name!r}: its one-step log densities add up to {stepwise[comparable].sum():.8g} "
-            f"where the model gives {own[comparable].sum():.8g}. It must mix values from different times."
+def _priors(
+    unrolled: UnrolledModel, points: dict[str, Array], by_step: dict[str, Array], audited: int
+) -> dict[str, Variable]:
+    named, priors = set(unrolled.model.named_vars.values()), {}
+    for variable in unrolled.free:
+        name, is_long = variable.name, audited < unrolled.axes.steps
+        if name not in by_step or name in unrolled.without_density:
+            continue
+        if not is_long and np.isnan(points[name]).all(axis=-1).any():
+            raise UnfilterableModelError(
+                f"Cannot filter {name!r}: some of its entries belong to no step, or are never finite. "
+                "Give it one entry for each step that uses it, and check its parameters."
+            )
+        try:
+            (prior,) = log_densities({variable: variable}, parameters_of(variable, named))
+        except NO_DENSITY:
+            unrolled.without_density.add(name)
+            continue
+        if is_long and not variable.dtype.startswith("float") and prior.ndim < variable.ndim:
+            unrolled.without_density.add(name)  # whole numbers have no NaN to mark the later steps
+        else:
+            priors[name] = prior
+    return priors
+
+
+def _by_step(term: Term, whole: Concrete, steps: int) -> Array:
+    own = whole.value(term.density)
+    if term.clock is None or term.recursive:
+        incomplete = (
+            term.observation is not None and term.recursive and np.isnan(term.observation.values).any()
         )
+        return np.atleast_1d(np.nan if incomplete else np.nansum(own) if term.recursive else own.sum())
+    entries = own.sum(axis=tuple(axis for axis in range(own.ndim) if axis != term.axis))
+    return np.bincount(np.arange(steps) if term.clock is TIME else whole.value(term.clock), entries, steps)
+
+
+def _differs(found: Array, own: Array, tolerance: float = 1e-6) -> Array:
+    # Where a parameter is invalid PyMC makes every time -inf, and rounding alone separates huge values.
+    return (np.abs(own) < 1e12) & (found != -np.inf) & ~np.isclose(found, own, rtol=tolerance, atol=tolerance)
+
+
+def _compare(name: str, stepwise: Array, own: Array) -> None:
+    if (wrong := _differs(stepwise, own)).any():
+        raise UnfilterableModelError(
+            f"Cannot filter {name!r}: its one-step log densities add up to {stepwise[wrong].sum():.8g} where the "
+            f"model gives {own[wrong].sum():.8g}. So it mixes values from different times, or has a logp that is "
+            "not the density of its draws. Use only each step's present and past."
+        )
+
+
+def check_forward_draws(unrolled: UnrolledModel, simulate: Callable[[int, int], dict[str, Array]]) -> None:
+    """Compare each path that has no density with draws from the model's own graph, at the same parameters.
+
+    Distributions are compared, and not single paths, so chaos does no harm.
+    """
+    variables = [variable for variable in unrolled.free if variable.name in unrolled.without_density]
+    if not variables:
+        return
+    count = int(np.clip(10**7 // max(np.prod(unrolled.axes.concrete.shape(v)) for v in variables), 100, 2000))
+    stepwise = simulate(count, _SIMULATED_STEPS)
+    statics = {variable: variable.type() for variable in unrolled.unroller.statics}
+    outputs = substitute(variables, statics)
+    data = [v for v in ancestors(outputs) if isinstance(v, SharedVariable) and is_tensor(v)]
+    plan = Plan(
+        [], [*statics.values(), *data], outputs, iterations=2 * _SIMULATED_STEPS + len(unrolled.steps)
+    )
+    given = [stepwise[variable.name][..., 0].astype(variable.dtype) for variable in statics]
+    with np.errstate(all="ignore"):
+        own = plan.run([*given, *(shared.get_value() for shared in data)], count, seed=1)
+    for variable, theirs in zip(variables, own, strict=True):
+        axis = next(axis for path, axis, _ in unrolled.unroller.paths if path is variable)
+        pair = [np.moveaxis(x, axis, 0)[: _SIMULATED_STEPS - 1] for x in (stepwise[variable.name], theirs)]
+        entries = [np.concatenate([x, np.diff(x, axis=0)]).reshape(-1, count).astype(float) for x in pair]
+        finite = np.isfinite(entries).all(axis=(0, 2))
+        ours, theirs = (x[finite].astype(np.float32) for x in entries)  # equal but for rounding is equal
+        if finite.any():
+            p_values = stats.ks_2samp(ours, theirs, axis=1, method="asymp").pvalue
+            if p_values.min() * len(p_values) < _FALSE_ALARM_RATE:
+                raise UnfilterableModelError(
+                    f"Cannot filter {variable.name!r}: drawn one step at a time, it has another distribution than "
+                    "in the model, so it mixes values from different times. Use only each step's present and past."
+                )

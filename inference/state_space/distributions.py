@@ -9,17 +9,16 @@ from pymc.distributions.simulator import SimulatorRV
 from pytensor.tensor.random.op import RandomVariable
 
 from ..errors import UnfilterableModelError
-from ..graph.concrete import Concrete, Variable, is_draw, is_tensor
+from ..graph.concrete import Concrete
+from ..graph.nodes import Variable, is_draw, is_tensor
 
 
 def check_distributions(model: Any) -> None:
     """Refuse a model unless its priors can be drawn from and its likelihoods can be computed."""
     named = set(model.named_vars.values())
     for variable in model.basic_RVs:
-        if not is_tensor(variable):
-            reason = "it is from pymc.dims. Declare it with an ordinary distribution and dims="
-        elif isinstance(variable.owner.op, SimulatorRV):
-            reason = "it has a simulator in place of a log density"
+        if isinstance(variable.owner.op, SimulatorRV):
+            reason = "it has a simulator in place of a log density. Use a distribution that has one"
         elif variable in model.free_RVs and not _can_be_drawn(variable, named):
             reason = "particles start as draws from the prior, which gives none. Use a proper distribution"
         else:

@@ -28,6 +28,7 @@ class Feed:
     index: str | None = None  # the feed that gives each row's step; None if there is one entry for each step
     first_step: int = 0
     labels: tuple[Any, ...] = ()  # the model's coordinates for the last axis of a step's value
+    plain: str = ""  # describes a NumPy array, which has values for the model's own steps alone
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Feeds:
     by_name: dict[str, Feed]
     observed: frozenset[str]
     aliases: dict[str, str]  # pm.Data that holds an observed variable's values -> that variable
+    steps: int  # in the model's own data
 
     @cached_property
     def _rows_by_step(self) -> dict[str, dict[Any, NDArray[np.int64]]]:
@@ -63,12 +65,18 @@ class Feeds:
         for key, value in given.items():
             feed = self.by_name.get(self.aliases.get(key, key))
             if feed is None:
-                choices = sorted(name for name, feed in self.by_name.items() if feed.index != name)
+                choices = sorted(
+                    name for name, feed in self.by_name.items() if feed.index != name and not feed.plain
+                )
                 raise ValueError(f"The model takes no {key!r} at each step. It takes {choices}.")
             data[feed.name] = self._checked(feed, value)
         if len(data) <= len(self.by_name) or self._rows_by_step:
             self._complete(data, step)
         return data
+
+    def unobserved(self, data: StepData) -> StepData:
+        """Return a step's data with every observation missing."""
+        return data | {name: data[name] * np.nan for name in self.observed & data.keys()}
 
     def split(self, given: Mapping[str, Any], steps: int) -> list[dict[str, Any]]:
         """Turn values for several steps, each one value or a sequence of them, into one mapping a step."""
@@ -114,6 +122,14 @@ class Feeds:
 
     def _complete(self, data: StepData, step: int) -> None:
         """Fill in time indexes and missing observations, and insist on the rest."""
+        for name, feed in self.by_name.items():
+            if feed.plain and step >= self.steps:
+                raise ValueError(
+                    f"Step {step} is past the end of {feed.plain}. "
+                    "Wrap that in pm.Data, so that each step can be given its value."
+                )
+            if feed.plain and step >= feed.first_step:
+                data[name] = self.own(step)[name]
         for index in self._rows_by_step:
             counts = {
                 name: len(data[name]) for name, f in self.by_name.items() if f.index == index and name in data

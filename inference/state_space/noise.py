@@ -7,8 +7,9 @@ its prior.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -20,13 +21,21 @@ from pytensor.tensor.random.basic import LogNormalRV, MvNormalRV, NormalRV
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i
 
-from ..graph.concrete import Concrete, Variable, can_inline, is_draw
+from ..graph.concrete import Concrete
+from ..graph.nodes import Variable, can_inline, is_draw
+
+SLOW_QUANTILES = ("gamma", "invgamma", "beta", "halfnormal", "exponential", "uniform")
+"""Families that are quicker to draw from than to invert."""
 
 
 class Noise:
-    """Hands out consecutive parts of one noise vector, ``vector``, of which ``size`` entries are in use."""
+    """Hands out consecutive parts of one noise vector, ``vector``, of which ``size`` entries are in use.
 
-    def __init__(self) -> None:
+    Draws from the families in ``direct`` stay as they are.
+    """
+
+    def __init__(self, direct: Container[str] = ()) -> None:
+        self._direct = direct
         self.vector = pt.vector("noise", dtype="float64")
         self.size = 0
         self._concrete = Concrete()
@@ -52,7 +61,8 @@ class Noise:
                 return self._done[variable]
             copy = node.clone_with_new_inputs([self._visit(parent) for parent in node.inputs], strict=False)
             self._done.update(zip(node.outputs, copy.outputs, strict=True))
-            if isinstance(node.op, RandomVariable) and node.outputs[1].dtype.startswith("float"):
+            drawn = isinstance(node.op, RandomVariable) and node.op.name not in self._direct
+            if drawn and node.outputs[1].dtype.startswith("float"):
                 shape = self._concrete.shape(node.outputs[1])
                 self._done[node.outputs[1]] = _from_noise(copy.outputs[1], shape, lambda: self._take(shape))
         return self._done[variable]
@@ -80,7 +90,48 @@ def _from_noise(draw: Variable, shape: tuple[int, ...], take: Callable[[], Varia
         quantile = _icdf(op, probability, *draw.owner.inputs)
     except NotImplementedError:
         return draw
-    return graph_replace(quantile, {probability: pt.erfc(-take() / np.sqrt(2)) / 2})
+    # A probability near 1 rounds to it above 8 SDs, so the upper tail goes by the mass above it.
+    noise = take()
+    below, above = pt.erfc(-noise / np.sqrt(2)) / 2, pt.erfc(noise / np.sqrt(2)) / 2
+    if op.name in _BY_BOTH_TAILS:
+        return _BY_BOTH_TAILS[op.name](below, above, *parameters).astype(draw.dtype)
+    lower = graph_replace(quantile, {probability: below})
+    if op.name not in _BY_UPPER_TAIL:
+        return lower
+    return pt.switch(noise > 0, _BY_UPPER_TAIL[op.name](above, *parameters), lower)
+
+
+def _located(standard: Callable[[Variable, Variable], Variable]) -> Callable[..., Variable]:
+    return lambda below, above, centre, scale: centre + _scaled(scale, standard(below, above), 0)
+
+
+def _truncated_normal(below: Variable, above: Variable, mean: Any, sd: Any, low: Any, high: Any) -> Variable:
+    low, high = (low - mean) / sd / np.sqrt(2), (high - mean) / sd / np.sqrt(2)
+    under, over = above * pt.erfc(-low) + below * pt.erfc(-high), above * pt.erfc(low) + below * pt.erfc(high)
+    return mean + _scaled(
+        sd, np.sqrt(2) * pt.switch(under < over, -1, 1) * pt.erfcinv(pt.minimum(under, over)), 0
+    )
+
+
+_BY_BOTH_TAILS: dict[str, Callable[..., Variable]] = {
+    "laplace": _located(lambda below, above: pt.sign(above - below) * pt.log(2 * pt.minimum(below, above))),
+    "logistic": _located(lambda below, above: pt.log(below / above)),
+    "cauchy": _located(
+        lambda below, above: pt.sign(below - above) / pt.tan(np.pi * pt.minimum(below, above))
+    ),
+    "truncated_normal": _truncated_normal,
+}
+_BY_UPPER_TAIL: dict[str, Callable[..., Variable]] = {
+    "exponential": lambda above, scale: _scaled(scale, -pt.log(above), 0),
+    "gumbel": lambda above, centre, scale: centre - _scaled(scale, pt.log(-pt.log1p(-above)), 0),
+    "weibull": lambda above, shape, scale: _scaled(scale, (-pt.log(above)) ** (1 / shape), 0),
+    "pareto": lambda above, shape, least: least * above ** (-1 / shape),
+    "halfnormal": lambda above, low, sd: low + _scaled(sd, np.sqrt(2) * pt.erfcinv(above), 0),
+    "halfcauchy": lambda above, *scale: _scaled(scale[-1], 1 / pt.tan(np.pi * above / 2), 0),
+    "gamma": lambda above, shape, scale: _scaled(scale, pt.gammainccinv(shape, above), 0),
+    "invgamma": lambda above, shape, scale: _scaled(scale, 1 / pt.gammaincinv(shape, above), 0),
+    "moyal": lambda above, centre, scale: centre - _scaled(scale, pt.log(2 * pt.erfinv(above) ** 2), 0),
+}
 
 
 def _scaled(spread: Variable, noise: Variable, support: int) -> Variable:

@@ -10,13 +10,21 @@ import pymc as pm
 import pytensor.tensor as pt
 from numpy.typing import NDArray
 from pymc.distributions.distribution import PartialObservedRV
+from pymc.distributions.transforms import _default_transform
 from pymc.logprob import conditional_logp
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.traversal import ancestors
+from pytensor.scan.op import Scan
+from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.random.basic import MvNormalRV
 from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from ..errors import UnfilterableModelError
-from ..graph.concrete import Concrete, Variable, is_draw, is_tensor, substitute
+from ..graph.concrete import Concrete
+from ..graph.nodes import Variable, is_draw, is_tensor, substitute
+
+NO_DENSITY = (NotImplementedError, RuntimeError, ValueError, UserWarning)
+"""The ways in which PyMC says that it cannot derive one."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +92,28 @@ def log_densities(values: dict[Variable, Variable], given: Iterable[Variable]) -
     return substitute([terms[point] for point in points], restored)
 
 
+def is_recursive(distribution: Variable) -> bool:
+    """Whether each entry of a draw is made from the entries before it."""
+    op = distribution.owner.op
+    inner = [node.op for node in op.fgraph.toposort()] if isinstance(op, OpFromGraph) else []
+    loops = [part.info for part in inner if isinstance(part, Scan) and not part.info.as_while]
+    return any(isinstance(part, CumOp) for part in inner) or any(x.n_mit_sot + x.n_sit_sot for x in loops)
+
+
+def restricting_transforms(model: Any) -> dict[Variable, Any]:
+    """Return the transforms other than a distribution's own. In PyMC, they rule out what they cannot reach."""
+
+    def identity(transform: Any) -> Any:
+        return type(transform), getattr(getattr(transform, "args_fn", None), "__code__", None)
+
+    return {
+        variable: transform
+        for variable in model.free_RVs
+        if (transform := model.rvs_to_transforms.get(variable)) is not None
+        and identity(transform) != identity(_default_transform(variable.owner.op, variable))
+    }
+
+
 def parameters_of(distribution: Variable, named: Container[Variable]) -> list[Variable]:
     """Return what a distribution is conditional on: its parameters, and those of its unnamed components."""
     found = []
@@ -104,8 +134,11 @@ def likelihood_term(observation: Observation, value: Variable, named: Container[
         try:
             return log_densities({variable: at.astype(variable.dtype)}, given)[0]
         except (NotImplementedError, RuntimeError, UserWarning) as error:
-            message = f"Cannot filter {observation.name!r}: PyMC finds no log density for it."
+            message = f"Cannot filter {observation.name!r}: PyMC finds no log density for it. Give it a logp, or observe it with noise."
             raise UnfilterableModelError(message) from error
+
+    if is_recursive(distribution):
+        return density(distribution, value)
 
     if isinstance(distribution.owner.op, MvNormalRV):
         # A missing entry becomes an independent standard normal at its mean, which is then divided out.

@@ -1,21 +1,25 @@
 """A PyMC model as a sequence of steps."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cached_property
+from typing import Self
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import xarray as xr
-from numpy.typing import NDArray
 
 from ..errors import UnfilterableModelError
+from ..graph.interpreter import BatchedFunction
 from ..numerics.arrays import Array
-from ..numerics.counter_rng import normal_noise
-from .check import check_joint_density
+from .check import AUDITED_STEPS, NOISE_SCALES, check_densities, check_forward_draws
+from .cutting import StageBuilder
 from .feeds import Feeds, StepData
+from .named_tensors import without_named_tensors
+from .parameters import Prior
 from .stage import Stage
-from .stages import StageBuilder
 from .steps import UnrolledModel
 
 
@@ -26,6 +30,11 @@ class Description:
     dims: tuple[str, ...]
     shape: tuple[int, ...]
     time_axis: int | None  # or, for an observed variable, the axis of its rows
+    dtype: str
+
+    @property
+    def other_shape(self) -> tuple[int, ...]:
+        return tuple(length for axis, length in enumerate(self.shape) if axis != self.time_axis)
 
     @property
     def other_dims(self) -> tuple[str, ...]:
@@ -37,12 +46,14 @@ class StateSpace:
     """All that a filter needs of a model. It keeps no reference to the model, and its data are copies."""
 
     stages: tuple[Stage, ...]
+    prior: Prior
     feeds: Feeds
     steps: int  # in the model's own data
     time_dim: str
     variables: dict[str, Description]
     free: tuple[str, ...]
-    coords: dict[str, NDArray[Any]]
+    potentials: tuple[str, ...]  # the terms that are not observed variables
+    coords: dict[str, pd.Index]
     constant_data: xr.Dataset  # PyMC looks here to tell whether a result is of the model's present data
     data_memory: int  # how many past steps' data a step may read, and at least 1
 
@@ -58,40 +69,82 @@ class StateSpace:
             raise ValueError(f"Expected a pm.Model, not a {type(model).__name__}.")
         with pm.Model(model=None):  # so that nothing is added to a model whose block the caller is inside
             try:
-                unrolled = UnrolledModel(model, time_dim)
-                built = StageBuilder(unrolled).build()
+                unrolled = UnrolledModel(without_named_tensors(model), time_dim)
+                builder = StageBuilder(unrolled)
+                built = builder.build()
             except NotImplementedError as error:  # outside any one variable
                 raise UnfilterableModelError(f"Cannot filter the model: {error}.") from error
             stages = tuple(stage for stage, _, _ in built)
             space = cls(
                 stages=stages,
+                prior=builder.prior(),
                 feeds=unrolled.feeds,
                 steps=unrolled.axes.steps,
-                time_dim=time_dim,
+                time_dim=unrolled.axes.time_dim,
                 variables=_describe(unrolled, {*stages[-1].reports, *(v.name for v in unrolled.free)}),
                 free=tuple(variable.name for variable in unrolled.free),
-                coords={
-                    dim: np.asarray(labels) for dim, labels in model.coords.items() if labels is not None
-                },
+                potentials=tuple(term.name for term in unrolled.terms if term.observation is None),
+                coords={dim: pd.Index(list(x), tupleize_cols=False) for dim, x in model.coords.items() if x},
                 constant_data=_constant_data(unrolled),
-                data_memory=max([1, *(lag for stage in stages for _, lag in stage.reads)]),
+                data_memory=max([1, *(read.lag for stage in stages for read in stage.reads)]),
             )
-            check_joint_density(space, unrolled, [(audit, names) for _, audit, names in built])
+            audited, densities = space._audit([(audit, names) for _, audit, names in built])
+            check_densities(unrolled, audited, densities)
+            check_forward_draws(unrolled, space._simulate)
         return space
+
+    def _audit(
+        self, audits: list[tuple[BatchedFunction, list[str]]]
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Simulate a few paths step by step, and return their free variables and their densities by step."""
+        steps = min(self.steps, max(AUDITED_STEPS, 2 * len(self.stages)))
+        rng, count = np.random.default_rng(0), len(NOISE_SCALES)
+        densities: dict[str, Array] = defaultdict(lambda: np.zeros((steps, count)))
+        states = [np.empty((0, count))]
+        for step in range(steps):
+            stage, (audit, names) = self.stage(step), audits[min(step, len(audits) - 1)]
+            noise = rng.standard_normal((stage.noise_size, count)) * NOISE_SCALES
+            state, *found = audit(states[-1], noise, *stage.arguments(self.own_segment(step)), seed=step)
+            states.append(state)
+            for name, density in zip(names, found, strict=True):
+                densities[name][step] = density
+        return self.free_values(states[1:]), dict(densities)
+
+    def _simulate(self, count: int, steps: int) -> dict[str, Array]:
+        """Return the free variables of many short paths that share one tame draw of the parameters."""
+        rng, first = np.random.default_rng(0), self.stages[0]
+        noise, arguments = (
+            0.3 * rng.standard_normal((first.noise_size, 8)),
+            first.arguments(self.own_segment(0)),
+        )
+        statics = first.advance(np.empty((0, 8)), noise, *arguments)[0][: self.prior.width]
+        states = [np.repeat(statics[:, [np.isfinite(statics).all(axis=0).argmax()]], count, axis=1)]
+        for step in range(min(steps, self.steps)):
+            stage = self.stage(step)
+            noise, arguments = rng.standard_normal((stage.transition_noise, count)), self.own_segment(step)
+            states += stage.transition(states[-1], noise, *stage.arguments(arguments), seed=step)
+        return self.free_values(states[1:])
 
     def stage(self, step: int) -> Stage:
         """Return the functions of the step with this number, counting from 0."""
         return self.stages[step if step < len(self.stages) else -1]
 
-    @property
+    @cached_property
     def reported(self) -> list[str]:
         """The named variables that every step can report."""
         return [name for name in self.variables if all(name in stage.reports for stage in self.stages)]
 
-    def report(self, name: str, step: int, state: Array, recent: Sequence[StepData]) -> Array:
+    def own_recent(self, step: int) -> list[StepData]:
+        """Return the model's own data at ``step``, after those of the earlier steps that it may read."""
+        return [self.feeds.own(then) for then in range(max(step - self.data_memory, 0), step + 1)]
+
+    def own_segment(self, step: int) -> Array:
+        return self.stage(step).segment(self.own_recent(step))
+
+    def report(self, name: str, step: int, state: Array, segment: Array) -> Array:
         """Return a named variable at ``step``, of shape (..., particles)."""
         stage = self.stage(step)
-        return stage.reports[name](state, *stage.arguments(recent))[0]
+        return stage.reports[name](state, *stage.arguments(segment))[0]
 
     def outline(self) -> str:
         """Describe what a state holds and what a step takes."""
@@ -99,25 +152,15 @@ class StateSpace:
         widths = [stage.width for stage in self.stages]
         return f"variables {sorted(self.free)}, states of width {widths} and data {takes}"
 
-    def respond_to(self, probe: Sequence[StepData]) -> Array:
-        """Return the model's fingerprint: the states and likelihoods that fixed noise gives on some data."""
-        state, response = np.empty((0, 3)), []
-        for now in range(max(len(probe), len(self.stages))):
-            stage = self.stage(now)
-            arguments = stage.arguments(
-                [probe[-1] | probe[min(now, len(probe) - 1)]] * (self.data_memory + 1)
-            )
-            noise = normal_noise(now, stage.noise_size, 3) * [1.0, 0.1, 0.001]
-            (state,) = stage.advance(state, noise, *arguments, seed=now)
-            response += [state.ravel(), stage.raw_likelihood(state, *arguments)[0]]
-        return np.concatenate(response)
-
     def free_values(self, states: Sequence[Array]) -> dict[str, Array]:
-        """Join the states of the model's own steps into its free variables, of shape (..., paths)."""
-        count, values, recent = states[0].shape[1], {}, list[StepData]()
+        """Join the states of the model's first steps into its free variables, of shape (..., paths).
+
+        Entries of later steps are NaN.
+        """
+        count, values = states[0].shape[1], {}
         for step, state in enumerate(states):
-            stage, recent = self.stage(step), [*recent[-self.data_memory :], self.feeds.own(step)]
-            entries = stage.paths(state, *stage.arguments(recent))
+            stage, segment = self.stage(step), self.own_segment(step)
+            entries = stage.paths(state, *stage.arguments(segment))
             for (name, axis, lead), entry in zip(stage.path_keys, entries, strict=True):
                 if name not in values:
                     values[name] = np.full((*self.variables[name].shape, count), np.nan)
@@ -126,7 +169,7 @@ class StateSpace:
                     by_time[step + lead] = entry.squeeze(axis)
         for name in self.free:
             if name not in values and name in self.stages[-1].reports:
-                values[name] = self.report(name, len(states) - 1, states[-1], recent)
+                values[name] = self.report(name, len(states) - 1, states[-1], segment)
         return values
 
 
@@ -155,5 +198,5 @@ def _describe(unrolled: UnrolledModel, names: set[str]) -> dict[str, Description
                 axes.time_dim if a == axis and by_time else dim or f"{name}_dim_{a}"
                 for a, dim in enumerate(axes.dims[variable])
             )
-            described[name] = Description(dims, axes.concrete.shape(variable), axis)
+            described[name] = Description(dims, axes.concrete.shape(variable), axis, variable.dtype)
     return described

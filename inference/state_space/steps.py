@@ -5,38 +5,30 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import pytensor
 from pymc.distributions.custom import CustomSymbolicDistRV
 from pytensor.graph.traversal import ancestors
 
 from ..errors import UnfilterableModelError
-from ..graph.concrete import Concrete, Variable
-from .axes import TIME, Axes, bare
+from ..graph.concrete import Concrete
+from ..graph.nodes import Variable
+from .axes import TIME
 from .distributions import check_distributions
 from .feeds import Feed, Feeds
-from .observations import Observation, find_observations, likelihood_term, log_densities, parameters_of
-from .unroll import At, RowsAt, Unroller
+from .observations import (
+    NO_DENSITY,
+    log_densities,
+    parameters_of,
+)
+from .terms import find_terms
+from .time_axis import find_time
+from .unroll import Unroller, apply_rule, observe_series
 
 LONGEST_START = 400
 """How many steps may pass before a model's steps all look alike."""
 
 
-@dataclass(frozen=True)
-class Term:
-    """A likelihood term or a potential, over all of the model's own data."""
-
-    name: str
-    density: Variable
-    axis: int
-    clock: Any  # TIME, a time index, or None for a term that belongs to step 0
-    observation: Observation | None
-
-    def at(self, step: int) -> At:
-        return step if self.clock is TIME else RowsAt(self.clock, step)
-
-
 @dataclass
-class Step:
+class UnrolledStep:
     """One step of the unrolled graph."""
 
     terms: dict[str, Variable] = field(default_factory=dict)
@@ -46,68 +38,23 @@ class Step:
     sites: list[Variable] = field(default_factory=list)
 
 
-def find_terms(model: Any, axes: Axes, data_names: dict[Variable, str]) -> list[Term]:
-    """Return the model's terms, and add the tensors that hold their observed values to ``data_names``."""
-    named = set(model.named_vars.values())
-    terms = [_timed(potential.name, potential, None, axes) for potential in model.potentials]
-    for observation in find_observations(model):
-        value = pytensor.shared(observation.values, name=observation.name)
-        data_names[value] = observation.name
-        if bare(observation.holder) in data_names:
-            data_names[bare(observation.holder)] = observation.name
-        dims = axes.dims[model.named_vars[observation.name]]
-        axes.dims[value] = tuple(dim or "" for dim in dims)
-        term = _timed(observation.name, likelihood_term(observation, value, named), observation, axes)
-        if term.clock is None and axes.time_dim in dims:
-            raise UnfilterableModelError(
-                f"Cannot filter {term.name!r}: its density does not split by time. "
-                "Write it one step at a time, with any lagged values as pm.Data."
-            )
-        terms.append(term)
-    return terms
-
-
-def _timed(name: str, density: Variable, observation: Observation | None, axes: Axes) -> Term:
-    timed = [
-        (axis, clock) for axis in range(density.ndim) if (clock := axes.clock(density, axis)) is not None
-    ]
-    axis, clock = timed[0] if timed else (0, None)
-    if clock is TIME and (length := axes.concrete.shape(density)[axis]) != axes.steps:
-        raise UnfilterableModelError(
-            f"Cannot filter {name!r}: it has {length} entries for {axes.steps} steps. "
-            "Give it one for each step, with NaN where nothing is observed."
-        )
-    if clock is not None and clock is not TIME:
-        steps = None if clock.owner or clock.ndim != 1 else axes.concrete.value(clock)
-        if steps is None or np.any(steps < 0) or np.any(steps >= axes.steps):
-            raise UnfilterableModelError(
-                f"Cannot filter {name!r}: its rows must be tied to time by a vector of pm.Data that holds "
-                f"step numbers from 0 to {axes.steps - 1}."
-            )
-    return Term(name, density, axis, clock, observation)
-
-
 class UnrolledModel:
     """The first steps of a model, as many as it takes to see them repeat."""
 
     def __init__(self, model: Any, time_dim: str) -> None:
-        if time_dim not in model.dim_lengths:
-            raise UnfilterableModelError(
-                f"The model has no dimension {time_dim!r}; it has {list(model.dim_lengths)}. "
-                "Declare it in the model's coords, and name it in the dims of what varies in time."
-            )
         check_distributions(model)
-        self.model, self.axes = model, Axes(model, time_dim, Concrete())
+        self.model, self.axes = model, find_time(model, time_dim)
         data_names = {data: data.name for data in model.data_vars}
         self.terms = find_terms(model, self.axes, data_names)
         if all(term.clock is None for term in self.terms):
             self._refuse_timeless(data_names)
-        self.unroller = Unroller(model, self.axes, data_names)
+        self.unroller = Unroller(model, self.axes, data_names, apply_rule)
         hidden = {part for term in self.terms if term.observation for part in term.observation.parts}
         self.free = [variable for variable in model.free_RVs if variable not in hidden]
         self._deterministics = [variable for variable in model.deterministics if variable not in hidden]
         self.time_axes: dict[str, int] = {}
-        self.steps: list[Step] = []
+        self.steps: list[UnrolledStep] = []
+        self.without_density: set[str] = set()
         self.memory = 1
         while len(self.steps) < self.unroller.unsettled + 2 * self.memory + 3:
             if self.unroller.unsettled > LONGEST_START:
@@ -120,28 +67,29 @@ class UnrolledModel:
         self.feeds = self._gather_feeds(data_names)
 
     def _refuse_timeless(self, data_names: dict[Variable, str]) -> None:
-        unroller = Unroller(self.model, self.axes, data_names)
+        unroller = Unroller(self.model, self.axes, data_names, apply_rule)
         for term in self.terms:  # the unroller can usually say what is in the way
             with unroller.inside(term.name):
                 unroller.whole(term.density)
         raise UnfilterableModelError(
-            f"No observed variable of the model varies along {self.axes.time_dim!r}."
+            f"No observed variable of the model varies along {self.axes.time_dim!r}. Name that in the dims of one."
         )
 
     def _add_step(self) -> None:
-        unroller, step = self.unroller, Step()
+        unroller, step = self.unroller, UnrolledStep()
         now = unroller.step = len(self.steps)
         known_paths, known_sites = set(unroller.paths), set(unroller.sites)
         for term in self.terms:
             with unroller.inside(term.name):
-                if term.clock is not None:
+                if term.recursive and term.observation:
+                    found = observe_series(unroller, term.observation.distribution, term.value, term.axis)
+                    step.terms[term.name], step.predicted[term.name] = found
+                elif term.clock is not None:
                     step.terms[term.name] = unroller.window(term.density, term.axis, term.at(now)).sum()
                 elif now == 0:
                     step.terms[term.name] = unroller.whole(term.density).sum()
         for variable in self.free:
-            if self.axes.time_dim in self.axes.dims[variable] or any(
-                variable is key[0] for key in unroller.paths
-            ):
+            if self.axes.is_series(variable) or any(variable is key[0] for key in unroller.paths):
                 self._report(variable, step)
         for variable in self._deterministics:
             with suppress(UnfilterableModelError):  # a summary of the whole path need not stop the filter
@@ -152,7 +100,7 @@ class UnrolledModel:
         used = set(ancestors(self.roots(step), self._older_than(now)))
         step.sites = [site for site in unroller.sites if site in used and site not in known_sites]
         for term in self.terms:
-            if term.observation and term.clock is not None:
+            if term.observation and term.clock is not None and not term.recursive:
                 with suppress(UnfilterableModelError), unroller.inside(term.name):
                     draw = unroller.redraw(term.observation.distribution, term.axis, term.at(now))
                     step.predicted[term.name] = draw
@@ -160,9 +108,10 @@ class UnrolledModel:
         self.memory = max([self.memory, *(min(lag, unroller.unsettled + 1) for lag in lags)])
         self.steps.append(step)
 
-    def _report(self, variable: Variable, step: Step) -> None:
-        for axis, length in enumerate(self.axes.concrete.shape(variable)):
-            if length == self.axes.steps and self.axes.clock(variable, axis) is TIME:
+    def _report(self, variable: Variable, step: UnrolledStep) -> None:
+        used = [axis for path, axis, _ in self.unroller.paths if path is variable]
+        for axis, clock in sorted(self.axes.clocks(variable), key=lambda pair: pair[0] not in used):
+            if clock is TIME and self.axes.concrete.shape(variable)[axis] == self.axes.steps:
                 step.reported[variable.name] = self.unroller.window(variable, axis, self.unroller.step)
                 self.time_axes[variable.name] = axis
                 return
@@ -191,9 +140,13 @@ class UnrolledModel:
         ]
         lagged = {name for name, step in used if step < last}  # a later step cannot do without these
         observed = {term.name for term in self.terms if term.observation} - lagged
-        aliases = {data.name: name for data, name in data_names.items() if data.name not in (name, None)}
+        aliases = {
+            data.name: name
+            for data, name in data_names.items()
+            if data.name not in (name, None) and data in self.model.data_vars
+        }
         feeds = {name: self._described(feed) for name, feed in self.unroller.feeds.items()}
-        return Feeds(feeds, frozenset(observed), aliases)
+        return Feeds(feeds, frozenset(observed), aliases, self.axes.steps)
 
     def _described(self, feed: Feed) -> Feed:
         """Add what the model declares of a feed and the array of its values does not show."""
@@ -205,7 +158,7 @@ class UnrolledModel:
         return replace(feed, labels=self.model.coords.get(dims[-1]) or ()) if dims else feed
 
     @staticmethod
-    def roots(step: Step) -> list[Variable]:
+    def roots(step: UnrolledStep) -> list[Variable]:
         return [*step.terms.values(), *step.reported.values(), *step.predicted.values(), *step.paths.values()]
 
     def _older_than(self, step: int) -> set[Variable]:
@@ -217,20 +170,25 @@ class UnrolledModel:
         return {variable for variable in ancestors(roots, older) if variable in older}
 
     def prior_densities(self, number: int) -> dict[str, Variable]:
-        """Return the log density of what each path draws at one step, given its past."""
+        """Return the log density of what each path draws at one step, given its past, where it has one."""
         step, sites, shapes = self.steps[number], self.unroller.sites, Concrete()
         densities = {}
         for variable in self.free:
             own = [site for site in step.sites if sites[site] is variable]
             windows = [window for (name, _, _), window in step.paths.items() if name == variable.name]
             sizes = [sum(np.prod(shapes.shape(part)) for part in parts) for parts in (own, windows)]
-            with self.unroller.inside(variable):
+            if not own:
+                continue
+            try:
                 # Only a user's own distribution may stretch its draws, and so have a Jacobian.
-                if own and isinstance(variable.owner.op, CustomSymbolicDistRV) and sizes[0] == sizes[1]:
+                if not isinstance(variable.owner.op, CustomSymbolicDistRV):
+                    terms = [log_densities({site: site}, parameters_of(site, sites))[0] for site in own]
+                elif sizes[0] == sizes[1]:
                     given = self._older_than(number) | set(self.unroller.paths.values())
                     terms = log_densities({window: window for window in windows}, given)
                 else:
-                    terms = [log_densities({site: site}, parameters_of(site, sites))[0] for site in own]
-            if terms:
+                    raise NotImplementedError
                 densities[variable.name] = sum(term.sum() for term in terms)
+            except NO_DENSITY:
+                self.without_density.add(variable.name)
         return densities

@@ -7,20 +7,19 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import equal_computations
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.type import RandomType
-from pytensor.tensor.shape import SpecifyShape
-from pytensor.tensor.subtensor import Subtensor
 
 from ..errors import UnfilterableModelError
-from ..graph.concrete import Concrete, Variable, substitute
+from ..graph.concrete import Concrete
 from ..graph.interpreter import BatchedFunction
-from .noise import Noise
-from .observations import log_densities
-from .stage import Stage
+from ..graph.nodes import Variable, substitute
+from .axes import TIME, viewed
+from .noise import SLOW_QUANTILES, Noise
+from .observations import NO_DENSITY, log_densities, parameters_of
+from .parameters import Parameter, Prior
+from .stage import Read, Stage
 from .steps import UnrolledModel
 
 
@@ -73,7 +72,7 @@ class StageBuilder:
         self.statics = [self._static(v) for v in unrolled.free if v in self.unroller.statics]
         # Continuous parameters come first in the state, because only they are rejuvenated.
         self._fixed = sorted((s.unconstrained for s in self.statics), key=lambda v: v.dtype != "float64")
-        self._layouts, self._concrete = [Layout([])], Concrete()
+        self._layouts, self.parameters = [Layout([])], Layout(self._fixed)
 
     def _static(self, variable: Variable) -> _Static:
         stand_in, prior = self.unroller.statics[variable]
@@ -86,10 +85,44 @@ class StageBuilder:
         cuts = [_Cut(self, number) for number in range(len(self.unrolled.steps) - self.unrolled.memory)]
         if not cuts[-1].same_as(cuts[-2]):
             name = next(iter(cuts[-1].step.paths), (self.unrolled.terms[-1].name,))[0]
-            raise UnfilterableModelError(f"Cannot filter {name!r}: what it must remember grows with time.")
+            raise UnfilterableModelError(
+                f"Cannot filter {name!r}: what it must remember grows with time. Use a fixed number of lags."
+            )
         while len(cuts) > 2 and cuts[-1].same_as(cuts[-2]):
             cuts.pop()
         return [(cut.stage(), *cut.audit()) for cut in cuts]
+
+    def prior(self) -> Prior:
+        names = {stand_in: variable.name for variable, (stand_in, _) in self.unroller.statics.items()}
+        return Prior(tuple(self._parameter(static, names) for static in self.statics), self.parameters.width)
+
+    def _parameter(self, static: _Static, names: dict[Variable, str]) -> Parameter:
+        layout, stand_in, noise = self.parameters, static.stand_in, Noise(SLOW_QUANTILES)
+        values, inputs = self.reader(layout), static.prior.owner.inputs
+        (drawn,) = noise.substitute(substitute([static.unconstrained], {stand_in: static.prior}))
+        others = {key: value for key, value in values.items() if key is not stand_in}
+        try:
+            (density,) = log_densities({static.prior: stand_in}, parameters_of(static.prior, names))
+            density = density.sum()
+            if static.transform is not None:
+                density += static.transform.log_jac_det(layout.unpack()[static.unconstrained], *inputs).sum()
+            log_prior = BatchedFunction([layout.vector], [], substitute([density], values))
+        except NO_DENSITY:
+            log_prior = None
+        return Parameter(
+            name=names[stand_in],
+            rows=layout.rows[static.unconstrained],
+            shape=stand_in.type.shape,
+            discrete=stand_in.dtype != "float64",
+            transformed=static.transform is not None,
+            parents=frozenset(names[v] for v in ancestors([static.prior]) if v in names),
+            noise_size=noise.size,
+            draw=BatchedFunction([layout.vector, noise.vector], [], substitute([_pack([drawn])], others)),
+            log_prior=log_prior,
+            unconstrain=BatchedFunction(
+                [layout.vector, stand_in], [], substitute([_pack([static.unconstrained])], others)
+            ),
+        )
 
     def layout_before(self, number: int) -> Layout:
         while len(self._layouts) <= number:
@@ -98,27 +131,15 @@ class StageBuilder:
 
     def carried(self, number: int) -> set[Variable]:
         later = [root for step in self.unrolled.steps[number + 1 :] for root in self.unrolled.roots(step)]
-        return set(map(self._base, self.unrolled.frontier(later, number + 1)))
-
-    def _base(self, variable: Variable) -> Variable:
-        """Look through transposes and the like, so that the state holds each value once."""
-        while variable.owner and isinstance(
-            variable.owner.op, DimShuffle | Subtensor | SpecifyShape | ViewOp
-        ):
-            inner = variable.owner.inputs[0]
-            sizes = {math.prod(self._concrete.shape(view)) for view in (variable, inner)}
-            if len(sizes) > 1 or not self._concrete.is_random(inner):
-                break
-            variable = inner
-        return variable
+        return set(map(viewed, self.unrolled.frontier(later, number + 1)))
 
     def _slots(self, number: int) -> list[Variable]:
         step = self.unrolled.steps[number]
-        kept = self.carried(number) | set(map(self._base, step.paths.values()))
+        kept = self.carried(number) | set(map(viewed, step.paths.values()))
         # The likelihood and reports are functions of the state alone, so it keeps any past that they read.
         blockers = kept | {v for v, born in self.unroller.born.items() if born < number} | set(step.sites)
-        kept |= {self._base(v) for v in ancestors(self.unrolled.roots(step), blockers) if v in blockers}
-        order = {self._base(variable): place for place, variable in enumerate(self.unroller.born)}
+        kept |= {viewed(v) for v in ancestors(self.unrolled.roots(step), blockers) if v in blockers}
+        order = {viewed(variable): place for place, variable in enumerate(self.unroller.born)}
         return sorted(kept, key=lambda variable: order.get(variable, -1))
 
     def reader(self, layout: Layout) -> dict[Variable, Variable]:
@@ -139,18 +160,17 @@ class _Cut:
         self.before, self.after = builder.layout_before(number), builder.layout_before(number + 1)
         self.noise, self.unguided = Noise(), list[int]()
         self.present = builder.reader(self.after)
-        likelihood = pt.as_tensor(sum(self.step.terms.values()), dtype="float64")
-        self.signals = {v for v in ancestors([likelihood], self.present) if v in self.present}
-        (self.likelihood,) = substitute([likelihood], self.present)
-        if self.after.width:  # a move with an invalid parameter is fatal even where nothing is observed
-            self.likelihood = pt.switch(pt.isnan(self.after.vector).any(), -np.inf, self.likelihood)
-        if number == 0:
-            self.past = self._draw_statics()
-            # A draw that its transform rules out, such as an unordered one, is outside the prior.
-            fixed = self.after.vector[: sum(len(self.after.rows[s.unconstrained]) for s in builder.statics)]
-            self.likelihood = pt.switch((abs(fixed) < np.inf).all(), self.likelihood, -np.inf)
-        else:
-            self.past = builder.reader(self.before) | self.before.unpack()
+        by_index: dict[str | None, Variable] = {None: pt.constant(0.0, dtype="float64")}
+        for term in builder.unrolled.terms:
+            if term.name in self.step.terms:
+                index = None if term.clock in (TIME, None) else builder.unroller.data_names[term.clock]
+                by_index[index] = by_index.get(index, 0.0) + self.step.terms[term.name].astype("float64")
+        self.signals = {v for v in ancestors(list(by_index.values()), self.present) if v in self.present}
+        self.terms = dict(zip(by_index, substitute(list(by_index.values()), self.present), strict=True))
+        # Where the parameters are given, step 0 starts from them as later steps do from the last state.
+        self.origin = self.before if number else builder.parameters
+        self.given = builder.reader(self.origin) | self.origin.unpack()
+        self.past = self.given if number else self._draw_statics()
         self.state = _pack(self._forward(list(self.after.rows)))
         self.noise_size = self.noise.size
         reported = builder.unrolled.constants | {
@@ -180,7 +200,7 @@ class _Cut:
         return substitute(self.noise.substitute(outputs, known=self.past), self.past)
 
     def _graphs(self) -> list[Variable]:
-        return [self.state, self.likelihood, *self.reported.values()]
+        return [self.state, *self.terms.values(), *self.reported.values()]
 
     def same_as(self, other: "_Cut") -> bool:
         def inputs(cut: _Cut) -> list[Variable]:
@@ -207,17 +227,26 @@ class _Cut:
         seen = [s.unconstrained for s in statics if s.stand_in in self.signals] + list(
             self.signals & set(after.rows)
         )
+        quick, feeds = Noise(SLOW_QUANTILES), self.builder.unrolled.feeds.by_name
+        moved = substitute(quick.substitute(list(after.rows), known=self.given), self.given)
+        reads = []
+        for (name, lag), read in zip(self.reads, self.inputs, strict=True):
+            index = feeds[name].index if name in feeds else None
+            reads.append(Read(name, lag, read.type.shape[index is not None :], index))
         return Stage(
             width=after.width,
             noise_size=self.noise_size,
-            reads=self.reads,
+            reads=tuple(reads),
             advance=self._function([self.before.vector, self.noise.vector], [self.state]),
-            raw_likelihood=self._function([after.vector], [self.likelihood]),
+            transition=self._function([self.origin.vector, quick.vector], [_pack(moved)]),
+            transition_noise=quick.size,
+            terms={index: self._function([after.vector], [term]) for index, term in self.terms.items()},
             reports={name: self._function([after.vector], [graph]) for name, graph in self.reported.items()},
             predictions={
                 name: self._function([after.vector], [graph]) for name, graph in self.predicted.items()
             },
             transition_density=self._transition_density(core),
+            path_density=self._density(list(self.step.paths.values())),
             static_size=sum(
                 len(after.rows[s.unconstrained]) for s in statics if s.stand_in.dtype == "float64"
             ),
@@ -230,21 +259,26 @@ class _Cut:
 
     def _transition_density(self, core: list[Variable]) -> BatchedFunction | None:
         """The density of what the future depends on, given the last state, if it has one."""
-        drawn = Layout(self.step.sites).width
-        discrete = any(static.stand_in.dtype != "float64" for static in self.builder.statics)
-        if not self.number or not core or discrete or drawn < len(self.after.rows_of(core)):
+        if Layout(self.step.sites).width < len(self.after.rows_of(core)):
             return None
-        if any(variable in self.before.rows for variable in core):
-            return None
+        return None if any(variable in self.before.rows for variable in core) else self._density(core)
+
+    def _density(self, variables: list[Variable]) -> BatchedFunction | None:
+        """The joint density of some of what the state holds, given the last state, if PyMC finds it."""
+        held = list(dict.fromkeys(map(viewed, variables)))
         try:
-            terms = log_densities({variable: self.present[variable] for variable in core}, self.before.rows)
-        except (NotImplementedError, RuntimeError, ValueError, UserWarning):
+            terms = log_densities({v: self.present[v] for v in held}, self.before.rows) if held else []
+        except NO_DENSITY:
             return None
         statics = {static.stand_in: self.present[static.stand_in] for static in self.builder.statics}
-        density = substitute([sum(term.sum() for term in terms)], self.past | statics)
-        return self._function([self.before.vector, self.after.vector], density)
+        total = pt.as_tensor(sum(term.sum() for term in terms), dtype="float64")
+        return self._function(
+            [self.origin.vector, self.after.vector], substitute([total], self.given | statics)
+        )
 
     def audit(self) -> tuple[BatchedFunction, list[str]]:
         densities = self.builder.unrolled.prior_densities(self.number) | self.step.terms
-        outputs = [self.state, *self._forward(list(densities.values()))]
+        # In one graph, or the densities would be those of other draws than the state holds.
+        graphs = self._forward([*self.after.rows, *densities.values()])
+        outputs = [_pack(graphs[: len(self.after.rows)]), *graphs[len(self.after.rows) :]]
         return self._function([self.before.vector, self.noise.vector], outputs), list(densities)

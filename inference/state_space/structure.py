@@ -1,0 +1,195 @@
+"""What structure a model's steps have, and so the cheapest exact way to filter it.
+
+The state falls into independent *units*. In each, a Kalman filter takes what is linear and Gaussian, or the
+forward algorithm what is finite, and particles take the rest.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from ..graph import scalars
+from ..graph.algebra import Summand, nonlinearities, summands
+from ..graph.operations import RANDOM
+from ..graph.scalars import Scalar, ancestry, support
+from ..graph.tracing import trace
+from .equations import Equations
+from .finite import FiniteChain, find_chain
+from .linear import find_linear, is_gaussian
+from .parameters import Parameter
+from .space import StateSpace
+
+LARGEST_KALMAN = 150
+"""Entries of a unit's linear state. The covariance is written out entry by entry."""
+
+MOST_PARTICLE_DIMENSIONS = 2
+"""Past this, particles need too many of themselves, and a Gaussian walk has a better proposal."""
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """A part of the state that neither moves nor is observed together with any other."""
+
+    rows: list[list[int]]  # by stage
+    terms: list[list[list[Scalar]]]  # by stage and then as in StepEquations: the summands that read it
+    linear: frozenset[Scalar] = frozenset()
+    chain: FiniteChain | None = None
+    sampled: bool = True  # whether anything is left for particles
+    approximated: bool = False  # whether some terms are not Gaussian in ``linear``
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    equations: Equations
+    units: list[Unit]
+
+    @property
+    def sampled(self) -> bool:
+        return any(unit.sampled for unit in self.units)
+
+    @property
+    def approximated(self) -> bool:
+        return any(unit.approximated for unit in self.units)
+
+    @property
+    def is_one_cloud(self) -> bool:
+        """Whether there is nothing to be gained over a plain particle filter."""
+        units = [unit for unit in self.units if unit.rows[-1]]
+        return len(units) == 1 and units[0].sampled and not units[0].linear and not units[0].chain
+
+
+def find_structure(space: StateSpace, given: Collection[str] = (), *, marginalise: bool = True) -> Structure:
+    """Choose which parameters to integrate out with the state, other than those ``given``, and how.
+
+    Raises
+    ------
+    NotImplementedError
+        If the compiler has no scalar form for some part of the model.
+    """
+    if not marginalise:
+        return Structure(equations := Equations(space, ()), _with_sampling(equations, _units(equations)))
+    kinds = {p.name: kind for p in space.prior.parameters if p.name not in given and (kind := _kind(space, p))}
+    widest = _absorbing(space, set(kinds))
+    if not widest.sampled:
+        return widest
+    # Beside particles, a parameter that is never forgotten would make them degenerate.
+    initial = _initial(space)
+    narrow = _absorbing(space, {name for name, kind in kinds.items() if kind == "finite" or name in initial})
+    if not narrow.sampled:
+        return narrow
+    if any(kind == "finite" and name not in initial for name, kind in kinds.items()):
+        narrow = _absorbing(space, set(kinds) & initial)
+    many = {p.name for p in space.prior.parameters if len(p.rows) > MOST_PARTICLE_DIMENSIONS} | initial
+    walk = _absorbing(space, {name for name in many if kinds.get(name) == "Gaussian"}, with_likelihood=False)
+    return walk if not walk.sampled and any(_needs_more_than_particles(walk, u) for u in walk.units) else narrow
+
+
+def _kind(space: StateSpace, parameter: Parameter) -> str | None:
+    tape = scalars.Tape()
+    noise = [tape.draw("Normal") for _ in range(parameter.noise_size)]
+    try:
+        drawn = list(trace(tape, parameter.draw, tape.vector(space.prior.width), noise)[0])
+    except NotImplementedError:
+        return None
+    operations = {scalar.operation for scalar in ancestry(drawn)}
+    if "Choice" in operations:
+        return "finite" if parameter.discrete else None
+    is_linear = operations & RANDOM == {"Normal"} and nonlinearities(drawn, set(noise)) == (0, [])
+    return "Gaussian" if is_linear and not parameter.transformed else None
+
+
+def _initial(space: StateSpace) -> set[str]:
+    """Return the parameters that only set the state off: the step that repeats never reads them."""
+    step = Equations(space, ()).steps[-1]
+    read = support([*step.state[space.prior.width :], *step.terms])
+    return {p.name for p in space.prior.parameters if not read & support(step.present[row] for row in p.rows)}
+
+
+def _absorbing(space: StateSpace, names: set[str], *, with_likelihood: bool = True) -> Structure:
+    """Return the structure with as many of the named parameters absorbed as can then be integrated out."""
+    while True:
+        while parents := names & {n for p in space.prior.parameters if p.name not in names for n in p.parents}:
+            names = names - parents
+        equations = Equations(space, names)
+        linear = find_linear(equations, with_likelihood=with_likelihood)
+        units = _with_sampling(equations, [_marginalised(equations, unit, linear) for unit in _units(equations)])
+        last = equations.steps[-1]
+        kept = {row for unit in units if unit.chain for row in unit.chain.rows[-1]}
+        kept |= {row for unit in units for row in unit.rows[-1] if last.present[row] in unit.linear}
+        multiplied = 0 if with_likelihood else _multiplied(last.terms, linear)
+        lost = {
+            p.name
+            for p in space.prior.of(names).parameters
+            if not kept.issuperset(p.rows) or multiplied & equations.static_bits(p.rows)
+        }
+        if not lost:
+            return Structure(equations, units)
+        names = names - lost
+
+
+def _multiplied(terms: list[Scalar], linear: set[Scalar]) -> int:
+    """Return the bits of what multiplies another linear part of the state, as a factor's loadings do."""
+    bits = support(linear)
+    products = [x for x in ancestry(terms, bits) if x.operation == "Mul" and all(y.support & bits for y in x.operands)]
+    return support(x for x in products if nonlinearities(x.operands, linear) == (0, []))
+
+
+def _units(equations: Equations) -> list[Unit]:
+    steps, definitions = equations.steps, equations.definitions()
+    known = support([*equations.theta, *(x for s in steps for row in (s.data.fixed, *s.data.rows) for x in row)])
+    terms = [[[summand.value for summand in summands(term, ~known)] for term in step.terms] for step in steps]
+    links = {row | formula for row, formula in definitions} | {x.support for s in terms for term in s for x in term}
+    groups: list[int] = []
+    for link in sorted({link & ~known for link in links} - {0}):
+        joined = reduce(int.__or__, (group for group in groups if group & link), link)
+        groups = [*(group for group in groups if not group & link), joined]
+    return [
+        Unit(
+            [[row for row in equations.rows(k) if step.present[row].support & group] for k, step in enumerate(steps)],
+            [[[x for x in term if (x.support & group if group else not x.support & ~known)] for term in s] for s in terms],
+        )
+        for group in [*sorted(groups), 0]  # the last has the terms that read no state
+    ]
+
+
+def _marginalised(equations: Equations, unit: Unit, linear: set[Scalar]) -> Unit:
+    if chain := find_chain(equations, unit.rows):
+        return replace(unit, chain=chain)
+    formulas = [x for step, rows in zip(equations.steps, unit.rows, strict=True) for r in rows for x in (step.present[r], step.state[r])]
+    own = frozenset(linear.intersection(ancestry(formulas)))
+    if sum(equations.steps[-1].present[row] in own for row in unit.rows[-1]) > LARGEST_KALMAN:
+        return unit
+    return replace(unit, linear=own, approximated=any(any(curved(unit, k, own)) for k in range(len(unit.rows))))
+
+
+def curved(unit: Unit, stage: int, linear: frozenset[Scalar]) -> list[list[Summand]]:
+    """Return the summands of each of a stage's terms that depend on ``linear``, and are not Gaussian in it."""
+    bits = support(linear)
+    parts = [[part for value in term for part in summands(value, bits)] for term in unit.terms[stage]]
+    return [[x for x in term if x.body.support & bits and not is_gaussian(x, linear)] for term in parts]
+
+
+def _with_sampling(equations: Equations, units: list[Unit]) -> list[Unit]:
+    """Mark the units that draw anything which is not integrated out, except in place of missing data."""
+    tape, marked = equations.tape, []
+    for unit in units:
+        formulas = []
+        for stage, step in enumerate(equations.steps):
+            present = {tape.apply("NEQ", datum, datum): tape.zero for datum in step.data.fixed}
+            rows = set(unit.rows[stage]) - set(unit.chain.rows[stage] if unit.chain else ())
+            formulas += scalars.replace([step.state[row] for row in rows], present)
+        sampled = any(x.operation in RANDOM and x not in unit.linear for x in ancestry(formulas))
+        marked.append(replace(unit, sampled=sampled))
+    return marked
+
+
+def _needs_more_than_particles(structure: Structure, unit: Unit) -> bool:
+    if not unit.approximated:
+        return False
+    step = structure.equations.steps[-1]
+    carried = support(step.state[row] for row in unit.rows[-1])
+    remembered = [row for row in unit.rows[-1] if step.before[row] in unit.linear and step.before[row].support & carried]
+    lasting = [row for row in remembered if row < structure.equations.space.prior.width]
+    read = support(x for term in unit.terms[-1] for x in term)
+    moving, effects = len(remembered) - len(lasting), any(step.present[row].support & read for row in lasting)
+    return moving > MOST_PARTICLE_DIMENSIONS or (moving > 0 and effects)

@@ -1,0 +1,94 @@
+"""Which axis is time, in a model that does not say."""
+
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import pandas as pd
+from pytensor.compile.builders import OpFromGraph
+from pytensor.scan.op import Scan
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.shape import Shape, Shape_i
+
+from ..errors import UnfilterableModelError
+from ..graph.concrete import Concrete
+from ..graph.nodes import Variable, is_tensor
+from .axes import Axes
+from .observations import find_observations
+
+
+def find_time(model: Any, time_dim: str) -> Axes:
+    """Return the model's axes. With no dimension ``time``, time is what its paths and observations run along."""
+    concrete = Concrete()
+    if time_dim in model.dim_lengths:
+        return Axes(model, time_dim, int(concrete.value(model.dim_lengths[time_dim])), concrete)
+    if time_dim != "time":
+        raise UnfilterableModelError(
+            f"The model has no dimension {time_dim!r}; it has {list(model.dim_lengths)}. "
+            "Declare it in the model's coords, and name it in the dims of what varies in time."
+        )
+    axes = Axes(model, time_dim, steps := _count_steps(model, concrete), concrete)
+    uses = [
+        (dim, variable, axis)
+        for variable, dims in axes.dims.items()
+        for axis, dim in enumerate(dims)
+        if dim and concrete.shape(variable)[axis] == steps
+    ]
+    names = {dim for dim, variable, axis in uses if axes.recurs(variable, axis)}
+    if not names and not any(_recursions(model.basic_RVs, concrete)):
+        names = {dim for dim, _, _ in uses}
+        names = set(_dated(model)) & names or names
+    elif not names:  # a name on another axis of the same length is no name for time
+        names = {dim for dim, variable, _ in uses if concrete.shape(variable).count(steps) == 1}
+    if len(names) > 1:
+        _refuse(f"any of {sorted(names)}")
+    return Axes(model, names.pop(), steps, concrete) if names else axes
+
+
+def _count_steps(model: Any, concrete: Concrete) -> int:
+    observations = find_observations(model)
+    observed = {length for observation in observations for length in observation.values.shape}
+    declared = {n for variable in (*model.free_RVs, *model.deterministics) for n in concrete.shape(variable)}
+    lengths = set()
+    for length, lags in _recursions([*model.observed_RVs, *model.potentials], concrete):
+        # A path may have its first values apart from its recursion, or one more that is not observed.
+        near = [n for n in observed if -1 <= n - length <= lags]
+        whole = max((n for n in declared if 0 <= n - length <= lags), default=length)
+        lengths.add(min(near, key=lambda n: abs(n - whole)) if near else whole)
+    dated = {len(model.coords[dim]) for dim in _dated(model)}
+    lengths = lengths & observed or lengths or observed - {1} or observed
+    lengths = lengths & dated or lengths
+    if not lengths:
+        raise UnfilterableModelError("No observed variable of the model varies in time. Observe a series.")
+    if len(lengths) > 1:
+        _refuse(f"an axis of any of the lengths {sorted(lengths)}")
+    return lengths.pop()
+
+
+def _recursions(outputs: list[Variable], concrete: Concrete) -> Iterator[tuple[int, int]]:
+    """Yield the length of each random cumulative sum and scan, and how many values it may start from."""
+    seen, pending = set[Variable](), list(outputs)
+    while pending:
+        variable = pending.pop()
+        if variable in seen or not (is_tensor(variable) and concrete.is_random(variable)):
+            continue
+        seen.add(variable)
+        node = variable.owner
+        if isinstance(node.op, CumOp):
+            yield concrete.shape(variable)[node.op.axis or 0], 1
+        elif isinstance(node.op, Scan) and not node.op.info.as_while:
+            lags = [-min(taps) for taps in node.op.info.mit_sot_in_slices]
+            yield int(concrete.value(node.inputs[0])), max([1, *lags])
+        if not isinstance(node.op, Shape | Shape_i):
+            pending += [concrete.inline(variable)] if isinstance(node.op, OpFromGraph) else node.inputs
+
+
+def _dated(model: Any) -> list[str]:
+    kinds = {dim: pd.api.types.infer_dtype(labels[:9]) for dim, labels in model.coords.items() if labels}
+    return [dim for dim, kind in kinds.items() if kind.startswith(("date", "period"))]
+
+
+def _refuse(choices: str) -> NoReturn:
+    raise UnfilterableModelError(
+        f"Cannot tell which axis is time: it could be {choices}. "
+        "Name that dimension in the model's dims, and pass it as time_dim=."
+    )

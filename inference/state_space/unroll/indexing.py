@@ -1,0 +1,112 @@
+"""Windows of slices, look-ups, assignments and joins."""
+
+from functools import partial
+from typing import Any
+
+import pytensor.tensor as pt
+
+from ...graph.nodes import Variable
+from ..axes import TIME, Indexing
+from .data import row_count, stretched
+from .unroller import At, RowsAt, Unroller
+
+
+def _start(unroller: Unroller, index: slice, length: int) -> int:
+    start, _, stride = unroller.whole_indices((index,))[0].indices(length)
+    if stride != 1:
+        unroller.refuse("it runs through time backwards or in strides. Use each step's present and past")
+    return max(start, unroller.integer(index.start)) if index.start is not None else 0
+
+
+def sliced(unroller: Unroller, x: Variable, indexing: Indexing, source: int, at: At) -> Variable:
+    start = _start(unroller, indexing.indices[source], unroller.concrete.shape(x)[source])
+    if start and isinstance(at, RowsAt):
+        unroller.refuse("it shifts rows against each other. Pass the shifted values as pm.Data")
+    shifted = at if isinstance(at, RowsAt) else at + start
+    return unroller.part(x, source, shifted)[unroller.whole_indices(indexing.indices, source, slice(None))]
+
+
+def gathered(unroller: Unroller, variable: Variable, axis: int, at: At) -> Variable:
+    x, indexing = variable.owner.inputs[0], Indexing.of(variable.owner)
+    back = indexing.result_axes[axis]
+    if back >= 0:
+        return sliced(unroller, x, indexing, back, at)
+    varying, cut = indexing.varying(back), None
+    indices = list(
+        unroller.whole_indices(
+            tuple(slice(None) if a in varying else i for a, i in enumerate(indexing.indices))
+        )
+    )
+    for picked in varying:
+        index = indexing.indices[picked]
+        if (
+            isinstance(at, RowsAt)
+            and unroller.axes.index(index) is at.index
+            and unroller.axes.clock(x, picked) is TIME
+        ):
+            cut = unroller.window(x, picked, at.step)
+        elif unroller.axes.counts_positions(index, unroller.concrete.shape(x)[picked]):
+            cut = unroller.window(x, picked, at)
+        else:
+            indices[picked] = unroller.window(index, index.ndim + back, at)
+            continue
+        length = 1 if cut.type.broadcastable[picked] else row_count(unroller, at)
+        others = [a for a in range(index.ndim) if a != index.ndim + back]
+        indices[picked] = pt.expand_dims(pt.arange(length), others)
+    return (unroller.whole(x) if cut is None else cut)[tuple(indices)]
+
+
+def assigned(unroller: Unroller, variable: Variable, axis: int, at: At) -> Variable:
+    """``x[indices] = y``, or ``+=``."""
+    (x, y, *_), indexing = variable.owner.inputs, Indexing.of(variable.owner)
+    index, length = indexing.indices[axis], unroller.concrete.shape(x)[axis]
+    setting = variable.owner.op.set_instead_of_inc
+    if not isinstance(index, slice) and index.ndim:
+        unroller.refuse("it assigns to a list of times. Choose them by a mask in pm.Data, with pt.switch")
+    if isinstance(index, slice):
+        first = _start(unroller, index, length)
+        stop = None if index.stop is None else unroller.integer(index.stop)
+        last = stop - 1 if stop is not None and 0 <= stop < length else None
+    else:
+        first = last = unroller.integer(index)
+    if first < 0 or (isinstance(at, RowsAt) and (first, last) != (0, None)):
+        unroller.refuse(
+            "it treats the last step, or some rows, differently from the others. Choose them by a mask in pm.Data, with pt.switch"
+        )
+    if isinstance(at, int):
+        unroller.special_until(first - 1 if last is None else last, at)
+        if at < first or (last is not None and at > last):
+            return unroller.part(x, axis, at)
+    if isinstance(index, slice):
+        y_axis = indexing.result_axes.index(axis) - len(indexing.result_axes) + y.ndim
+        part = unroller.part if last is None else partial(early, unroller)
+        value = part(y, y_axis, at - first if isinstance(at, int) else at)
+    else:
+        value = unroller.whole(y)
+    indices = unroller.whole_indices(indexing.indices, axis, slice(None) if isinstance(index, slice) else 0)
+    if setting and all(isinstance(entry, slice) and entry == slice(None) for entry in indices):
+        shape = unroller.shape_at(x, axis, row_count(unroller, at))
+        return value if list(value.type.shape) == shape else pt.broadcast_to(value, shape)
+    target = stretched(unroller, x, axis, at)[indices]
+    return target.set(value) if setting else target.inc(value)
+
+
+def early(unroller: Unroller, piece: Variable, axis: int, at: Any) -> Variable:
+    """Return an entry of a short piece that starts a series, such as an autoregression's first values."""
+    if axis < 0 or unroller.concrete.shape(piece)[axis] == 1:
+        whole = axis < 0 or (unroller.is_timeless(piece) and not unroller.observing)
+        return unroller.whole(piece) if whole else unroller.window(piece, axis, 0)
+    if unroller.is_timeless(piece) and not unroller.observing:
+        return unroller.whole(piece)[(slice(None),) * axis + (slice(at, at + 1),)]
+    return unroller.window(piece, axis, at)
+
+
+def joined(unroller: Unroller, variable: Variable, axis: int, at: int) -> Variable:
+    *first, endless = variable.owner.inputs
+    lengths = [unroller.concrete.shape(piece)[axis] for piece in first]
+    unroller.special_until(sum(lengths) - 1, at)
+    for piece, length in zip(first, lengths, strict=True):
+        if at < length:
+            return early(unroller, piece, axis, at).astype(variable.dtype)
+        at -= length
+    return unroller.part(endless, axis, at).astype(variable.dtype)

@@ -1,0 +1,97 @@
+"""Windows of operations that treat each time alike: most just pass the question on to their inputs."""
+
+from functools import partial
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.distributions.custom import CustomSymbolicDistRV
+from pymc.distributions.shape_utils import change_dist_size
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.basic import Alloc, Join, MakeVector, ScalarFromTensor
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import All
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.shape import Reshape
+
+from ...graph.nodes import Variable, is_draw, is_tensor
+from .data import row_count, stretched
+from .unroller import At, RowsAt, Unroller
+
+
+def pointwise(unroller: Unroller, variable: Variable, axis: int, at: At) -> Variable:
+    node, op = variable.owner, variable.owner.op
+    sources = unroller.axes.sources(variable, axis)
+    part = partial(stretched, unroller) if isinstance(op, Join) else unroller.window
+    inputs = [
+        part(parent, sources[position], at) if position in sources else unroller.whole(parent)
+        for position, parent in enumerate(node.inputs)
+    ]
+    if isinstance(op, Alloc | Reshape):
+        length = 1 if not sources or inputs[0].type.broadcastable[sources[0]] else row_count(unroller, at)
+        resize = pt.broadcast_to if isinstance(op, Alloc) else pt.reshape
+        return resize(inputs[0], unroller.shape_at(variable, axis, length))
+    if isinstance(op, RandomVariable):
+        size = unroller.shape_at(variable, axis, row_count(unroller, at))[: variable.ndim - op.ndim_supp]
+        return unroller.note_site(unroller.rebuild(variable, [inputs[0], pt.as_tensor(size), *inputs[2:]]))
+    if not sources and not isinstance(op, Elemwise | DimShuffle):
+        unroller.refuse(
+            f"{op} cannot be computed one step at a time. Write it as a scan, or compute it beforehand as pm.Data"
+        )
+    return unroller.rebuild(variable, inputs)
+
+
+def composite(unroller: Unroller, variable: Variable, axis: int, at: At) -> Variable:
+    node = variable.owner
+    batch = variable.ndim - (getattr(node.op, "ndim_supp", None) or 0)
+    predefined = is_draw(variable) and not isinstance(node.op, CustomSymbolicDistRV)
+    if (
+        predefined
+        and axis < batch
+        and isinstance(at, int)
+        and not any(map(partial(_varies, unroller), node.inputs))
+    ):
+        # The same distribution at every time, such as a mixture of innovations: keep it, and its density.
+        draw = change_dist_size(variable, unroller.shape_at(variable, axis, 1)[:batch])
+        return unroller.note_site(
+            unroller.rebuild(draw, [_component(unroller, p) for p in draw.owner.inputs])
+        )
+    return unroller.window(unroller.concrete.inline(variable), axis, at)
+
+
+def _varies(unroller: Unroller, parameter: Variable) -> bool:
+    if is_draw(parameter) and parameter not in unroller.free:
+        return is_tensor(parameter) and any(map(partial(_varies, unroller), parameter.owner.inputs))
+    return is_tensor(parameter) and not unroller.is_timeless(parameter)
+
+
+def _component(unroller: Unroller, parameter: Variable) -> Variable:
+    if is_tensor(parameter) and is_draw(parameter) and parameter not in unroller.free:
+        return unroller.rebuild(
+            parameter, [_component(unroller, parent) for parent in parameter.owner.inputs]
+        )
+    return unroller.whole(parameter)
+
+
+def checked(unroller: Unroller, variable: Variable, axis: int, at: At) -> Variable:
+    """PyMC tests a parameter at all times together. Here it fails only in its own step and particle."""
+    density, *pending = variable.owner.inputs
+    result = unroller.part(density, axis, at)
+    while pending:
+        condition = pending.pop()
+        if condition.owner and isinstance(condition.owner.op, All | MakeVector | ScalarFromTensor):
+            pending += condition.owner.inputs
+            continue
+        condition, length = pt.as_tensor(condition), unroller.concrete.shape(variable)[axis]
+        along = [a for a, size in enumerate(unroller.concrete.shape(condition)) if size == length]
+        along = [a for a in along if unroller.axes.clock(condition, a) is not None] or along
+        timeless = unroller.is_timeless(condition) and not _reads_rows(unroller, condition, at)
+        holds = (
+            unroller.part(condition, along[0], at) if along and not timeless else unroller.whole(condition)
+        )
+        result = pt.switch(holds.all(), result, -np.inf)
+    return result
+
+
+def _reads_rows(unroller: Unroller, variable: Variable, at: At) -> bool:
+    rows = isinstance(at, RowsAt) and unroller.concrete.shape(at.index)[0]
+    return any(v in unroller.data_names and rows in unroller.concrete.shape(v) for v in ancestors([variable]))
