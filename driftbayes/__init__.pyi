@@ -16,11 +16,13 @@ from .filtering import CollapseWarning as CollapseWarning
 from .filtering import ImpossibleObservationError as ImpossibleObservationError
 from .filtering import ParticleFilter as ParticleFilter
 from .filtering import UnfilterableModelError as UnfilterableModelError
-from .filtering.validation import CalibrationReport as CalibrationReport
-from .filtering.validation import ReferenceWarning as ReferenceWarning
+from .filtering.calibration import CalibrationReport as CalibrationReport
+from .filtering.calibration import calibrate_filter as calibrate_filter
+from .filtering.comparison import compare_filters as compare_filters
+from .filtering.references import ReferenceWarning as ReferenceWarning
+from .filtering.references import sample_particle_mcmc as sample_particle_mcmc
+from .filtering.references import sample_reference as sample_reference
 from .filtering.validation import ValidationReport as ValidationReport
-from .filtering.validation import calibrate_filter as calibrate_filter
-from .filtering.validation import sample_reference as sample_reference
 from .filtering.validation import validate_filter as validate_filter
 from .inference.gp import IndefiniteKernelError as IndefiniteKernelError
 from .limits import LimitError as LimitError

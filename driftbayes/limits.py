@@ -2,13 +2,14 @@
 
 from typing import Literal
 
-Quantity = Literal["features", "classes", "batch rows", "particles"]
+Quantity = Literal["features", "classes", "batch rows", "particles", "particles in the history"]
 
 LIMITS: dict[Quantity, tuple[int, str]] = {
     "features": (100_000, "Check that rows and columns are not swapped, or drop columns first."),
     "classes": (200, "Check that the label is not an identifier or a measurement, or merge rare classes."),
     "batch rows": (1_000_000, "Split the batch into several time steps."),
     "particles": (10_000_000, "Use fewer particles, and average independent replicates."),
+    "particles in the history": (200_000_000, "Use a shorter history, or fewer particles."),
 }
 
 

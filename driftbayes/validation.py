@@ -1,4 +1,4 @@
-"""The public names of :mod:`driftbayes.filtering.validation`, where version 0.1.0 had them."""
+"""The public names of the filter's validation, where version 0.1.0 had them."""
 
 from driftbayes import (
     CalibrationReport,

@@ -2,75 +2,80 @@
 
 import warnings
 from collections import deque
-from dataclasses import asdict
-from functools import partial
-from numbers import Integral, Real
 from typing import Any, Self
 
-import cloudpickle
-import joblib
 import numpy as np
+import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
-from driftbayes.checkpoint import Checkpointable, CheckpointError, Tree
-from driftbayes.inference import errors, numerics, smc, state_space
-from driftbayes.limits import check_limit
-from driftbayes.parallel import map_in_order
+from driftbayes.checkpoint import Checkpointable
+from driftbayes.inference import errors, numerics, smc
+
+from . import results
+from .arguments import build_sampler, check_count
+from .parameter_values import batch_of_values, posterior_draws
+from .running import run_replicates, warn_of_trouble
 
 CollapseWarning = errors.CollapseWarning
 ImpossibleObservationError = errors.ImpossibleObservationError
 UnfilterableModelError = errors.UnfilterableModelError
 
-_LARGEST_SMOOTHING_BYTES = 8 * 2**30
-_LARGEST_DISAGREEMENT = 1.0  # in posterior SDs
+_LARGEST_SHIFT = 0.4  # posterior SDs
 
 
 class ParticleFilter(Checkpointable):
     """Update the posterior of a PyMC model one time step at a time.
 
-    The initial state, transition and likelihood are derived from the model's graph, and checked against its
-    own joint log density. Later changes to the model do not affect the filter.
+    The steps are derived from the model's graph, and checked against its own densities. What is linear and
+    Gaussian, or finite, is integrated out, and static parameters are exact; :meth:`describe` says how. Later
+    changes to the model do not affect the filter.
 
     Parameters
     ----------
     model : pm.Model
-    time_dim : str
-        The model's dimension that counts steps.
-    particles : int
-    proposal : {"auto", "bootstrap", "guided"}
-        Move particles by the prior, or lean them towards each observation by the likelihood's gradients.
-        "auto" guides the steps at which the bootstrap would lose more than 85% of the effective sample size.
-    resampling : {"systematic", "stratified", "residual", "multinomial"}
-    ess_threshold : float
+        A state-space model, with at least one step of data.
+    time_dim : str, default "time"
+        The model's dimension that counts steps. If it has no dimension "time", the axis is inferred.
+    particles : int, default 1000
+        The weighted draws that stand for the posterior.
+    parameters : {"auto", "kernel"}, default "auto"
+        "auto" gives static parameters their exact posterior, by moves that now and then go over the past data.
+        "kernel" marginalises nothing and jitters them, at a constant cost and with an error that grows.
+    proposal : {"auto", "bootstrap", "guided"}, default "auto"
+        Move particles by the prior, or lean them towards each observation. "auto" marginalises what it can, and
+        guides the rest where that pays. The other two sample the whole state.
+    resampling : {"systematic", "stratified", "residual", "multinomial"}, default "systematic"
+        How the ``particles`` are resampled. Inner filters always resample systematically.
+    ess_threshold : float, default 0.5
         Resample when the effective sample size is below this share of the particles: 0 is never, 1 always.
-    history : int
+    history : int, default 0
         How many past steps to keep, for ``lag=`` and :meth:`sample_paths`.
     threads : int, optional
-        The most to use for large numbers of particles; by default one for each core. Results do not depend on
-        it.
+        The most to use; by default one for each core. Results do not depend on it.
     random_seed : int or numpy.random.Generator, optional
+        One seed gives one result.
 
     Raises
     ------
     UnfilterableModelError
-        Naming the variable and the reason.
+        Naming the variable, the reason and the cure.
 
     Examples
     --------
     >>> with pm.Model(coords={"time": range(3)}) as model:
-    ...     h = pm.GaussianRandomWalk("h", sigma=0.2, init_dist=pm.Normal.dist(), dims="time")
-    ...     y = pm.Normal("y", 0, pm.math.exp(h / 2), observed=[0.1, -0.4, 1.2], dims="time")
+    ...     drift = pm.HalfNormal("drift")
+    ...     level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=pm.Normal.dist(), dims="time")
+    ...     y = pm.Normal("y", level, 0.5, observed=[0.1, -0.4, 1.2], dims="time")
     >>> pf = db.ParticleFilter(model, random_seed=0)
-    >>> result = pf.run()  # the model's own data
+    >>> result = pf.run()
     >>> info = pf.step(y=0.3)  # and on from there
     >>> pf.steps
     4
     """
 
-    _settings: smc.Settings
-    _space: state_space.StateSpace
-    _states: deque[smc.FilterState]  # the latest last
+    _sampler: smc.Sampler[Any]
+    _states: deque[Any]  # the latest last
     _threads: int
 
     def __init__(
@@ -79,6 +84,7 @@ class ParticleFilter(Checkpointable):
         time_dim: str = "time",
         particles: int = 1000,
         *,
+        parameters: str = "auto",
         proposal: str = "auto",
         resampling: str = "systematic",
         ess_threshold: float = 0.5,
@@ -86,38 +92,107 @@ class ParticleFilter(Checkpointable):
         threads: int | None = None,
         random_seed: Any = None,
     ) -> None:
-        check_count("particles", particles)
-        check_limit("particles", particles)
-        check_count("history", history, least=0)
-        if threads is not None:
-            check_count("threads", threads)
-        for name, value, choices in (
-            ("proposal", proposal, smc.PROPOSALS),
-            ("resampling", resampling, numerics.SCHEMES),
-        ):
-            if value not in choices:
-                raise ValueError(f"{name} must be one of {list(choices)}, not {value!r}.")
-        if not (isinstance(ess_threshold, Real) and 0 <= ess_threshold <= 1):
-            raise ValueError(
-                f"ess_threshold is a share of the particles, from 0 to 1, not {ess_threshold!r}."
-            )
-        self._settings = smc.Settings(
-            int(particles), proposal, resampling, float(ess_threshold), draw_seed(random_seed)
+        self._sampler, self._threads = build_sampler(
+            model,
+            time_dim,
+            particles,
+            parameters=parameters,
+            proposal=proposal,
+            resampling=resampling,
+            ess_threshold=ess_threshold,
+            history=history,
+            threads=threads,
+            random_seed=random_seed,
         )
-        self._space = state_space.StateSpace.from_model(model, time_dim)
-        if proposal == "guided" and self._space.stages[-1].gradient is None:
-            raise UnfilterableModelError(
-                "The guided proposal needs continuous steps and a likelihood with a gradient. "
-                "Use proposal='auto'."
+        self._states = deque([self._sampler.start()], maxlen=self._sampler.memory(int(history)))
+
+    @classmethod
+    def from_posterior(cls, model: Any, trace: xr.DataTree, **options: Any) -> Self:
+        """Start after the model's own data, from a posterior that was fitted to them offline.
+
+        Only the static parameters are read. Each gets a filter of the data, and the moves that follow check the
+        trace: they would shift draws that are not of this posterior.
+
+        Parameters
+        ----------
+        model : pm.Model
+            With the data that the trace was fitted to.
+        trace : xarray.DataTree
+            With a ``posterior`` group, as from ``pm.sample`` or :func:`sample_particle_mcmc`.
+        **options
+            For :class:`ParticleFilter`.
+
+        Returns
+        -------
+        ParticleFilter
+            Ready for :meth:`step`. Its :attr:`log_evidence` is estimated by importance sampling.
+
+        Warns
+        -----
+        CollapseWarning
+            If the trace does not seem to be this model's posterior.
+
+        Examples
+        --------
+        >>> with pm.Model(coords={"time": range(3)}) as model:
+        ...     drift = pm.HalfNormal("drift")
+        ...     level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=pm.Normal.dist(), dims="time")
+        ...     y = pm.Normal("y", level, 0.5, observed=[0.1, -0.4, 1.2], dims="time")
+        >>> trace = db.ParticleFilter(model, random_seed=0).run()
+        >>> db.ParticleFilter.from_posterior(model, trace, random_seed=0).steps
+        3
+        """
+        built = cls(model, **options)
+        sampler = built._sampler
+        if sampler.space.prior.parameters and not isinstance(sampler, smc.NestedSampler):
+            raise ValueError(
+                "from_posterior needs exact parameters. Leave parameters='auto', and give each a prior density."
             )
-        self._threads = int(threads or joblib.cpu_count())
-        self._states = deque([smc.initial_state(self._settings)], maxlen=history + 1)
+        names = sampler.inner.prior.names if isinstance(sampler, smc.NestedSampler) else []
+        draws = posterior_draws(sampler.space, trace, names)
+        if not (names and isinstance(sampler, smc.NestedSampler)):  # the data alone say it all
+            built.run(draws=1, predictive=False)
+            return built
+        state, shift = smc.from_posterior(sampler, draws, built._threads)
+        built._states.append(state)
+        if shift > _LARGEST_SHIFT + 4 / sampler.filters**0.5 or state.trouble:
+            message = (
+                f"Moves that leave the posterior unchanged shifted the trace's draws by {shift:.1f} SDs, so it is "
+                "not this model's posterior. Check that it converged on these data, or use run()."
+            )
+            warnings.warn(
+                f"After the history, {state.trouble}" if state.trouble else message,
+                CollapseWarning,
+                stacklevel=2,
+            )
+        return built
 
     def __repr__(self) -> str:
         return (
-            f"ParticleFilter(variables={self.variables}, particles={self._settings.particles}, "
+            f"ParticleFilter(variables={self.variables}, particles={self._sampler.settings.particles}, "
             f"steps={self.steps}, ess={self.ess:.0f}, log_evidence={self.log_evidence:.6g})"
         )
+
+    def describe(self) -> str:
+        """Say what is marginalised, sampled and compiled, and why.
+
+        Returns
+        -------
+        str
+            A line for the parameters, one for each kind of unit in the state, and one for the compiler.
+
+        Examples
+        --------
+        >>> with pm.Model(coords={"time": range(3)}) as model:
+        ...     drift = pm.HalfNormal("drift")
+        ...     level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=pm.Normal.dist(), dims="time")
+        ...     y = pm.Normal("y", level, 0.5, observed=[0.1, -0.4, 1.2], dims="time")
+        >>> print(db.ParticleFilter(model).describe())
+        Parameters: ['drift'] are exact, by IBIS with 1000 particles and a window of 32768 steps.
+        State: 'level' is linear and Gaussian, so a Kalman filter of 1 dimension marginalises it.
+        Compiled: every step.
+        """
+        return smc.describe(self._sampler, self._states[-1])
 
     # Moving on
 
@@ -144,15 +219,24 @@ class ParticleFilter(Checkpointable):
         Warns
         -----
         CollapseWarning
+            If the posterior is no longer to be trusted.
+
+        Examples
+        --------
+        >>> with pm.Model(coords={"time": range(3)}) as model:
+        ...     drift = pm.HalfNormal("drift")
+        ...     level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=pm.Normal.dist(), dims="time")
+        ...     y = pm.Normal("y", level, 0.5, observed=[0.1, -0.4, 1.2], dims="time")
+        >>> db.ParticleFilter(model, random_seed=0).step(y=0.3).log_evidence_increment
+        -1.06...
         """
-        state = self._states[-1]
-        given = self._space.feeds.parse(data, state.steps)
+        sampler, state = self._sampler, self._states[-1]
         try:
-            state, info = smc.step(self._space, self._settings, state, given, self._threads)
+            state, info = sampler.step(state, sampler.space.feeds.parse(data, state.steps), self._threads)
         except IndexError as error:
             raise self._out_of_range(error) from error
-        if self._settings.is_collapse(info.ess):
-            self._warn_of_collapse(info, f"At step {state.steps - 1}")
+        if state.trouble:
+            warnings.warn(f"At step {state.steps - 1} {state.trouble}", CollapseWarning, stacklevel=2)
         self._states.append(state)
         return info
 
@@ -162,24 +246,31 @@ class ParticleFilter(Checkpointable):
         draws: int = 500,
         replicates: int = 1,
         smooth: bool = False,
+        predictive: bool = True,
         workers: int | None = None,
         scheduler: Any = None,
+        progressbar: bool | None = None,
     ) -> xr.DataTree:
         """Start afresh and filter the model's own data. :meth:`step` then goes on from its end.
 
         Parameters
         ----------
-        draws : int
+        draws : int, default 500
             Equal-weight draws to export, for each step and replicate.
-        replicates : int
+        replicates : int, default 1
             Independent filters, which appear as chains. Their spread is the only honest measure of Monte
             Carlo error. The first is this filter.
-        smooth : bool
-            Put whole paths in ``posterior``. This holds every step's particles in memory.
+        smooth : bool, default False
+            Put whole paths in ``posterior``, as PyMC's posterior predictive and log likelihood need.
+        predictive : bool, default True
+            Draw each step's observations from the steps before it. A long run keeps fewer of these draws, so
+            that they take at most 128 MiB.
         workers : int, optional
             Local processes for the replicates. By default they run in this one.
         scheduler : str or distributed.Client, optional
             A Dask cluster for the replicates.
+        progressbar : bool, optional
+            By default one appears after two seconds, on a terminal or in a notebook.
 
         Returns
         -------
@@ -187,72 +278,74 @@ class ParticleFilter(Checkpointable):
             ``filtered`` (chain, draw, time, ...): each step given the data up to it;
             ``summary`` (statistic, time, ...): its mean, SD, 89% interval, and the mean's Monte Carlo error;
             ``posterior``: given all the data, at the last step or with ``smooth`` at every step;
-            ``filter_stats`` (chain, time); ``observed_data``; and ``constant_data``.
+            ``one_step_predictive`` (chain, draw, time, ...); ``filter_stats`` (chain, time);
+            ``observed_data``; and ``constant_data``.
 
         Warns
         -----
         CollapseWarning
             Also if the replicates disagree, which the effective sample size may not show.
-        """
-        runs = self._replicate(draws, replicates, smooth, workers, scheduler)
-        infos = [(info, now) for run in runs for now, info in enumerate(run.infos)]
-        if collapsed := [(info, now) for info, now in infos if self._settings.is_collapse(info.ess)]:
-            worst, when = min(collapsed)
-            count = len({now for _, now in collapsed})
-            self._warn_of_collapse(
-                worst, f"At {count} of {self._space.steps} steps, and worst at step {when},"
-            )
-        elif apart := [name for name, gap in smc.disagreements(runs).items() if gap > _LARGEST_DISAGREEMENT]:
-            warnings.warn(
-                f"The replicates' means of {apart} differ by more than their posterior SDs, so each has lost "
-                "part of the posterior. Try more particles, or narrower priors for the static parameters.",
-                CollapseWarning,
-                stacklevel=2,
-            )
-        self._states = deque(runs[0].history, maxlen=self._states.maxlen)
-        return smc.to_datatree(self._space, runs, self._settings, smooth)
 
-    def _replicate(
-        self, draws: int, replicates: int, smooth: bool, workers: int | None, scheduler: Any
-    ) -> list[smc.Run]:
-        check_count("draws", draws)
-        check_count("replicates", replicates)
-        size = 8 * self._space.steps * (self._space.stages[-1].width + 2) * self._settings.particles
-        if smooth and size > _LARGEST_SMOOTHING_BYTES:
-            raise ValueError(
-                f"Smoothing would hold {size / 2**30:.0f} GiB of particles. "
-                "Use fewer, or history= for the last steps."
-            )
-        here = workers is None and scheduler is None
-        job = partial(
-            smc.run_filter,
-            self._space,
+        Examples
+        --------
+        >>> with pm.Model(coords={"time": range(3)}) as model:
+        ...     drift = pm.HalfNormal("drift")
+        ...     level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=pm.Normal.dist(), dims="time")
+        ...     y = pm.Normal("y", level, 0.5, observed=[0.1, -0.4, 1.2], dims="time")
+        >>> pf = db.ParticleFilter(model, random_seed=0)
+        >>> result = pf.run()
+        >>> result["one_step_predictive"]["y"].shape
+        (1, 500, 3)
+        """
+        runs = run_replicates(
+            self._sampler,
             draws=draws,
+            replicates=replicates,
             smooth=smooth,
-            keep=self._states.maxlen or 1,
-            threads=self._threads if here else 1,
+            predictive=predictive,
+            threads=self._threads,
+            workers=workers,
+            scheduler=scheduler,
+            progressbar=progressbar,
         )
-        settings = [self._settings.replicate(number) for number in range(replicates)]
-        return list(
-            map(job, settings) if here else map_in_order(job, settings, workers=workers, scheduler=scheduler)
-        )
+        warn_of_trouble(runs)
+        self._states = deque(runs[0].past, maxlen=self._states.maxlen)
+        return results.run_tree(self._sampler.space, runs, self._sampler.settings, smooth)
 
     def _out_of_range(self, error: IndexError) -> ValueError:
-        feeds = self._space.feeds.by_name
+        feeds = self._sampler.space.feeds.by_name
         names = [name for name, feed in feeds.items() if feed.whole_numbers and feed.index != name]
         return ValueError(f"One of {names} points past the end of an array in the model: {error}.")
 
-    def _warn_of_collapse(self, info: smc.StepInfo, when: str) -> None:
-        cure = (
-            "proposal='auto', more particles" if self._settings.proposal == "bootstrap" else "more particles"
-        )
-        warnings.warn(
-            f"{when} the effective sample size fell to {info.ess:.1f} of {self._settings.particles} "
-            "particles, so the filter's uncertainty is not to be trusted. Look for a wild observation, or "
-            f"try {cure}, a likelihood with heavier tails, or a prior that lets the state move more.",
-            CollapseWarning,
-            stacklevel=3,
-        )
+    def log_likelihood(self, /, **values: ArrayLike) -> Any:
+        """Return the log likelihood of the model's own data at given parameters, and change nothing.
+
+        The state is integrated out: exactly where it is marginalised, and otherwise by a filter of ``particles``,
+        whose estimate of the likelihood is unbiased.
+
+        Parameters
+        ----------
+        **values
+            Each static parameter, as declared, after any batch axes. Batches broadcast against each other. A
+            parameter that :meth:`describe` says is integrated out may be left out, and then is.
+
+        Returns
+        -------
+        float or ndarray
+            With the batch's shape. It is ``-inf`` at values that are not valid.
+
+        Examples
+        --------
+        >>> with pm.Model(coords={"time": range(3)}) as model:
+        ...     drift = pm.HalfNormal("drift")
+        ...     level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=pm.Normal.dist(), dims="time")
+        ...     y = pm.Normal("y", level, 0.5, observed=[0.1, -0.4, 1.2], dims="time")
+        >>> db.ParticleFilter(model).log_likelihood(drift=[0.1, 1.0]).round(2)
+        array([-4.61, -4.23])
+        """
+        space = self._sampler.space
+        batch, flat = batch_of_values(space, values)
+        return smc.log_likelihood(space, self._sampler.settings, flat, self._threads).reshape(batch)[()]
 
     # The posterior now
 
@@ -269,36 +362,130 @@ class ParticleFilter(Checkpointable):
     @property
     def ess(self) -> float:
         """The effective sample size of :attr:`weights`."""
-        return self._states[-1].ess
+        return self._sampler.ess(self._states[-1])
 
     @property
     def weights(self) -> NDArray[np.float64]:
         """The particles' weights, of shape (particles,), which sum to one."""
-        return self._states[-1].weights
+        return self._sampler.weights(self._states[-1])
 
     @property
     def variables(self) -> list[str]:
         """The names of the free variables and deterministics that the filter can report."""
-        return self._space.reported
+        return list(self._sampler.space.reported)
 
     def values(self, name: str, *, lag: int = 0) -> NDArray[Any]:
-        """Return each particle's value of a variable, of shape (particles, ...), to go with :attr:`weights`.
+        """Return each particle's value of a variable at the latest step.
 
-        With ``lag``, it is the value that many steps ago, given all the data so far. That needs a ``history``
-        at least as long.
+        Parameters
+        ----------
+        name : str
+            One of :attr:`variables`.
+        lag : int, default 0
+            Look this many steps back, given all the data so far. That needs a ``history`` at least as long.
+
+        Returns
+        -------
+        ndarray of shape (particles, ...)
+            To go with :attr:`weights`.
+
+        Examples
+        --------
+        >>> with pm.Model(coords={"time": range(3)}) as model:
+        ...     drift = pm.HalfNormal("drift")
+        ...     level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=pm.Normal.dist(), dims="time")
+        ...     y = pm.Normal("y", level, 0.5, observed=[0.1, -0.4, 1.2], dims="time")
+        >>> pf = db.ParticleFilter(model, random_seed=0)
+        >>> result = pf.run()
+        >>> pf.values("level").shape
+        (1000,)
         """
         return np.moveaxis(self._values(name, lag), -1, 0).copy()
 
     def mean(self, name: str, *, lag: int = 0) -> Any:
-        """Return a variable's posterior mean at the latest step, or ``lag`` steps before it."""
-        return smc.moments(self._values(name, lag), self.weights)[0]
+        """Return a variable's posterior mean at the latest step.
+
+        Parameters
+        ----------
+        name : str
+            One of :attr:`variables`.
+        lag : int, default 0
+            Look this many steps back, given all the data so far. That needs a ``history`` at least as long.
+
+        Returns
+        -------
+        float or ndarray
+            With the variable's shape, less its time axis.
+
+        Examples
+        --------
+        >>> with pm.Model(coords={"time": range(3)}) as model:
+        ...     drift = pm.HalfNormal("drift")
+        ...     level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=pm.Normal.dist(), dims="time")
+        ...     y = pm.Normal("y", level, 0.5, observed=[0.1, -0.4, 1.2], dims="time")
+        >>> pf = db.ParticleFilter(model, history=1, random_seed=0)
+        >>> result = pf.run()
+        >>> bool(pf.mean("level", lag=1) < pf.mean("level"))
+        True
+        """
+        return numerics.moments(self._values(name, lag), self.weights)[0]
 
     def sd(self, name: str, *, lag: int = 0) -> Any:
-        """Return a variable's posterior standard deviation; see :meth:`mean`."""
-        return smc.moments(self._values(name, lag), self.weights)[1]
+        """Return a variable's posterior standard deviation at the latest step.
+
+        Parameters
+        ----------
+        name : str
+            One of :attr:`variables`.
+        lag : int, default 0
+            Look this many steps back, given all the data so far. That needs a ``history`` at least as long.
+
+        Returns
+        -------
+        float or ndarray
+            With the variable's shape, less its time axis.
+
+        Examples
+        --------
+        >>> with pm.Model(coords={"time": range(3)}) as model:
+        ...     drift = pm.HalfNormal("drift")
+        ...     level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=pm.Normal.dist(), dims="time")
+        ...     y = pm.Normal("y", level, 0.5, observed=[0.1, -0.4, 1.2], dims="time")
+        >>> pf = db.ParticleFilter(model, random_seed=0)
+        >>> result = pf.run()
+        >>> bool(0.3 < pf.sd("level") < 0.6)
+        True
+        """
+        return numerics.moments(self._values(name, lag), self.weights)[1]
 
     def quantile(self, name: str, q: ArrayLike, *, lag: int = 0) -> Any:
-        """Return a variable's posterior quantiles, with the shape of ``q`` first; see :meth:`mean`."""
+        """Return a variable's posterior quantiles at the latest step.
+
+        Parameters
+        ----------
+        name : str
+            One of :attr:`variables`.
+        q : float or array-like
+            Probabilities, from 0 to 1.
+        lag : int, default 0
+            Look this many steps back, given all the data so far. That needs a ``history`` at least as long.
+
+        Returns
+        -------
+        float or ndarray
+            With the shape of ``q`` first.
+
+        Examples
+        --------
+        >>> with pm.Model(coords={"time": range(3)}) as model:
+        ...     drift = pm.HalfNormal("drift")
+        ...     level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=pm.Normal.dist(), dims="time")
+        ...     y = pm.Normal("y", level, 0.5, observed=[0.1, -0.4, 1.2], dims="time")
+        >>> pf = db.ParticleFilter(model, random_seed=0)
+        >>> result = pf.run()
+        >>> pf.quantile("drift", [0.05, 0.95]).shape
+        (2,)
+        """
         values, weights = self._values(name, lag), self.weights
         alive = weights > 0
         return np.quantile(
@@ -306,52 +493,100 @@ class ParticleFilter(Checkpointable):
         )
 
     def _values(self, name: str, lag: int) -> NDArray[Any]:
-        past = self._past()
-        if name not in self.variables:
+        sampler, state, held = self._sampler, self._states[-1], self._held()
+        if name not in sampler.space.reported:
             raise ValueError(f"The filter does not report {name!r}. It reports {self.variables}.")
         check_count("lag", lag, least=0)
-        if lag >= len(past):
-            raise ValueError(
-                f"lag={lag} needs history={lag} and {lag + 1} steps; the filter holds {len(past)}."
+        if lag >= held:
+            raise ValueError(f"lag={lag} needs history={lag} and {lag + 1} steps; the filter holds {held}.")
+        lag = 0 if sampler.space.variables[name].time_axis is None else lag  # a static parameter has no past
+        if lag:
+            particles, segment = sampler.lagged(self._states, lag)
+        else:
+            particles, segment = (
+                sampler.particles([state])[0],
+                sampler.space.stage(state.steps - 1).segment(state.recent),
             )
-        lag = 0 if self._space.variables[name].time_axis is None else lag  # a static parameter has no past
-        then, chosen = past[-1 - lag], np.arange(self._settings.particles)
-        for state in past[: -1 - lag : -1]:
-            chosen = smc.parents(state, chosen)
-        return self._space.report(
-            name, then.steps - 1, then.particles[:, chosen] if lag else then.particles, then.recent
-        )
+        return sampler.space.report(name, state.steps - 1 - lag, particles, segment)
 
-    def _past(self) -> list[smc.FilterState]:
+    def _held(self) -> int:
+        """Return how many of the latest steps can be looked at."""
         if not self.steps:
             raise ValueError("The filter has taken no step yet. Call step() or run() first.")
-        return [state for state in self._states if state.steps]
+        return min(self.steps, self._sampler.settings.history + 1)
 
     def to_datatree(self, draws: int = 1000) -> xr.DataTree:
-        """Return equal-weight draws of the latest step as ``posterior``, with its number as the time."""
-        return self._export(self._past()[-1:], draws)
+        """Return equal-weight draws of the latest step.
+
+        Parameters
+        ----------
+        draws : int, default 1000
+            How many.
+
+        Returns
+        -------
+        xarray.DataTree
+            With the group ``posterior``, and the step's number as its time.
+
+        Examples
+        --------
+        >>> with pm.Model(coords={"time": range(3)}) as model:
+        ...     drift = pm.HalfNormal("drift")
+        ...     level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=pm.Normal.dist(), dims="time")
+        ...     y = pm.Normal("y", level, 0.5, observed=[0.1, -0.4, 1.2], dims="time")
+        >>> pf = db.ParticleFilter(model, random_seed=0)
+        >>> result = pf.run()
+        >>> pf.to_datatree()["posterior"]["level"].shape
+        (1, 1000, 1)
+        """
+        return self._export(min(self._held(), 1), draws)
 
     def sample_paths(self, draws: int = 500) -> xr.DataTree:
-        """Return backward-sampled paths through the kept ``history`` as ``posterior``."""
-        if self._states.maxlen == 1:
+        """Return paths through the kept ``history``, given all the data so far.
+
+        Parameters
+        ----------
+        draws : int, default 500
+            How many.
+
+        Returns
+        -------
+        xarray.DataTree
+            With the group ``posterior``, and step numbers as times.
+
+        Examples
+        --------
+        >>> with pm.Model(coords={"time": range(3)}) as model:
+        ...     drift = pm.HalfNormal("drift")
+        ...     level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=pm.Normal.dist(), dims="time")
+        ...     y = pm.Normal("y", level, 0.5, observed=[0.1, -0.4, 1.2], dims="time")
+        >>> pf = db.ParticleFilter(model, history=1, random_seed=0)
+        >>> result = pf.run()
+        >>> pf.sample_paths()["posterior"]["level"].shape
+        (1, 500, 2)
+        """
+        if not self._sampler.settings.history:
             raise ValueError(
                 "Paths need past steps. Build the filter with history=, or use run(smooth=True)."
             )
-        return self._export(self._past(), draws)
+        return self._export(self._held(), draws)
 
-    def _export(self, past: list[smc.FilterState], draws: int) -> xr.DataTree:
+    def _export(self, steps: int, draws: int) -> xr.DataTree:
         check_count("draws", draws)
-        path = smc.sample_paths(self._space, past, draws, smc.export_rng(self._settings, past[-1]))
-        values, times = smc.path_values(self._space, past, path), [state.steps - 1 for state in past]
-        return xr.DataTree.from_dict({"posterior": smc.draws_dataset(self._space, [values], times)})
+        sampler, first = self._sampler, self.steps - steps
+        path, segments = sampler.paths(self._states, steps, draws, sampler.settings.rng(self.steps))
+        values = smc.path_values(sampler.space, first, path, segments)
+        return results.posterior_tree(sampler.space, [values], pd.RangeIndex(first, self.steps))
 
     def forecast(self, steps: int = 1, /, *, draws: int = 1000, **data: Any) -> xr.DataTree:
         """Simulate the next steps, and change nothing.
 
         Parameters
         ----------
-        steps : int
-        draws : int
+        steps : int, default 1
+            How many.
+        draws : int, default 1000
+            Of each.
         **data
             Each ``pm.Data`` that varies in time, as for :meth:`step`: one value for all steps, or a sequence
             with one for each.
@@ -359,80 +594,30 @@ class ParticleFilter(Checkpointable):
         Returns
         -------
         xarray.DataTree
-            With the latent paths and the observed variables in ``predictions``, and step numbers as times.
+            With the latent paths and the observed variables in ``predictions``, and step numbers as times. If the
+            model's times are dates at a regular interval, the coordinate ``date`` continues them.
+
+        Examples
+        --------
+        >>> with pm.Model(coords={"time": range(3)}) as model:
+        ...     drift = pm.HalfNormal("drift")
+        ...     level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=pm.Normal.dist(), dims="time")
+        ...     y = pm.Normal("y", level, 0.5, observed=[0.1, -0.4, 1.2], dims="time")
+        >>> pf = db.ParticleFilter(model, random_seed=0)
+        >>> result = pf.run()
+        >>> pf.forecast(2)["predictions"]["y"].time.values
+        array([3, 4])
         """
         check_count("steps", steps)
         check_count("draws", draws)
-        state, feeds = self._states[-1], self._space.feeds
-        times = range(state.steps, state.steps + steps)
-        future = [feeds.parse(given, now) for given, now in zip(feeds.split(data, steps), times, strict=True)]
+        sampler, state, space = self._sampler, self._states[-1], self._sampler.space
+        times, rng = range(state.steps, state.steps + steps), sampler.settings.rng(state.steps)
+        future = [
+            space.feeds.parse(x, now) for x, now in zip(space.feeds.split(data, steps), times, strict=True)
+        ]
+        origins = sampler.paths(self._states, 1, draws, rng)[0][0] if state.steps else np.empty((0, draws))
         try:
-            values = smc.forecast(self._space, state, future, draws, smc.export_rng(self._settings, state))
+            values = smc.forecast(space, state.steps, origins, state.recent, future, rng)
         except IndexError as error:
             raise self._out_of_range(error) from error
-        return xr.DataTree.from_dict(
-            {"predictions": smc.draws_dataset(self._space, [values], np.array(times))}
-        )
-
-    # Saving
-
-    def __getstate__(self) -> dict[str, Any]:
-        # PyTensor's graphs hold local functions.
-        return vars(self) | {"_space": cloudpickle.dumps(self._space)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _space=cloudpickle.loads(state["_space"]))
-
-    def _to_tree(self) -> Tree:
-        space = self._space
-        probe = [*map(space.feeds.own, range(min(space.steps, 3))), *self._states[-1].recent[-1:]]
-        return {
-            "settings": asdict(self._settings),
-            "time_dim": space.time_dim,
-            "history": (self._states.maxlen or 1) - 1,
-            "states": [state._asdict() for state in self._states],
-            "model": {"outline": space.outline(), "probe": probe, "response": space.respond_to(probe)},
-        }
-
-    @classmethod
-    def _from_tree(cls, tree: Tree, **code: Any) -> Self:
-        if set(code) != {"model"}:
-            raise CheckpointError(
-                "A ParticleFilter's checkpoint holds no code: load it with model=, and only that."
-            )
-        settings, saved = smc.Settings(**tree["settings"]), tree["model"]
-        restored = cls(code["model"], tree["time_dim"], settings.particles, history=tree["history"])
-        space = restored._space
-        if space.outline() != saved["outline"]:
-            raise CheckpointError(
-                f"The checkpoint is of another model, with {saved['outline']}, not {space.outline()}."
-            )
-        response = space.respond_to(saved["probe"])
-        if response.shape != saved["response"].shape or not np.allclose(
-            response, saved["response"], rtol=1e-8, atol=0, equal_nan=True
-        ):
-            raise CheckpointError(
-                "The checkpoint is of another model: the variables match, but not their densities."
-            )
-        restored._settings = settings
-        restored._states.clear()
-        restored._states.extend(
-            smc.FilterState(**state | {"recent": tuple(state["recent"])}) for state in tree["states"]
-        )
-        return restored
-
-
-def check_count(name: str, value: Any, least: int = 1) -> None:
-    """Raise ValueError unless ``value`` is a whole number, ``least`` or more."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-
-
-def draw_seed(random_seed: Any) -> int:
-    """Return the integer from which all random numbers follow."""
-    try:
-        return int(np.random.default_rng(random_seed).integers(2**63))
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"random_seed must be a non-negative integer or a Generator, not {random_seed!r}."
-        ) from error
+        return results.forecast_tree(space, values, times)

@@ -1,100 +1,27 @@
-"""Evidence that a filter computes its model's posterior: NUTS on the same model, and calibration."""
+"""Evidence that a filter computes its model's posterior: MCMC on the same model."""
 
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from driftbayes.filtering.particle_filter import ParticleFilter, check_count, draw_seed
-from driftbayes.inference import errors, reference, smc, state_space
-from driftbayes.parallel import map_in_order
+from driftbayes.inference import reference, state_space
+
+from . import results
+from .arguments import build_sampler, check_count, draw_seed
+from .references import reference_sampler
+from .running import run_replicates
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-FALSE_ALARM_RATE = 0.01
-"""The chance that calibration rejects an exact filter, over all entries together."""
-
-
-class ReferenceWarning(UserWarning):
-    """NUTS has not converged, so its draws are no reference."""
-
-
-def sample_reference(
-    model: Any,
-    *,
-    time_dim: str = "time",
-    draws: int = 1000,
-    tune: int = 1000,
-    chains: int = 4,
-    target_accept: float = 0.9,
-    random_seed: Any = None,
-) -> xr.DataTree:
-    """Sample a model with NUTS, and check that the chains have converged.
-
-    Chains start at the model's ``initval`` where it sets one. Otherwise they start on a particle filter's
-    paths, which keeps classes from swapping, or at PyMC's default point if the model cannot be filtered. If
-    R-hat is above 1.02, a bulk ESS is below 400 or more than 0.1% of transitions diverge, it samples once
-    more, with smaller steps and three times the draws.
-
-    Parameters
-    ----------
-    model : pm.Model
-    time_dim : str
-    draws, tune, chains, target_accept
-        As for ``pm.sample``.
-    random_seed : int or numpy.random.Generator, optional
-
-    Returns
-    -------
-    xarray.DataTree
-        Its ``attrs`` hold ``converged``, ``problems``, ``max_r_hat``, ``min_ess_bulk`` and ``divergences``.
-
-    Warns
-    -----
-    ReferenceWarning
-        If the checks still fail.
-
-    Examples
-    --------
-    >>> trace = db.sample_reference(model, random_seed=0)
-    >>> az.summary(trace)
-    """
-    sample = _sampler(draws, tune, chains, target_accept, seed := draw_seed(random_seed))
-    try:
-        starts = reference.filtered_starts(state_space.StateSpace.from_model(model, time_dim), seed)
-    except errors.UnfilterableModelError:
-        starts = {}
-    tree = sample(model, starts)
-    if not tree.attrs["converged"]:
-        message = (
-            f"NUTS has not converged: {tree.attrs['problems']}. Try more draws, or another parameterisation."
-        )
-        warnings.warn(message, ReferenceWarning, stacklevel=2)
-    return tree
-
-
-def _sampler(
-    draws: int, tune: int, chains: int, target_accept: float, seed: int
-) -> Callable[..., xr.DataTree]:
-    check_count("draws", draws, least=4)
-    check_count("tune", tune)
-    check_count("chains", chains, least=2)
-    if not 0 < target_accept < 1:
-        raise ValueError(f"target_accept must lie between 0 and 1, not {target_accept!r}.")
-    return partial(
-        reference.sample_nuts, draws=draws, tune=tune, chains=chains, target_accept=target_accept, seed=seed
-    )
-
 
 @dataclass(frozen=True, repr=False, eq=False)
 class ValidationReport:
-    """How a filter compares with NUTS.
+    """How a filter compares with its reference: NUTS or, where that cannot run, particle MCMC.
 
     Attributes
     ----------
@@ -108,6 +35,16 @@ class ValidationReport:
     filtered : DataTree
         The replicate filters, as from :meth:`ParticleFilter.run`.
     tolerance : float
+        As given to :func:`validate_filter`.
+
+    Examples
+    --------
+    >>> with pm.Model(coords={"time": range(4)}) as model:
+    ...     wet = pm.Bernoulli("wet", 0.3, dims="time")
+    ...     y = pm.Normal("y", 2 * wet, 1.0, observed=[0.1, 2.4, 1.2, 0.9], dims="time")
+    >>> report = db.validate_filter(model, steps=[], random_seed=0)
+    >>> report.passed
+    True
     """
 
     table: pd.DataFrame
@@ -130,7 +67,22 @@ class ValidationReport:
         return self.verdict == "passed"
 
     def summary(self) -> pd.DataFrame:
-        """Return the worst figures for each variable, filtered and smoothed."""
+        """Return the worst figures for each variable, filtered and smoothed.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The largest differences, the range of SD ratios, the noise, and how many entries failed.
+
+        Examples
+        --------
+        >>> with pm.Model(coords={"time": range(4)}) as model:
+        ...     wet = pm.Bernoulli("wet", 0.3, dims="time")
+        ...     y = pm.Normal("y", 2 * wet, 1.0, observed=[0.1, 2.4, 1.2, 0.9], dims="time")
+        >>> report = db.validate_filter(model, steps=[], random_seed=0)
+        >>> int(report.summary()["failed"].sum())
+        0
+        """
         sizes = self.table.assign(
             size=self.table["difference_sd"].abs(), errors=self.table["difference_mcse"].abs()
         )
@@ -144,14 +96,28 @@ class ValidationReport:
         )
 
     def plot(self) -> "Figure":
-        """Draw every difference and SD ratio by step."""
+        """Draw every difference and SD ratio by step.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            With the tolerances as bands.
+
+        Examples
+        --------
+        >>> with pm.Model(coords={"time": range(4)}) as model:
+        ...     wet = pm.Bernoulli("wet", 0.3, dims="time")
+        ...     y = pm.Normal("y", 2 * wet, 1.0, observed=[0.1, 2.4, 1.2, 0.9], dims="time")
+        >>> report = db.validate_filter(model, steps=[], random_seed=0)
+        >>> figure = report.plot()
+        """
         from driftbayes.plots.validation import plot_validation
 
         return plot_validation(self)
 
     def __repr__(self) -> str:
         problems = [
-            f"NUTS up to step {n}: {t.attrs['problems']}"
+            f"{t.attrs.get('sampler', 'NUTS')} up to step {n}: {t.attrs['problems']}"
             for n, t in self.references.items()
             if t.attrs["problems"]
         ]
@@ -184,49 +150,74 @@ def validate_filter(
     Parameters
     ----------
     model : pm.Model
+        If NUTS cannot sample it, the reference is :func:`sample_particle_mcmc`.
     steps : sequence of int, optional
         Counting from 0; by default a third and two thirds of the way. The last step is always compared.
     var_names : sequence of str, optional
         By default all that the filter reports.
-    replicates : int
+    replicates : int, default 8
         Independent filters, whose spread gives the filter's Monte Carlo error.
-    tolerance : float
+    tolerance : float, default 0.15
+        In posterior SDs.
     against : pm.Model, optional
         The model for NUTS, if it is to differ from the filter's: to see whether a simplification matters.
-    draws, tune, chains, target_accept
-        For NUTS; see :func:`sample_reference`.
-    workers, scheduler
-        For the replicates; see :meth:`ParticleFilter.run`.
+    draws, tune : int, default 1000
+        For each of the reference's chains.
+    chains : int, default 4
+        Of the reference.
+    target_accept : float, default 0.9
+        For NUTS.
+    workers : int, optional
+        Local processes for the replicates. By default they run in this one.
+    scheduler : str or distributed.Client, optional
+        A Dask cluster for the replicates.
     random_seed : int or numpy.random.Generator, optional
+        One seed gives one result.
     **options
         For :class:`ParticleFilter`, such as ``particles`` and ``time_dim``.
 
+    Returns
+    -------
+    ValidationReport
+        With a verdict, and a row for each comparison.
+
     Examples
     --------
-    >>> report = db.validate_filter(model, particles=5000, random_seed=0)
+    >>> with pm.Model(coords={"time": range(4)}) as model:
+    ...     wet = pm.Bernoulli("wet", 0.3, dims="time")
+    ...     y = pm.Normal("y", 2 * wet, 1.0, observed=[0.1, 2.4, 1.2, 0.9], dims="time")
+    >>> report = db.validate_filter(model, steps=[], random_seed=0)
     >>> report.verdict
     'passed'
     """
-    sample = _sampler(draws, tune, chains, target_accept, seed := draw_seed(random_seed))
+    reference_of = reference_sampler(draws, tune, chains, target_accept, seed := draw_seed(random_seed))
     check_count("replicates", replicates, least=4)
     if not tolerance >= 0:
         raise ValueError(f"tolerance must be zero or more, not {tolerance!r}.")
-    pf = ParticleFilter(model, random_seed=seed, **options)
-    space, last = pf._space, pf._space.steps - 1
+    sampler, threads = build_sampler(model, random_seed=seed, **options)
+    space, last = sampler.space, sampler.space.steps - 1
     steps = (last // 3, 2 * last // 3) if steps is None else steps
     if not all(isinstance(step, int | np.integer) and 0 <= step <= last for step in steps):
         raise ValueError(f"steps must be whole numbers from 0 to {last}, not {list(steps)}.")
     target, target_space = (
         (model, space)
         if against is None
-        else (against, state_space.StateSpace.from_model(against, space.time_dim))
+        else (against, state_space.StateSpace.from_model(against, options.get("time_dim", "time")))
     )
-    names = _chosen(var_names, space, target_space)
+    names = chosen_variables(var_names, space, target_space)
 
-    runs = pf._replicate(500, replicates, True, workers, scheduler)
-    starts, references, parts = reference.filtered_starts(target_space, seed), {}, []
+    runs = run_replicates(
+        sampler,
+        draws=500,
+        replicates=replicates,
+        smooth=True,
+        threads=threads,
+        workers=workers,
+        scheduler=scheduler,
+    )
+    sample, references, parts = reference_of(target, target_space), {}, []
     for step in sorted({*map(int, steps), last}):
-        references[step] = sample(reference.up_to(target, target_space, step), starts)
+        references[step] = sample(step)
         for name in names:
             means, sds = (
                 np.stack([getattr(run, part)[name][step] for run in runs]) for part in ("means", "sds")
@@ -243,7 +234,9 @@ def validate_filter(
     table = pd.concat([part for part in parts if len(part)], ignore_index=True)
     first = ["kind", "variable", "entry", "step"]
     table = table[[*first, *table.columns.drop(first)]]
-    return ValidationReport(table, references, smc.to_datatree(space, runs, pf._settings, True), tolerance)
+    return ValidationReport(
+        table, references, results.run_tree(space, runs, sampler.settings, True), tolerance
+    )
 
 
 def _at(tree: xr.DataTree, name: str, space: state_space.StateSpace, step: int) -> xr.DataArray:
@@ -251,7 +244,7 @@ def _at(tree: xr.DataTree, name: str, space: state_space.StateSpace, step: int) 
     return values if axis is None else values.isel({values.dims[2 + axis]: step})
 
 
-def _chosen(
+def chosen_variables(
     var_names: Sequence[str] | None, space: state_space.StateSpace, other: state_space.StateSpace
 ) -> list[str]:
     shared = [n for n in space.reported if n in other.reported and space.variables[n] == other.variables[n]]
@@ -263,93 +256,3 @@ def _chosen(
     if not names or not set(names) <= set(shared):
         raise ValueError(f"var_names must be among {shared}, not {names}.")
     return names
-
-
-@dataclass(frozen=True, eq=False)
-class CalibrationReport:
-    """Where the truth fell in the filter's posterior, over many simulated data sets.
-
-    Attributes
-    ----------
-    ranks : Dataset
-        The posterior mass below the true value at the last step, by ``simulation``.
-    table : DataFrame
-        For each entry, how often the 89% interval held the truth, and a p-value for uniform ranks.
-    """
-
-    ranks: xr.Dataset = field(repr=False)
-    table: pd.DataFrame
-
-    @property
-    def passed(self) -> bool:
-        """Whether no entry's ranks are further from uniform than chance explains."""
-        return bool(self.table["p_value"].min() * len(self.table) > FALSE_ALARM_RATE)
-
-    def plot(self) -> "Figure":
-        """Draw each variable's ranks."""
-        from driftbayes.plots.validation import plot_calibration
-
-        return plot_calibration(self)
-
-
-def calibrate_filter(
-    model: Any,
-    *,
-    simulations: int = 200,
-    var_names: Sequence[str] | None = None,
-    against: Any = None,
-    workers: int | None = None,
-    scheduler: Any = None,
-    random_seed: Any = None,
-    **options: Any,
-) -> CalibrationReport:
-    """Simulate data sets from the model's prior, filter each, and rank the truth at the last step.
-
-    This needs no NUTS, so it serves for models with discrete variables too.
-
-    Parameters
-    ----------
-    model : pm.Model
-        Its covariates and its pattern of missing values are kept.
-    simulations : int
-    var_names : sequence of str, optional
-    against : pm.Model, optional
-        The model to simulate from, if it is to differ from the filter's.
-    workers, scheduler
-        For the simulations; see :meth:`ParticleFilter.run`.
-    random_seed : int or numpy.random.Generator, optional
-    **options
-        For :class:`ParticleFilter`.
-
-    Examples
-    --------
-    >>> db.calibrate_filter(model, particles=1000, random_seed=0).passed
-    True
-    """
-    check_count("simulations", simulations, least=10)
-    pf = ParticleFilter(model, random_seed=(seed := draw_seed(random_seed)), **options)
-    space = pf._space
-    names = _chosen(
-        var_names,
-        space,
-        space if against is None else state_space.StateSpace.from_model(against, space.time_dim),
-    )
-    observed = [name for name in space.variables if name in space.feeds.by_name]
-    truths = reference.simulate_from_prior(
-        model if against is None else against, names + observed, simulations, seed
-    )
-    jobs = [(pf._settings.replicate(number), truth) for number, truth in enumerate(truths)]
-    workers = 1 if workers is None and scheduler is None else workers
-    found = list(
-        map_in_order(
-            partial(reference.ranks_of_truth, space, names), jobs, workers=workers, scheduler=scheduler
-        )
-    )
-    ranks = xr.Dataset(
-        {
-            name: (("simulation", *space.variables[name].other_dims), np.stack([run[name] for run in found]))
-            for name in names
-        }
-    )
-    ranks = ranks.assign_coords({dim: labels for dim, labels in space.coords.items() if dim in ranks.dims})
-    return CalibrationReport(ranks, reference.rank_table(ranks))

@@ -12,7 +12,7 @@ from scipy import stats
 from .text import literal
 
 if TYPE_CHECKING:
-    from driftbayes.filtering.validation import CalibrationReport, ValidationReport
+    from driftbayes import CalibrationReport, ValidationReport
 
 _BINS = 10
 
@@ -27,9 +27,10 @@ def plot_validation(report: "ValidationReport") -> Figure:
     table, tolerance = report.table, report.tolerance
     figure, axes = plt.subplots(2, 2, figsize=(10, 5.5), sharex=True, sharey="row", layout="constrained")
     names = list(table["variable"].unique())
+    sampler = next(iter(report.references.values())).attrs.get("sampler", "NUTS")
     measures = (
-        ("difference_sd", 0, "Mean less that of NUTS\n(posterior SDs)"),
-        ("sd_ratio", 1, "SD over that of NUTS"),
+        ("difference_sd", 0, f"Mean less that of {sampler}\n(posterior SDs)"),
+        ("sd_ratio", 1, f"SD over that of {sampler}"),
     )
     for row, (measure, ideal, label) in zip(axes, measures, strict=True):
         row[0].set_ylabel(label)
@@ -49,7 +50,7 @@ def plot_validation(report: "ValidationReport") -> Figure:
         ax.set_xlabel("Step")
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside right center", frameon=False)
-    figure.suptitle(f"Particle filter against NUTS: {report.verdict}")
+    figure.suptitle(f"Particle filter against {sampler}: {report.verdict}")
     return figure
 
 

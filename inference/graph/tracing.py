@@ -104,10 +104,11 @@ def trace(tape: Tape, function: BatchedFunction, *arguments: Any) -> list[Array]
     try:
         inputs = [*function.particle_inputs, *function.data_inputs]
         plan = _Tracer(tape, inputs, function.stable_outputs)
-        results = plan.run([plan.lift(np.asarray(x, dtype=object))[..., None] for x in arguments], 1)
+        with np.errstate(all="ignore"):
+            results = plan.run([plan.lift(np.asarray(x, dtype=object))[..., None] for x in arguments], 1)
+            return [plan.lift(result)[..., 0] for result in results]
     except (TypeError, IndexError, ValueError) as error:  # a symbol where NumPy needs a number, as in a shape
         raise NotImplementedError(f"it has an array whose shape depends on a value ({error})") from error
-    return [plan.lift(result)[..., 0] for result in results]
 
 
 class _Tracer(Plan):

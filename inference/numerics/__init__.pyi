@@ -6,7 +6,9 @@ from .arrays import Indices as Indices
 from .counter_rng import derive_key as derive_key
 from .counter_rng import fill_normal as fill_normal
 from .counter_rng import fill_uniform as fill_uniform
+from .counter_rng import normal_noise as normal_noise
 from .resampling import SCHEMES as SCHEMES
+from .resampling import equal_weight as equal_weight
 from .resampling import multinomial as multinomial
 from .resampling import residual as residual
 from .resampling import stratified as stratified
@@ -14,4 +16,5 @@ from .resampling import systematic as systematic
 from .threads import one_blas_thread as one_blas_thread
 from .vector_math import vector_exp as vector_exp
 from .vector_math import vector_log as vector_log
+from .weights import moments as moments
 from .weights import normalise as normalise

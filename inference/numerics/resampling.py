@@ -96,6 +96,23 @@ def residual(weights: Vector, uniforms: Vector) -> Ancestors:
     return np.repeat(np.arange(weights.size), offspring)
 
 
+@_compiled
+def systematic_rows(weights: Vector, uniforms: Vector, order: Ancestors) -> Ancestors:
+    """Draw ``len(order)`` ancestors from each row of ``weights``, shifted by its uniform, in that order."""
+    chosen, shift = np.empty((len(weights), order.size), np.int64), np.empty(order.size)
+    for row in range(len(weights)):
+        shift[0] = uniforms[row]
+        ancestors = systematic(weights[row], shift)
+        for slot in range(order.size):
+            chosen[row, slot] = ancestors[order[slot]]
+    return chosen
+
+
+def equal_weight(weights: Vector, draws: int, rng: np.random.Generator) -> Ancestors:
+    """Choose particles in proportion to their weights, in random order."""
+    return rng.permutation(systematic(weights, np.full(draws, rng.random())))
+
+
 SCHEMES = {
     "systematic": systematic,
     "stratified": stratified,

@@ -72,5 +72,6 @@ def moments(values: NDArray[Any], weights: NDArray[np.float64]) -> tuple[NDArray
     """Return the weighted mean and standard deviation along the last axis."""
     if not weights.all():  # a dead particle may hold NaN
         values = np.where(weights > 0, values, 0.0)
-    mean = np.einsum("...p,...p->...", values, weights)  # BLAS's sums depend on the number of threads
-    return mean, np.sqrt(np.einsum("...p,...p->...", (values - mean[..., None]) ** 2, weights))
+    with np.errstate(all="ignore"):  # a vague prior's draws may overflow
+        mean = np.einsum("...p,...p->...", values, weights)  # BLAS's sums depend on the number of threads
+        return mean, np.sqrt(np.einsum("...p,...p->...", (values - mean[..., None]) ** 2, weights))

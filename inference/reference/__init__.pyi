@@ -1,7 +1,13 @@
+from .calibration import check_simulable as check_simulable
 from .calibration import rank_table as rank_table
 from .calibration import ranks_of_truth as ranks_of_truth
 from .calibration import simulate_from_prior as simulate_from_prior
 from .comparison import compare as compare
+from .convergence import LEAST_ESS as LEAST_ESS
+from .convergence import diagnose as diagnose
 from .nuts import filtered_starts as filtered_starts
+from .nuts import nuts_can_run as nuts_can_run
 from .nuts import sample_nuts as sample_nuts
+from .particle_mcmc import METHODS as METHODS
+from .particle_mcmc import Chains as Chains
 from .truncation import up_to as up_to

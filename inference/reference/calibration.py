@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,9 +12,22 @@ from scipy import stats
 
 from ..errors import ImpossibleObservationError
 from ..numerics.arrays import Array
-from ..smc.results import export_rng
-from ..smc.stepping import Settings, initial_state, step
-from ..state_space.space import StateSpace
+from ..smc.sampler import FilterSettings, Sampler
+from ..state_space.observations import restricting_transforms
+
+
+def check_simulable(model: pm.Model) -> None:
+    """Refuse a model whose forward draws are not from its own prior."""
+    if model.potentials:
+        raise ValueError(
+            f"Calibration draws data from the model, and draws ignore the Potential {model.potentials[0].name!r}. "
+            "Write it as a distribution, or use validate_filter."
+        )
+    if restricted := [variable.name for variable in restricting_transforms(model)]:
+        raise ValueError(
+            f"Calibration draws data from the model, and draws ignore the transform that restricts {restricted[0]!r}. "
+            "Use a distribution with that support, or validate_filter."
+        )
 
 
 def simulate_from_prior(
@@ -34,30 +48,32 @@ def simulate_from_prior(
 
 
 def ranks_of_truth(
-    space: StateSpace, names: Sequence[str], job: tuple[Settings, Mapping[str, Array]]
+    sampler: Sampler[Any], names: Sequence[str], job: tuple[FilterSettings, Mapping[str, Array]]
 ) -> dict[str, Array]:
     """Filter one simulated data set, and return the posterior mass below each true value at the last step."""
     settings, truth = job
+    space, sampler = sampler.space, sampler.with_settings(settings)
     feeds = dict(space.feeds.by_name)
     for name in feeds.keys() & truth.keys():
         simulated = np.moveaxis(truth[name], feeds[name].axis, 0)
         feeds[name] = replace(feeds[name], values=np.where(np.isnan(feeds[name].values), np.nan, simulated))
-    data, state = replace(space.feeds, by_name=feeds), initial_state(settings)
+    data, state = replace(space.feeds, by_name=feeds), sampler.start()
     try:
         for now in range(space.steps):
-            state, _ = step(space, settings, state, data.own(now))
+            state, _ = sampler.step(state, data.own(now))
     except ImpossibleObservationError as error:
         raise ImpossibleObservationError(
             f"No particle can explain step {now} of a data set drawn from the prior. Try more particles, or "
             "narrower priors if these give absurd data."
         ) from error
-    ranks, weights, rng = {}, state.weights, export_rng(settings, state)
+    ranks, weights, rng = {}, sampler.weights(state), settings.rng(state.steps)
+    particles, segment = sampler.particles([state])[0], space.stage(space.steps - 1).segment(state.recent)
     for name in names:
         axis = space.variables[name].time_axis
         true = np.asarray(truth[name] if axis is None else truth[name].take(-1, axis=axis))[..., None]
-        values = space.report(name, space.steps - 1, state.particles, state.recent)
+        values = space.report(name, space.steps - 1, particles, segment)
         # Ties are split at random, so that discrete and constant variables have uniform ranks too.
-        tied = np.isclose(values, true, rtol=1e-12, atol=0)
+        tied = np.isclose(values, true, rtol=1e-9, atol=0)
         ranks[name] = (np.where(tied, rng.random(true.shape), values < true) * weights).sum(axis=-1)
     return ranks
 

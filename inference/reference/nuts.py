@@ -3,6 +3,7 @@
 import math
 import time
 import warnings
+from collections import deque
 from collections.abc import Mapping
 from functools import cache
 from itertools import accumulate, pairwise
@@ -18,21 +19,21 @@ from nutpie.compiled_pyfunc import from_pyfunc
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.gradient import NullTypeGradError
 from pytensor.graph.traversal import ancestors
 
 from ..errors import ImpossibleObservationError
 from ..graph.concrete import Concrete
-from ..graph.nodes import is_tensor
 from ..graph.interpreter import BatchedFunction
+from ..graph.nodes import is_tensor
 from ..numerics.arrays import Array
-from ..smc.smoothing import sample_paths
-from ..smc.stepping import Settings, initial_state, step
+from ..smc.cloud import CloudSampler
+from ..smc.nested import NestedSampler
+from ..smc.routes import choose_sampler
+from ..smc.sampler import FilterSettings
+from ..state_space.observations import NO_DENSITY
 from ..state_space.space import StateSpace
-
-LARGEST_R_HAT = 1.02
-"""Of hundreds of well-mixed quantities, the worst is often above the usual 1.01 by chance."""
-LEAST_ESS = 400
-LARGEST_DIVERGENT_SHARE = 0.001
+from .convergence import diagnose
 
 
 def filtered_starts(space: StateSpace, seed: int) -> dict[str, Array]:
@@ -40,16 +41,32 @@ def filtered_starts(space: StateSpace, seed: int) -> dict[str, Array]:
 
     A filter meets the data in order, so unlike a path that starts flat it keeps classes apart as they move.
     """
-    settings = Settings(500, "auto", "systematic", 0.5, seed)
-    history = [initial_state(settings)]
+    if len(space.free) == len(space.prior.parameters):  # with no paths, PyMC's own start is as good
+        return {}
+    sampler = choose_sampler(space, FilterSettings(300, "auto", "systematic", 0.5, seed))
+    if isinstance(sampler, NestedSampler) and sampler.inner.sampled:  # whose exactness a start does not need
+        sampler = CloudSampler(space, sampler.settings)
+    sampler = sampler.with_settings(sampler.settings, space.steps)
+    past = deque([sampler.start()], maxlen=sampler.memory(space.steps))
     try:
         for now in range(space.steps):
-            history.append(step(space, settings, history[-1], space.feeds.own(now))[0])
+            past.append(sampler.step(past[-1], space.feeds.own(now))[0])
     except ImpossibleObservationError:
         return {}
-    return space.free_values(
-        sample_paths(space, history[1:], 32, np.random.default_rng(seed), backward=False)
-    )
+    return space.free_values(sampler.paths(past, space.steps, 32, np.random.default_rng(seed))[0])
+
+
+def nuts_can_run(model: pm.Model) -> bool:
+    """Whether the model has a density with a gradient."""
+    if model.discrete_value_vars or not model.value_vars:
+        return False
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Random variables detected")
+            pt.grad(rewrite_pregrad(model.logp()), model.value_vars, disconnected_inputs="ignore")
+    except (*NO_DENSITY, NullTypeGradError):
+        return False
+    return True
 
 
 def sample_nuts(
@@ -68,7 +85,7 @@ def sample_nuts(
     """
     if discrete := [variable.name for variable in model.discrete_value_vars]:
         raise ValueError(
-            f"NUTS cannot sample the discrete variables {discrete}. Sum them out with a mixture."
+            f"NUTS cannot sample the discrete variables {discrete}. Sum them out with a mixture, or give the model a time axis for particle MCMC."
         )
     points = _starting_points(model, starts, seed)
     shapes = [part.shape[:-1] for part in points]
@@ -81,7 +98,7 @@ def sample_nuts(
         )  # fmt: skip
         seconds = time.perf_counter() - began
         tree = _label(model, sampled, shapes)
-        tree.attrs["sampling_time"] = seconds
+        tree.attrs |= {"sampler": "NUTS", "sampling_time": seconds}
         tree.attrs |= diagnose(tree, [variable.name for variable in model.free_RVs])
         if tree.attrs["converged"]:
             break
@@ -181,25 +198,3 @@ def _label(model: pm.Model, sampled: xr.DataTree, shapes: list[tuple[int, ...]])
     )
     tree["sample_stats"] = sampled["sample_stats"].to_dataset()
     return tree
-
-
-def diagnose(tree: xr.DataTree, names: list[str]) -> dict[str, Any]:
-    """Return the worst R-hat and bulk ESS of the named variables, the divergences, and what is wrong."""
-    posterior, diverging = tree["posterior"].to_dataset()[names], tree["sample_stats"]["diverging"]
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # a stuck chain has no variance
-        r_hats = {name: float(x.fillna(np.inf).max()) for name, x in az.rhat(posterior).items()}
-        sizes = {name: float(x.fillna(0).min()) for name, x in az.ess(posterior, method="bulk").items()}
-    slowest, scarcest = max(r_hats, key=r_hats.__getitem__), min(sizes, key=sizes.__getitem__)
-    checks = {
-        f"R-hat is {r_hats[slowest]:.3f} for {slowest!r}": r_hats[slowest] <= LARGEST_R_HAT,
-        f"the bulk ESS is {sizes[scarcest]:.0f} for {scarcest!r}": sizes[scarcest] >= LEAST_ESS,
-        f"{int(diverging.sum())} transitions diverged": diverging.mean() <= LARGEST_DIVERGENT_SHARE,
-    }
-    problems = [problem for problem, fine in checks.items() if not fine]
-    return {
-        "converged": int(not problems),  # netCDF has no booleans
-        "problems": "; ".join(problems),
-        "max_r_hat": r_hats[slowest],
-        "min_ess_bulk": sizes[scarcest],
-        "divergences": int(diverging.sum()),
-    }

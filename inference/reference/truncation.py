@@ -10,26 +10,34 @@ import pytensor.tensor as pt
 from ..graph.concrete import Concrete
 from ..state_space.axes import TIME, Axes
 from ..state_space.space import StateSpace
-from ..state_space.steps import Term, find_terms
+from ..state_space.terms import Term, find_terms
 
 
-def up_to(model: pm.Model, space: StateSpace, last: int) -> pm.Model:
+def up_to(model: pm.Model, space: StateSpace, last: int) -> pm.Model | None:
     """Return a copy of ``model``, whose steps are ``space``, with no likelihood after step ``last``.
 
     The copy ends at that step if the model's shapes follow from its dims and data. If they are written in as
-    numbers it keeps its length, and the later steps are left to their prior, which NUTS finds harder.
+    numbers it keeps its length, and the later steps are left to their prior, which NUTS finds harder. An
+    observed series whose density is one sum cannot be masked so, and then the result is None.
     """
-    shortened, terms, data = _open(model, space)
-    kept = _kept_entries(space, last)
-    for holder, name in data.items():
-        if name in kept:
-            _cut(shortened, holder, space.feeds.by_name[name].axis, kept[name])
-    labels = model.coords[space.time_dim]
-    shortened.set_dim(space.time_dim, last + 1, None if labels is None else labels[: last + 1])
-    if _is_consistent(shortened, space, terms, last):
-        return _close(shortened, {term.name: term.density for term in terms})
+    if last == space.steps - 1 and not any(
+        np.isnan(feed.values).any() for feed in space.feeds.by_name.values()
+    ):
+        return model
+    if space.time_dim in model.coords and not any(feed.plain for feed in space.feeds.by_name.values()):
+        shortened, terms, data = _open(model, space)
+        kept = _kept_entries(space, last)
+        for holder, name in data.items():
+            if name in kept:
+                _cut(shortened, holder, space.feeds.by_name[name].axis, kept[name])
+        labels = model.coords[space.time_dim]
+        shortened.set_dim(space.time_dim, last + 1, None if labels is None else labels[: last + 1])
+        if _is_consistent(shortened, space, terms, last):
+            return _close(shortened, {term.name: term.density for term in terms})
 
     masked, terms, _ = _open(model, space)
+    if any(term.recursive and term.density.ndim < term.value.ndim for term in terms):
+        return None
     return _close(masked, {term.name: _until(term, space.steps, last) for term in terms})
 
 
@@ -37,13 +45,13 @@ def _open(model: pm.Model, space: StateSpace) -> tuple[pm.Model, list[Term], dic
     copy = cloudpickle.loads(cloudpickle.dumps(model))  # Model.copy refuses a model with initial values
     data = {holder: holder.name for holder in copy.data_vars}
     with pm.Model(model=None):
-        terms = find_terms(copy, Axes(copy, space.time_dim, Concrete()), data)
+        terms = find_terms(copy, Axes(copy, space.time_dim, space.steps, Concrete()), data)
     for part in (part for term in terms if term.observation for part in term.observation.parts):
         for group in copy.observed_RVs, copy.free_RVs, copy.deterministics:
             if part in group:
                 list.remove(group, part)
     list.clear(copy.potentials)
-    return copy, terms, data
+    return copy, [term for term in terms if term.observation or term.name in model.named_vars], data
 
 
 def _close(model: pm.Model, densities: dict[str, Any]) -> pm.Model:

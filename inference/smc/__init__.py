@@ -1,6 +1,12 @@
-"""Sequential Monte Carlo: numerical primitives, and a particle filter derived from a PyMC model.
+"""Sequential Monte Carlo. Names load on first use.
 
-The primitives need only Numba, and may be called from other compiled code. Names load on first use.
+``loop``        the one filter loop, and what a state must provide to go through it
+``sampler``     what the two samplers share, and ``routes``, which chooses between them
+``cloud``       the plain particle filter, with its ``guide``, ``liu_west`` kernel and ``smoothing``
+``nested``      exact parameters: a ``population`` of them, its ``moves``, and the ``record`` that those run over
+``inner``       each parameter value's filter, in ``parts`` that ``compiled_filters`` runs, or ``interpreted``
+``beliefs``     what a part holds: particles, ``kalman``, ``forward``, ``laplace`` with ``sites``, or ``newton``
+``runs``        a pass through the model's own data, and ``predictive`` draws
 """
 
 import lazy_loader

@@ -22,7 +22,9 @@ class Belief:
     def __init__(self, equations: Equations, unit: Unit, marginal_rows: Sequence[Sequence[int]] = ()) -> None:
         self.equations, self.unit, self.tape = equations, unit, equations.tape
         marginal = marginal_rows or [()] * len(unit.rows)
-        self.sampled = [[r for r in rows if r not in gone] for rows, gone in zip(unit.rows, marginal, strict=True)]
+        self.sampled = [
+            [r for r in rows if r not in gone] for rows, gone in zip(unit.rows, marginal, strict=True)
+        ]
 
     def slots(self, stage: int) -> list[Scalar]:
         """Return the inputs that stand for the belief after a stage, where the next stage reads them."""
@@ -33,7 +35,9 @@ class Belief:
         """Return the slots after a stage, and the log weight, from the slots before it."""
         moved = self.moved(stage)
         terms = [self.tape.sum(term) for term in self.terms(stage, moved)]
-        return [*moved.values()], guarded(summed_over_rows(terms, self.equations.steps[stage].data), [*moved.values()])
+        return [*moved.values()], guarded(
+            summed_over_rows(terms, self.equations.steps[stage].data), [*moved.values()]
+        )
 
     def noise_size(self, stage: int) -> int:
         """Return how many standard normals :meth:`draw` takes."""
@@ -44,7 +48,12 @@ class Belief:
         return dict(zip(self.sampled[stage], slots, strict=False))
 
     def draw_back(
-        self, stage: int, slots: Sequence[Scalar], rows: Rows, noise: Sequence[Scalar], earlier_noise: Sequence[Scalar]
+        self,
+        stage: int,
+        slots: Sequence[Scalar],
+        rows: Rows,
+        noise: Sequence[Scalar],
+        earlier_noise: Sequence[Scalar],
     ) -> tuple[Rows, Rows]:
         """Take a path one step back, from ``rows`` that were drawn at a stage whose belief was ``slots``.
 
@@ -59,7 +68,9 @@ class Belief:
     def terms(self, stage: int, values: Rows) -> list[list[Scalar]]:
         """Return the unit's summands with ``values`` in place of those rows of the present state."""
         present = self.equations.steps[stage].present
-        return [replace(term, {present[row]: x for row, x in values.items()}) for term in self.unit.terms[stage]]
+        return [
+            replace(term, {present[row]: x for row, x in values.items()}) for term in self.unit.terms[stage]
+        ]
 
 
 def uniform(normal: Scalar) -> Scalar:

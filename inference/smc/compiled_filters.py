@@ -67,7 +67,12 @@ def run_filters(
     count, slots, written = before.shape[2], writes - 1, parameters + reads
     r, own = np.empty((registers, width + 8)), np.empty(width, np.int64)
     old, new = np.empty((max(reads, slots), count)), np.empty((max(reads, slots), count))
-    weights, log_factors, uniforms, unmoved = np.empty(count), np.empty(count), np.empty(count), np.arange(count)
+    weights, log_factors, uniforms, unmoved = (
+        np.empty(count),
+        np.empty(count),
+        np.empty(count),
+        np.arange(count),
+    )
     for which in range(first, last):
         for row in range(parameters):
             r[row, 0] = theta[row, which]

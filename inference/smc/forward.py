@@ -28,11 +28,15 @@ class RegimeBelief(Belief):
         for regime, chance in zip(self._chain.regimes[stage], predicted, strict=True):
             values = moved | dict(zip(self._chain.rows[stage], map(tape.constant, regime), strict=True))
             height = summed_over_rows([tape.sum(term) for term in self.terms(stage, values)], data)
-            heights.append(tape.apply("Both", tape.zero.below(chance), height.matches(height)).choose(height, -math.inf))
+            heights.append(
+                tape.apply("Both", tape.zero.below(chance), height.matches(height)).choose(height, -math.inf)
+            )
         top = reduce(Scalar.at_least, heights)
         masses = [chance * (height - top).exp() for chance, height in zip(predicted, heights, strict=True)]
         total = tape.sum(masses)
-        return [*moved.values(), *(mass / total for mass in masses)], guarded(top + total.log(), [*moved.values()])
+        return [*moved.values(), *(mass / total for mass in masses)], guarded(
+            top + total.log(), [*moved.values()]
+        )
 
     def noise_size(self, stage: int) -> int:
         return 1
@@ -41,7 +45,12 @@ class RegimeBelief(Belief):
         return super().draw(stage, slots, ()) | self._pick(stage, slots[len(self.sampled[stage]) :], noise[0])
 
     def draw_back(
-        self, stage: int, slots: Sequence[Scalar], rows: Rows, noise: Sequence[Scalar], earlier_noise: Sequence[Scalar]
+        self,
+        stage: int,
+        slots: Sequence[Scalar],
+        rows: Rows,
+        noise: Sequence[Scalar],
+        earlier_noise: Sequence[Scalar],
     ) -> tuple[Rows, Rows]:
         rows, earlier = super().draw_back(stage, slots, rows, noise, earlier_noise)
         if not stage:
@@ -56,8 +65,15 @@ class RegimeBelief(Belief):
     def _joint(self, stage: int) -> list[list[Scalar]]:
         """Return the chance of each later regime and each earlier one, before the step's data."""
         chain, zero = self._chain, self.tape.zero
-        earlier = list(zip(chain.regimes[stage - 1], self._chances[stage - 1], strict=True)) if stage else [((), self.tape.one)]
-        return [[chance * chain.moves[stage].get((start, end), zero) for start, chance in earlier] for end in chain.regimes[stage]]
+        earlier = (
+            list(zip(chain.regimes[stage - 1], self._chances[stage - 1], strict=True))
+            if stage
+            else [((), self.tape.one)]
+        )
+        return [
+            [chance * chain.moves[stage].get((start, end), zero) for start, chance in earlier]
+            for end in chain.regimes[stage]
+        ]
 
     def _pick(self, stage: int, masses: Sequence[Scalar], normal: Scalar) -> Rows:
         position, regimes = self.tape.choice(masses, uniform(normal)), self._chain.regimes[stage]

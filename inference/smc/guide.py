@@ -7,13 +7,13 @@ the weights use the true likelihood and the true density of what was drawn.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ..numerics.arrays import Array
+from ..numerics.counter_rng import generator
 from ..numerics.resampling import systematic
 from ..state_space.stage import Stage
 
@@ -38,15 +38,17 @@ class Quadratic:
 class Guide:
     """The proposal for one step's data, fitted to the particles ``previous`` and their ``weights``."""
 
-    def __init__(
-        self, stage: Stage, previous: Array, weights: Array, arguments: Sequence[Any], key: int
-    ) -> None:
-        self._stage, self._arguments, self._rng = stage, arguments, np.random.default_rng(key % 2**64)
+    def __init__(self, stage: Stage, previous: Array, weights: Array, segment: Array, key: int) -> None:
+        self._stage, self._segment, self._rng = stage, segment, generator(key)
         count = PILOT_PARTICLES + 2 * len(stage.signal_rows)
         move = self._mover(previous[:, systematic(weights, self._rng.random(count))])
         with np.errstate(all="ignore"):
             pilot = move(self._rng.standard_normal((stage.noise_size, count)))
-            self._quadratic = _expand(stage, pilot, arguments)
+            self._quadratic = _expand(stage, pilot, segment)
+            self.has_other_modes = bool(
+                self._quadratic and _has_valley(stage, pilot, self._quadratic, segment)
+            )
+            """If so, the guide would lose them, and the bootstrap is safer."""
 
     def look_ahead(self, previous: Array) -> Array:
         """Return each particle's approximate log density of the data, less a constant.
@@ -83,15 +85,25 @@ class Guide:
 
     def _mover(self, origins: Array) -> Callable[..., Array]:
         seed = int(self._rng.integers(2**63))  # draws that are not guided stay put while the noise is varied
-        return lambda noise, among=slice(None): self._stage.advance(
-            origins[:, among], noise, *self._arguments, seed=seed
-        )[0]
+        stage, segment = self._stage, self._segment
+        return lambda noise, among=slice(None): stage.evaluate(
+            stage.advance, segment, origins[:, among], noise, key=seed
+        )
 
 
-def _expand(stage: Stage, pilot: Array, arguments: Sequence[Any]) -> Quadratic | None:
+def _has_valley(stage: Stage, pilot: Array, quadratic: Quadratic, segment: Array) -> bool:
+    """Whether the likelihood dips on the way from the pilot's better particles to the mode."""
+    heights = np.nan_to_num(stage.log_likelihood(pilot, segment), nan=-np.inf, neginf=-np.inf)
+    best, rows = np.argsort(-heights)[: len(heights) // 4], stage.signal_rows
+    between = np.tile(pilot[:, best], 3)
+    between[rows] += np.repeat([0.25, 0.5, 0.75], len(best)) * (quadratic.mode[:, None] - between[rows])
+    return bool((stage.log_likelihood(between, segment).reshape(3, -1) < heights[best] - 1).any())
+
+
+def _expand(stage: Stage, pilot: Array, segment: Array) -> Quadratic | None:
     """Expand the log likelihood about the mode of its product with a Gaussian fitted to ``pilot``."""
     assert stage.gradient is not None
-    rows, gradient = stage.signal_rows, stage.gradient
+    rows, gradient, arguments = stage.signal_rows, stage.gradient, stage.arguments(segment)
     pilot = pilot[:, (np.abs(pilot[rows]) < 1e150).all(axis=0)]
     if pilot.shape[1] < 2:
         return None
@@ -111,7 +123,7 @@ def _expand(stage: Stage, pilot: Array, arguments: Sequence[Any]) -> Quadratic |
         return state
 
     def best_of(points: Array) -> tuple[Array, float]:
-        heights = stage.log_likelihood(states(points), arguments) - (points**2).sum(axis=0) / 2
+        heights = stage.log_likelihood(states(points), segment) - (points**2).sum(axis=0) / 2
         heights[~np.isfinite(heights)] = -np.inf
         return points[:, heights.argmax()], heights.max()
 

@@ -43,7 +43,10 @@ class Gaussian:
     def times(self, slopes: dict[int, Scalar]) -> list[Scalar]:
         """Return the covariance times a sparse vector."""
         dot = self.log_mass.tape.dot
-        return [dot((self.lower[max(i, j)][min(i, j)] for j in slopes), slopes.values()) for i in range(len(self.mean))]
+        return [
+            dot((self.lower[max(i, j)][min(i, j)] for j in slopes), slopes.values())
+            for i in range(len(self.mean))
+        ]
 
     def observe(self, offset: Scalar, slopes: dict[int, Scalar], precision: Scalar) -> "Gaussian":
         """Multiply the density by ``exp(-precision * (offset + slopes @ x)**2 / 2)``."""
@@ -51,7 +54,10 @@ class Gaussian:
         residual = offset + tape.dot((self.mean[j] for j in slopes), slopes.values())
         spread = 1.0 + precision * tape.dot((pulled[j] for j in slopes), slopes.values()).at_least(0.0)
         gains = [precision / spread * entry for entry in pulled]
-        lower = [[entry - gains[i] * pulled[j] for j, entry in enumerate(line)] for i, line in enumerate(self.lower)]
+        lower = [
+            [entry - gains[i] * pulled[j] for j, entry in enumerate(line)]
+            for i, line in enumerate(self.lower)
+        ]
         if len(slopes) == 1:  # the same without a subtraction, which a diffuse prior would leave no digits of
             (seen,) = slopes
             for other in range(len(lower)):
@@ -92,11 +98,25 @@ class GaussianBelief(Belief):
         for stage in stages:
             alike = [k for k in stages if equations.layout(k) == equations.layout(stage)]
             after = equations.layout(stage) + 1
-            read = support([*(x for k in alike for term in unit.terms[k] for x in term), *(steps[after].state[r] for r in unit.rows[after])])
-            self.core.append([row for row in linear[stage] if support(steps[k].present[row] for k in alike) & read])
-        self.linear = [core + [row for row in rows if row not in core] for core, rows in zip(self.core, linear, strict=True)]
+            read = support(
+                [
+                    *(x for k in alike for term in unit.terms[k] for x in term),
+                    *(steps[after].state[r] for r in unit.rows[after]),
+                ]
+            )
+            self.core.append(
+                [row for row in linear[stage] if support(steps[k].present[row] for k in alike) & read]
+            )
+        self.linear = [
+            core + [row for row in rows if row not in core]
+            for core, rows in zip(self.core, linear, strict=True)
+        ]
         self._draws = [
-            [x for x in ancestry(steps[k].state[row] for row in linear[k]) if x.operation in RANDOM and x not in unit.linear]
+            [
+                x
+                for x in ancestry(steps[k].state[row] for row in linear[k])
+                if x.operation in RANDOM and x not in unit.linear
+            ]
             for k in stages
         ]
         self._moments = [self.tape.vector(len(rows) * (len(rows) + 3) // 2) for rows in linear[:-1]]
@@ -116,7 +136,9 @@ class GaussianBelief(Belief):
         belief = self._absorb(stage, fixed, belief.flat)
         for term, row in zip(by_row, step.data.rows, strict=True):
             if term:
-                flat = self.tape.fold(row, belief.flat, partial(lambda t, x: self._absorb(stage, t, x).flat, term))
+                flat = self.tape.fold(
+                    row, belief.flat, partial(lambda t, x: self._absorb(stage, t, x).flat, term)
+                )
                 belief = Gaussian.of(flat, len(belief.mean))
         belief = self.finish(stage, belief)
         kept = [*self._draws[stage], *[self.tape.zero] * (len(self._kept) - len(self._draws[stage]))]
@@ -135,23 +157,40 @@ class GaussianBelief(Belief):
         return super().draw(stage, slots, ()) | dict(zip(self.linear[stage], drawn, strict=True))
 
     def draw_back(
-        self, stage: int, slots: Sequence[Scalar], rows: Rows, noise: Sequence[Scalar], earlier_noise: Sequence[Scalar]
+        self,
+        stage: int,
+        slots: Sequence[Scalar],
+        rows: Rows,
+        noise: Sequence[Scalar],
+        earlier_noise: Sequence[Scalar],
     ) -> tuple[Rows, Rows]:
         rows, earlier = super().draw_back(stage, slots, rows, noise, earlier_noise)
-        step, core, before = self.equations.steps[stage], self.core[stage], self.core[stage - 1] if stage else []
+        step, core, before = (
+            self.equations.steps[stage],
+            self.core[stage],
+            self.core[stage - 1] if stage else [],
+        )
         rest = self.linear[stage][len(core) :]
         # The data and the future depend on the core alone, so given that, the rest follows the prior's step.
-        formulas = [*(step.state[r] for r in core), *(step.before[r] for r in before), *(step.state[r] for r in rest)]
+        formulas = [
+            *(step.state[r] for r in core),
+            *(step.before[r] for r in before),
+            *(step.state[r] for r in rest),
+        ]
         kept = dict(zip(self._draws[stage], slots[len(slots) - len(self._kept) :], strict=False))
         joint = self._predicted(stage, replace(formulas, kept))
         drawn = joint.draw([rows[row] for row in core], [*earlier_noise[: len(before)], *noise[len(core) :]])
-        return rows | dict(zip(rest, drawn[len(before) :], strict=True)), earlier | dict(zip(before, drawn, strict=False))
+        return rows | dict(zip(rest, drawn[len(before) :], strict=True)), earlier | dict(
+            zip(before, drawn, strict=False)
+        )
 
     def _predicted(self, stage: int, formulas: list[Scalar]) -> Gaussian:
         """Return the joint moments of linear functions of the last state and this step's normal draws."""
         tape, step = self.tape, self.equations.steps[stage]
         past = self.gaussian(stage - 1, self.slots(stage - 1)) if stage else Gaussian([], [], tape.zero)
-        places = {step.before[row]: place for place, row in enumerate(self.linear[stage - 1] if stage else ())}
+        places = {
+            step.before[row]: place for place, row in enumerate(self.linear[stage - 1] if stage else ())
+        }
         forms = affine(formulas, self.unit.linear)
         slopes = [_slopes(form, places) for form in forms]
         shocks = [{x: slope for x, slope in form.slopes.items() if x not in places} for form in forms]
@@ -163,7 +202,10 @@ class GaussianBelief(Belief):
                 + tape.dot((shocks[i].get(x, tape.zero) for x in shocks[j]), shocks[j].values())
                 for j in range(i + 1)
             ])  # fmt: skip
-        mean = [f.offset + tape.dot((past.mean[k] for k in s), s.values()) for f, s in zip(forms, slopes, strict=True)]
+        mean = [
+            f.offset + tape.dot((past.mean[k] for k in s), s.values())
+            for f, s in zip(forms, slopes, strict=True)
+        ]
         return Gaussian(mean, lower, tape.zero)
 
     def _absorb(self, stage: int, term: list[Scalar], flat: list[Scalar]) -> Gaussian:

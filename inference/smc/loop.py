@@ -63,6 +63,9 @@ class Resampling:
         return SCHEMES[self.scheme](weights, uniforms)
 
 
+NEVER = Resampling(threshold=0.0)
+
+
 def resample[State](
     kernel: Kernel[Any, State, Any], state: State, weights: Weights, resampling: Resampling, key: int
 ) -> tuple[State, Weights, Indices | None]:

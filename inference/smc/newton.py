@@ -27,7 +27,9 @@ class GuidedBelief(Belief):
         read = support(x for term in self.terms(stage, moved) for x in term)
         normals = [x for x in ancestry(moved.values()) if x.operation == "Normal" and x.support & read]
         # A count drawn given a normal is no smooth function of it.
-        rough = support(x for x in ancestry(moved.values()) if x.operation in ("Poisson", "Binomial", "Choice"))
+        rough = support(
+            x for x in ancestry(moved.values()) if x.operation in ("Poisson", "Binomial", "Choice")
+        )
         normals = [x for x in normals if not x.support & rough]
         return normals if len(normals) <= MOST_GUIDED_DRAWS else []
 
@@ -37,8 +39,10 @@ class GuidedBelief(Belief):
             return super().step(stage)
         mode, root = self._laplace(stage, normals)
         # x = mode + inverse(root') z, with some drawn from the prior instead
-        steered = [m + _WIDENING * x for m, x in zip(mode, _solve(root, normals, transposed=True), strict=True)]
-        from_prior = tape.draw("Uniform").below(_PRIOR_SHARE)
+        steered = [
+            m + _WIDENING * x for m, x in zip(mode, _solve(root, normals, transposed=True), strict=True)
+        ]
+        from_prior = tape.apply("Uniform", self.equations.spare_stream).below(_PRIOR_SHARE)
         drawn = [from_prior.choose(z, x) for z, x in zip(normals, steered, strict=True)]
         offsets = [(x - m) / _WIDENING for x, m in zip(drawn, mode, strict=True)]
         white = [tape.dot((root[j][i] for j in range(i, len(root))), offsets[i:]) for i in range(len(root))]
@@ -52,7 +56,9 @@ class GuidedBelief(Belief):
         moved = self.moved(stage)
         state = replace([*moved.values()], draws)
         terms = self.terms(stage, dict(zip(moved, state, strict=True)))
-        return state, summed_over_rows([self.tape.sum(term) for term in terms], self.equations.steps[stage].data)
+        return state, summed_over_rows(
+            [self.tape.sum(term) for term in terms], self.equations.steps[stage].data
+        )
 
     def _laplace(self, stage: int, normals: list[Scalar]) -> tuple[list[Scalar], list[list[Scalar]]]:
         """Return the draws' posterior mode and the Cholesky factor of its precision, by finite differences."""
@@ -64,8 +70,14 @@ class GuidedBelief(Belief):
             return self._at(stage, dict(zip(normals, point, strict=True)))[1]
 
         for _ in range(_ITERATIONS):
-            centre, up, down = height(), [height((i, 1)) for i in range(size)], [height((i, -1)) for i in range(size)]
-            bend = {(i, i): _finite((2 * centre - up[i] - down[i]) / (gaps[i] * gaps[i])) for i in range(size)}
+            centre, up, down = (
+                height(),
+                [height((i, 1)) for i in range(size)],
+                [height((i, -1)) for i in range(size)],
+            )
+            bend = {
+                (i, i): _finite((2 * centre - up[i] - down[i]) / (gaps[i] * gaps[i])) for i in range(size)
+            }
             for j, i in combinations(range(size), 2):
                 bend[i, j] = _finite((up[i] + up[j] - centre - height((i, 1), (j, 1))) / (gaps[i] * gaps[j]))
             root: list[list[Scalar]] = []
@@ -76,7 +88,10 @@ class GuidedBelief(Belief):
                 root.append([*line, (1 + bend[i, i] - tape.dot(line, line)).at_least(1.0).sqrt()])
             slope = [_finite((up[i] - down[i]) / (2 * gaps[i])) - mode[i] for i in range(size)]
             change = _solve(root, _solve(root, slope, transposed=False), transposed=True)
-            mode = [x - (-d.at_least(-_LONGEST_STEP)).at_least(-_LONGEST_STEP) for x, d in zip(mode, change, strict=True)]
+            mode = [
+                x - (-d.at_least(-_LONGEST_STEP)).at_least(-_LONGEST_STEP)
+                for x, d in zip(mode, change, strict=True)
+            ]
             gaps = [0.3 / line[-1] for line in root]
         return mode, root
 
@@ -88,6 +103,8 @@ def _finite(value: Scalar) -> Scalar:
 def _solve(root: list[list[Scalar]], vector: list[Scalar], *, transposed: bool) -> list[Scalar]:
     solution: dict[int, Scalar] = {}
     for i in sorted(range(len(root)), reverse=transposed):
-        known = root[i][i].tape.sum((root[j][i] if transposed else root[i][j]) * x for j, x in solution.items())
+        known = root[i][i].tape.sum(
+            (root[j][i] if transposed else root[i][j]) * x for j, x in solution.items()
+        )
         solution[i] = (vector[i] - known) / root[i][i]
     return [solution[i] for i in range(len(root))]

@@ -6,6 +6,7 @@ one has many, and their weights as a last slot.
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from ..graph import machine
 from ..graph.program import NO_KEYS, DataInputs, Lanes, Program
 from ..graph.scalars import Scalar, support
 from ..numerics.arrays import Array, Indices
+from ..numerics.counter_rng import derive_keys
 from ..numerics.threads import share
 from .beliefs import Belief, Rows
 from .compiled_filters import follow_parents, pick_particles, run_filters
@@ -30,23 +32,39 @@ class ExactPart:
     def __init__(self, beliefs: Sequence[Belief]) -> None:
         self.beliefs, self.equations = beliefs, beliefs[0].equations
         self.stages = len(self.equations.steps)
-        self.rows = [np.array([r for b in beliefs for r in b.unit.rows[k]], np.int64) for k in range(self.stages)]
+        self.rows = [
+            np.array([r for b in beliefs for r in b.unit.rows[k]], np.int64) for k in range(self.stages)
+        ]
         self._steps = []
         for stage in range(self.stages):
             steps = [belief.step(stage) for belief in beliefs]
-            self._steps.append(([x for slots, _ in steps for x in slots], self.equations.tape.sum(w for _, w in steps)))
+            self._steps.append(
+                ([x for slots, _ in steps for x in slots], self.equations.tape.sum(w for _, w in steps))
+            )
         # The slots that the next step reads come first. A run of steps computes the others only at its end.
         self._order, self.live = [], []
         for stage in range(self.stages):
             later, log_weight = self._steps[self.equations.layout(stage) + 1]
             read = support([*later, log_weight])
-            unread = np.array([not slot.support & read for belief in beliefs for slot in belief.slots(stage)], bool)
+            unread = np.array(
+                [not slot.support & read for belief in beliefs for slot in belief.slots(stage)], bool
+            )
             self._order.append(np.argsort(unread, kind="stable"))
             self.live.append(int((~unread).sum()))
         self.program, self.drawer, self.back = cache(self._program), cache(self._drawer), cache(self._back)
 
     def stage(self, step: int) -> int:
         return min(step, self.stages - 1)
+
+    def size(self, stage: int) -> int:
+        """Return how many slots there are after a stage."""
+        return len(self._order[stage])
+
+    def by_belief(self, stage: int, slots: Any) -> list[Any]:
+        """Split slots that are in the state's order into those of each belief, in its own."""
+        return self._split(
+            [slots[place] for place in np.argsort(self._order[stage])], lambda b: len(b.slots(stage))
+        )
 
     def noise_size(self, step: int) -> int:
         return sum(belief.noise_size(self.stage(step)) for belief in self.beliefs) if step >= 0 else 0
@@ -64,21 +82,22 @@ class ExactPart:
     def _program(self, stage: int, whole: bool) -> Program:
         slots, log_weight = self._steps[stage]
         outputs = [slots[place] for place in self._order[stage]][: None if whole else self.live[stage]]
-        return Program(self.equations.theta, self._before(stage), self.data(stage), [*outputs, log_weight], self._lanes)
+        return Program(
+            self.equations.theta, self._before(stage), self.data(stage), [*outputs, log_weight], self._lanes
+        )
 
-    def _by_belief(self, flat: Sequence[Scalar], size: Callable[[Belief], int]) -> list[Sequence[Scalar]]:
+    def _split(self, flat: Sequence[Scalar], size: Callable[[Belief], int]) -> list[Sequence[Scalar]]:
         ends = np.cumsum([size(belief) for belief in self.beliefs])
         return [flat[end - size(belief) : end] for belief, end in zip(self.beliefs, ends, strict=True)]
 
     def symbols(self, stage: int) -> tuple[list[Scalar], list[Sequence[Scalar]]]:
         """Return fresh inputs for the slots after a stage: in the state's order, and for each belief."""
         slots = self.equations.tape.vector(len(self._order[stage]))
-        unsorted = [slots[place] for place in np.argsort(self._order[stage])]
-        return slots, self._by_belief(unsorted, lambda belief: len(belief.slots(stage)))
+        return slots, self.by_belief(stage, slots)
 
     def noise_symbols(self, stage: int) -> tuple[list[Scalar], list[Sequence[Scalar]]]:
         noise = self.equations.tape.vector(self.noise_size(stage))
-        return noise, self._by_belief(noise, lambda belief: belief.noise_size(stage) if stage >= 0 else 0)
+        return noise, self._split(noise, lambda belief: belief.noise_size(stage) if stage >= 0 else 0)
 
     def _in_order(self, stage: int, rows: Rows) -> list[Scalar]:
         return [rows.get(row, self.equations.tape.zero) for row in (self.rows[stage] if stage >= 0 else ())]
@@ -93,12 +112,21 @@ class ExactPart:
     def back_formulas(self, stage: int) -> tuple[dict[str, list[Scalar]], list[Scalar], list[Scalar]]:
         """Return a backward step's inputs by name, this stage's rows, and those of the stage before."""
         (slots, own_slots), rows = self.symbols(stage), self.equations.tape.vector(len(self.rows[stage]))
-        (noise, own_noise), (earlier_noise, own_earlier) = self.noise_symbols(stage), self.noise_symbols(stage - 1)
+        (noise, own_noise), (earlier_noise, own_earlier) = (
+            self.noise_symbols(stage),
+            self.noise_symbols(stage - 1),
+        )
         later, earlier = dict(zip(self.rows[stage].tolist(), rows, strict=True)), {}
         for belief, own, *noises in zip(self.beliefs, own_slots, own_noise, own_earlier, strict=True):
             later, more = belief.draw_back(stage, own, later, *noises)
             earlier |= more
-        inputs = {"before": self._before(stage), "slots": slots, "rows": rows, "noise": noise, "earlier": earlier_noise}
+        inputs = {
+            "before": self._before(stage),
+            "slots": slots,
+            "rows": rows,
+            "noise": noise,
+            "earlier": earlier_noise,
+        }
         return inputs, self._in_order(stage, later), self._in_order(stage - 1, earlier)
 
     def _back(self, stage: int) -> Program:
@@ -110,7 +138,9 @@ class ExactPart:
         """Return the state before any data."""
         return np.empty((0, filters, 1))
 
-    def runs(self, first: int, last: int, keys: Keys, whole: bool = False) -> Iterator[tuple[Program, int, int, Indices]]:
+    def runs(
+        self, first: int, last: int, keys: Keys, whole: bool = False
+    ) -> Iterator[tuple[Program, int, int, Indices]]:
         """Cut a range of steps into runs of one program and one key, of which the last step's is whole."""
         while first < last:
             stage = self.stage(first)
@@ -131,15 +161,23 @@ class ExactPart:
         slots, total = state[:, :, 0], 0.0
         for program, start, stop, own in self.runs(first, last, keys):
             moved = program(theta, slots, record.values, record.starts(start, stop), own, start, threads)
-            slots, total = moved[:-1], total + moved[-1]
+            slots, total = moved[:-1], moved[-1] if start == first else total + moved[-1]
         return slots[:, :, None], total  # type: ignore[return-value]
 
     def pick(self, state: Array, owners: Indices, uniforms: Array) -> Array:
         """Return the slots of one particle from each of the filters ``owners``, which are in increasing order."""
-        return state[:, :, 0] if len(owners) == state.shape[1] == 1 else state[:, :, 0].take(owners, axis=1)
+        return state[:, :, 0].take(owners, axis=1)
 
     def trail(
-        self, theta: Array, state: Array, record: Record, first: int, last: int, keys: Keys, owners: Indices, uniforms: Array
+        self,
+        theta: Array,
+        state: Array,
+        record: Record,
+        first: int,
+        last: int,
+        keys: Keys,
+        owners: Indices,
+        uniforms: Array,
     ) -> list[Array]:
         """Run the steps, and return the slots of one particle's ancestors, from the state before them onwards."""
         states = [state]
@@ -149,10 +187,12 @@ class ExactPart:
 
     def draw(self, step: int, slots: Array, noise: Array) -> Array:
         """Return the part's rows, for slots and noise of shape (steps, ..., draws) that share a stage."""
-        if not noise.shape[1] and not self.sampled and not len(self.rows[self.stage(step)]):
+        if not len(self.rows[self.stage(step)]):
             return slots[:, :0]
         nothing = np.zeros(len(slots), np.int64)
-        return self.drawer(self.stage(step)).each_step(np.concatenate([slots, noise], axis=1), np.empty(0), nothing, nothing)
+        return self.drawer(self.stage(step)).each_step(
+            np.concatenate([slots, noise], axis=1), np.empty(0), nothing, nothing
+        )
 
     def smooth(
         self, theta: Array, trail: list[Array], record: Record, first: int, noise: Callable[[int, int], Array]
@@ -178,6 +218,10 @@ class SampledPart(ExactPart):
     sampled = True
     _lanes = "filter"
 
+    def __init__(self, belief: Belief, number: int) -> None:
+        super().__init__([belief])
+        self._number = number
+
     def initial(self, filters: int, particles: int) -> Array:
         return np.full((1, filters, particles), 1 / particles)
 
@@ -186,11 +230,13 @@ class SampledPart(ExactPart):
     ) -> tuple[Array, Array]:
         total = np.zeros(state.shape[1])
         for program, start, stop, own in self.runs(first, last, keys):
-            state = self._run(program, theta, state, total, record, start, stop, own, _NO_TRAIL, _NO_PARENTS, threads)
+            state = self._run(
+                program, theta, state, total, record, start, stop, own, _NO_TRAIL, _NO_PARENTS, threads
+            )
         return state, total
 
-    @staticmethod
     def _run(
+        self,
         program: Program,
         theta: Array,
         state: Array,
@@ -204,6 +250,7 @@ class SampledPart(ExactPart):
         threads: int,
     ) -> Array:
         after, starts = np.empty((program.outputs, *state.shape[1:])), record.starts(first, last)
+        keys = derive_keys(keys, self._number)  # each unit has its own
         given = program.code, theta, state, after, total, record.values, starts, keys, first, trail, parents
         operations = (program.cost + 20) * after[0].size * len(starts)
         share(partial(run_filters, machine.address(), *given), state.shape[1], threads, operations)
@@ -213,18 +260,30 @@ class SampledPart(ExactPart):
         return state[:-1, owners, pick_particles(state[-1], owners, uniforms)]
 
     def trail(
-        self, theta: Array, state: Array, record: Record, first: int, last: int, keys: Keys, owners: Indices, uniforms: Array
+        self,
+        theta: Array,
+        state: Array,
+        record: Record,
+        first: int,
+        last: int,
+        keys: Keys,
+        owners: Indices,
+        uniforms: Array,
     ) -> list[Array]:
         start_state, (filters, particles), runs = state, state.shape[1:], []
         for program, start, stop, own in self.runs(first, last, keys, whole=True):
             trail = np.empty((filters, stop - start, program.outputs - 1, particles))
             parents = np.zeros((filters, stop - start, particles), np.int32)
-            state = self._run(program, theta, state, np.zeros(filters), record, start, stop, own, trail, parents, 1)
+            state = self._run(
+                program, theta, state, np.zeros(filters), record, start, stop, own, trail, parents, 1
+            )
             runs.append((trail, parents))
         return trace_back(runs, start_state, owners, pick_particles(state[-1], owners, uniforms))
 
 
-def trace_back(runs: Sequence[tuple[Array, Array]], start: Array, owners: Indices, chosen: Indices) -> list[Array]:
+def trace_back(
+    runs: Sequence[tuple[Array, Array]], start: Array, owners: Indices, chosen: Indices
+) -> list[Array]:
     """Return the slots of the ``chosen`` particles' ancestors, from the ``start`` state through ``runs`` of steps."""
     slots = []
     for trail, parents in reversed(runs):

@@ -30,7 +30,11 @@ class Record(NamedTuple):
     @classmethod
     def of(cls, first: int, segments: Sequence[Array]) -> Self:
         starts = np.cumsum([0, *map(len, segments)], dtype=np.int64)
-        return cls(first, first + len(segments), _Buffers(np.concatenate([np.empty(0), *segments]), starts, len(segments)))
+        return cls(
+            first,
+            first + len(segments),
+            _Buffers(np.concatenate([np.empty(0), *segments]), starts, len(segments)),
+        )
 
     @property
     def values(self) -> Array:
@@ -51,7 +55,11 @@ class Record(NamedTuple):
 
     def appended(self, segment: Array) -> "Record":
         buffers, steps, end = self.buffers, self.last - self.first, self.size
-        if buffers.filled != steps or steps + 2 > len(buffers.starts) or end + len(segment) > len(buffers.values):
+        if (
+            buffers.filled != steps
+            or steps + 2 > len(buffers.starts)
+            or end + len(segment) > len(buffers.values)
+        ):
             values, starts = np.zeros(2 * (end + len(segment))), np.zeros(2 * steps + 2, np.int64)
             values[:end], starts[: steps + 1] = buffers.values[:end], buffers.starts[: steps + 1]
             buffers = _Buffers(values, starts, steps)
@@ -85,6 +93,11 @@ class Keys(NamedTuple):
 
     def take(self, filters: Indices) -> "Keys":
         return Keys(self.firsts, self.table.take(filters, axis=1))
+
+    def since(self, step: int) -> "Keys":
+        """Drop the epochs that ended before ``step``."""
+        start = bisect_right(self.firsts, step, 1) - 1
+        return Keys(self.firsts[start:], self.table[start:])
 
     def branching(self, step: int, rng: np.random.Generator) -> "Keys":
         kept = sum(first < step for first in self.firsts)

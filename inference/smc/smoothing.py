@@ -1,54 +1,62 @@
-"""Looking back and ahead from the filter: paths given all the data so far, and forecasts."""
+"""A cloud of particles, and paths through its past given all the data so far."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..numerics.arrays import Array
-from ..numerics.resampling import systematic
+from ..numerics.arrays import Array, Indices
+from ..numerics.resampling import equal_weight
 from ..numerics.threads import one_blas_thread
 from ..state_space.feeds import StepData
 from ..state_space.space import StateSpace
 from ..state_space.stage import Stage
-from .rejuvenation import StaticsGivenState, log_kernel
-from .stepping import FilterState
+from .liu_west import StaticsGivenState, log_kernel
+from .loop import Weights
 
 CANDIDATES = 64
 """How many other parents a path weighs against its own at each step back."""
 
 
-def equal_weight(weights: Array, draws: int, rng: np.random.Generator) -> NDArray[np.int64]:
-    """Choose particles in proportion to their weights, in random order."""
-    return rng.permutation(systematic(weights, np.full(draws, rng.random())))
+class CloudState(NamedTuple):
+    """A cloud of particles between two steps. Its arrays are never changed."""
+
+    steps: int  # taken so far
+    log_evidence: float
+    recent: tuple[StepData, ...]  # the latest steps' data
+    particles: Array  # (width, particles)
+    weights: Weights
+    ancestors: Indices | None  # in the state before; None if the step did not resample
+    needs_guide: bool
+    wear: float  # the sum of 1 / ESS over the resamplings that moved static parameters
+    trouble: str = ""
 
 
-def parents(state: FilterState, chosen: NDArray[np.int64]) -> NDArray[np.int64]:
+def parents(state: CloudState, chosen: Indices) -> Indices:
     """Return where the ``chosen`` particles of ``state`` were in the state before."""
     return chosen if state.ancestors is None else state.ancestors[chosen]
 
 
 def sample_paths(
     space: StateSpace,
-    history: Sequence[FilterState],
+    history: Sequence[CloudState],
+    segments: Sequence[Array],
     draws: int,
     rng: np.random.Generator,
-    *,
-    backward: bool = True,
 ) -> list[Array]:
     """Draw paths through consecutive states, and return each step's part, of shape (width, draws).
 
-    Following particles' parents gives valid paths that soon all merge. With ``backward``, each path instead
+    Following particles' parents gives valid paths that soon all merge. So each path
     redraws its parent at every step from among its own and some others, in proportion to the transition
     density. That leaves the smoothing posterior unchanged and takes time linear in the particles. A step
     whose transition has no density keeps its own parent.
     """
-    chosen = equal_weight(history[-1].weights, draws, rng)
+    chosen = equal_weight(history[-1].weights.normalised, draws, rng)
     path = [history[-1].particles[:, chosen]]
     statics = path[0][: space.stages[0].static_size]
     for later, earlier in zip(history[:0:-1], history[-2::-1], strict=True):
         chosen = parents(later, chosen)
-        if backward and space.stage(earlier.steps).transition_density:
+        if space.stage(earlier.steps).transition_density:
             with one_blas_thread():
                 chosen = _redraw_parents(space, earlier, later, path[-1], chosen, rng)
         path.append(earlier.particles[:, chosen])
@@ -58,11 +66,11 @@ def sample_paths(
         for place, state in enumerate(history):
             if place or state.steps == 1:
                 before = path[place - 1] if place else np.empty((0, draws))
-                path[place] = _rejoin(space.stage(state.steps - 1), before, path[place], state.recent)
+                path[place] = rejoin(space.stage(state.steps - 1), before, path[place], segments[place])
     return path
 
 
-def _rejoin(stage: Stage, before: Array, state: Array, recent: Sequence[StepData]) -> Array:
+def rejoin(stage: Stage, before: Array, state: Array, segment: Array) -> Array:
     """Return ``state`` with the standardised steps that lead to it from ``before``.
 
     A non-centred path carries its latest step, which belongs to its own parent and static parameters. Once
@@ -70,7 +78,7 @@ def _rejoin(stage: Stage, before: Array, state: Array, recent: Sequence[StepData
     the path determines them.
     """
     drawn = np.arange(0 if len(before) else stage.static_size)
-    rows, arguments = np.r_[drawn, stage.core_rows], stage.arguments(recent)
+    rows, arguments = np.r_[drawn, stage.core_rows], stage.arguments(segment)
     if len(rows) != stage.noise_size or stage.static_size + len(stage.core_rows) == stage.width:
         return state
     noise, nudges = np.zeros((len(rows), state.shape[1])), 1e-3 * np.eye(len(rows))[..., None]
@@ -93,19 +101,19 @@ def _rejoin(stage: Stage, before: Array, state: Array, recent: Sequence[StepData
 
 def _redraw_parents(
     space: StateSpace,
-    earlier: FilterState,
-    later: FilterState,
+    earlier: CloudState,
+    later: CloudState,
     children: Array,
-    own: NDArray[np.int64],
+    own: Indices,
     rng: np.random.Generator,
-) -> NDArray[np.int64]:
-    stage, weights = space.stage(earlier.steps), earlier.weights
+) -> Indices:
+    stage, weights = space.stage(earlier.steps), earlier.weights.normalised
     assert stage.transition_density is not None
     others = equal_weight(weights, CANDIDATES * len(own), rng).reshape(CANDIDATES, -1)
     candidates = np.vstack([own, others])  # (candidate, path)
     repeated = np.tile(children, len(candidates))
     origins = earlier.particles.take(candidates.ravel(), axis=1)
-    (scores,) = stage.transition_density(origins, repeated, *stage.arguments(later.recent))
+    (scores,) = stage.evaluate(stage.transition_density, stage.segment(later.recent), origins, repeated)
     if size := stage.static_size:
         # A path keeps its static parameters, so its parent's must be near them.
         fitted = StaticsGivenState.fit(space.stage(earlier.steps - 1), earlier.particles, weights)
@@ -113,27 +121,3 @@ def _redraw_parents(
         scores = scores + log_kernel(repeated[:size], origins[:size], means, fitted.axes, CANDIDATES)
     scores = np.where(np.isfinite(scores), scores, -np.inf).reshape(candidates.shape)
     return candidates[(scores + rng.gumbel(size=scores.shape)).argmax(axis=0), np.arange(len(own))]
-
-
-def forecast(
-    space: StateSpace, state: FilterState, future: Sequence[StepData], draws: int, rng: np.random.Generator
-) -> dict[str, Array]:
-    """Simulate the steps whose data is ``future``. Each result has the model's axes, then draws."""
-    particles, recent = state.particles[:, equal_weight(state.weights, draws, rng)], state.recent
-    names = [name for name in space.reported if space.variables[name].time_axis is not None]
-    results: dict[str, list[Array]] = {name: [] for name in (*names, *space.stages[-1].predictions)}
-    for now, data in enumerate(future, start=state.steps):
-        stage, recent = space.stage(now), (*recent[-space.data_memory :], data)
-        arguments = stage.arguments(recent)
-        noise = rng.standard_normal((stage.noise_size, draws))
-        (particles,) = stage.advance(particles, noise, *arguments, seed=int(rng.integers(2**63)))
-        for name in names:
-            value = space.report(name, now, particles, recent)
-            results[name].append(np.expand_dims(value, space.variables[name].time_axis or 0))
-        for name in [n for n in results if n not in names]:
-            try:
-                results[name] += stage.predictions[name](particles, *arguments, seed=int(rng.integers(2**63)))
-            except NotImplementedError:  # a CustomDist with a density but no way to draw
-                del results[name]
-    axes = {name: space.variables[name].time_axis for name in results}
-    return {name: np.concatenate(parts, axis=axes[name]) for name, parts in results.items()}

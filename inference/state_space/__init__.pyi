@@ -1,1 +1,12 @@
+from .feeds import Feed as Feed
+from .feeds import Feeds as Feeds
+from .named_tensors import without_named_tensors as without_named_tensors
+from .parameters import Parameter as Parameter
+from .parameters import Prior as Prior
+from .recognition import difference as difference
+from .recognition import fingerprint as fingerprint
+from .recognition import probe_segments as probe_segments
+from .space import Description as Description
 from .space import StateSpace as StateSpace
+from .stage import Read as Read
+from .stage import Stage as Stage

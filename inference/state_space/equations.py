@@ -38,6 +38,8 @@ class Equations:
         self.theta = self.tape.vector(len(self.prior.rows))
         self._given = dict(zip(self.prior.rows.tolist(), self.theta, strict=True))
         self.steps: list[StepEquations] = []
+        self.spare_stream = self.tape.input()
+        """For a proposal's own draw. Made now, its number does not depend on what is compiled first."""
         self.statics = self._draw_absorbed()
         before: list[Scalar] = []
         for stage in space.stages:

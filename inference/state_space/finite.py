@@ -29,7 +29,9 @@ def find_chain(equations: Equations, rows: Sequence[Sequence[int]]) -> FiniteCha
     choices = [scalar for scalar in ancestry(formulas) if scalar.operation == "Choice"]
     bits = support(_stream(choice) for choice in choices)
     for _ in range(sum(map(len, rows))):
-        bits |= support(step.present[row] for k, step in enumerate(steps) for row in _reached(equations, k, rows[k], bits))
+        bits |= support(
+            step.present[row] for k, step in enumerate(steps) for row in _reached(equations, k, rows[k], bits)
+        )
     finite = [_reached(equations, stage, own, bits) for stage, own in enumerate(rows)]
     if not choices:
         return None
@@ -41,8 +43,13 @@ def find_chain(equations: Equations, rows: Sequence[Sequence[int]]) -> FiniteCha
         later = earlier if stage == len(steps) - 1 else []  # which then grows until nothing new is reached
         moves.append({})
         for start in earlier:
-            known = {step.before[row]: equations.tape.constant(x) for row, x in zip(finite[stage - 1], start, strict=False)}
-            for outcome, chance in _outcomes(replace([step.state[row] for row in finite[stage]], known), equations.tape.one):
+            known = {
+                step.before[row]: equations.tape.constant(x)
+                for row, x in zip(finite[stage - 1], start, strict=False)
+            }
+            for outcome, chance in _outcomes(
+                replace([step.state[row] for row in finite[stage]], known), equations.tape.one
+            ):
                 drawn = any(scalar.operation in RANDOM for scalar in ancestry([chance]))
                 if support(outcome) or drawn or len(later) > MOST_REGIMES:
                     return None
@@ -74,4 +81,6 @@ def _outcomes(values: list[Scalar], chance: Scalar, depth: int = 0) -> Iterator[
     for position, mass in enumerate(masses):
         if mass is not tape.zero:
             share = mass.below(0.0).choose(float("nan"), mass / tape.sum(masses))
-            yield from _outcomes(replace(values, {choice: tape.constant(position)}), chance * share, depth + 1)
+            yield from _outcomes(
+                replace(values, {choice: tape.constant(position)}), chance * share, depth + 1
+            )

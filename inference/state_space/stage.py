@@ -101,6 +101,16 @@ class Stage:
             tables[index] = segment[start : start + count * sizes[index]].reshape(count, sizes[index])
         return self._split(tables)
 
+    def is_segment(self, values: Array) -> bool:
+        """Whether a vector from elsewhere is as long as it says."""
+        end = (at := self._size(None)) + 2 * len(self.indexes)
+        for place, index in enumerate(self.indexes):
+            start, count = values[at + 2 * place :][:2] if len(values) >= end else (-1, 0)
+            if start + at + 2 * place != end or not (count >= 0 and float(count).is_integer()):
+                return False
+            end += int(count) * self._size(index)
+        return len(values) == end
+
     def _size(self, index: str | None) -> int:
         return sum(math.prod(read.shape) for read in self.reads if read.index == index)
 
@@ -174,9 +184,18 @@ class Stage:
             parts = np.split(np.array(inputs, dtype=object), np.cumsum(widths)[:-1])
             return list(trace(tape, function, *parts, *arguments)[0].flat)
 
+        if self.indexes and function in self.predictions.values():  # which may have an entry for each row
+            return None
         if function not in self._programs:
             self._programs[function] = self._compile(sum(widths), formulas)
         return self._programs[function]
+
+    def conditional_programs(self) -> tuple[Program, Program, Program] | None:
+        """Return the programs for the bootstrap, the transition's density and the likelihood, if it has all."""
+        widths = [self.transition.particle_inputs[0].type.shape[0], self.width]
+        density = self.transition_density and self._program(self.transition_density, widths)
+        move, likelihood = self.bootstrap_program, self._likelihood_program
+        return (move, density, likelihood) if move and density and likelihood else None
 
     # Numbers
 

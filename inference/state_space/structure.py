@@ -68,7 +68,9 @@ def find_structure(space: StateSpace, given: Collection[str] = (), *, marginalis
     """
     if not marginalise:
         return Structure(equations := Equations(space, ()), _with_sampling(equations, _units(equations)))
-    kinds = {p.name: kind for p in space.prior.parameters if p.name not in given and (kind := _kind(space, p))}
+    kinds = {
+        p.name: kind for p in space.prior.parameters if p.name not in given and (kind := _kind(space, p))
+    }
     widest = _absorbing(space, set(kinds))
     if not widest.sampled:
         return widest
@@ -81,7 +83,9 @@ def find_structure(space: StateSpace, given: Collection[str] = (), *, marginalis
         narrow = _absorbing(space, set(kinds) & initial)
     many = {p.name for p in space.prior.parameters if len(p.rows) > MOST_PARTICLE_DIMENSIONS} | initial
     walk = _absorbing(space, {name for name in many if kinds.get(name) == "Gaussian"}, with_likelihood=False)
-    return walk if not walk.sampled and any(_needs_more_than_particles(walk, u) for u in walk.units) else narrow
+    return (
+        walk if not walk.sampled and any(_needs_more_than_particles(walk, u) for u in walk.units) else narrow
+    )
 
 
 def _kind(space: StateSpace, parameter: Parameter) -> str | None:
@@ -108,11 +112,15 @@ def _initial(space: StateSpace) -> set[str]:
 def _absorbing(space: StateSpace, names: set[str], *, with_likelihood: bool = True) -> Structure:
     """Return the structure with as many of the named parameters absorbed as can then be integrated out."""
     while True:
-        while parents := names & {n for p in space.prior.parameters if p.name not in names for n in p.parents}:
+        while parents := names & {
+            n for p in space.prior.parameters if p.name not in names for n in p.parents
+        }:
             names = names - parents
         equations = Equations(space, names)
         linear = find_linear(equations, with_likelihood=with_likelihood)
-        units = _with_sampling(equations, [_marginalised(equations, unit, linear) for unit in _units(equations)])
+        units = _with_sampling(
+            equations, [_marginalised(equations, unit, linear) for unit in _units(equations)]
+        )
         last = equations.steps[-1]
         kept = {row for unit in units if unit.chain for row in unit.chain.rows[-1]}
         kept |= {row for unit in units for row in unit.rows[-1] if last.present[row] in unit.linear}
@@ -130,23 +138,35 @@ def _absorbing(space: StateSpace, names: set[str], *, with_likelihood: bool = Tr
 def _multiplied(terms: list[Scalar], linear: set[Scalar]) -> int:
     """Return the bits of what multiplies another linear part of the state, as a factor's loadings do."""
     bits = support(linear)
-    products = [x for x in ancestry(terms, bits) if x.operation == "Mul" and all(y.support & bits for y in x.operands)]
+    products = [
+        x for x in ancestry(terms, bits) if x.operation == "Mul" and all(y.support & bits for y in x.operands)
+    ]
     return support(x for x in products if nonlinearities(x.operands, linear) == (0, []))
 
 
 def _units(equations: Equations) -> list[Unit]:
     steps, definitions = equations.steps, equations.definitions()
-    known = support([*equations.theta, *(x for s in steps for row in (s.data.fixed, *s.data.rows) for x in row)])
+    known = support(
+        [*equations.theta, *(x for s in steps for row in (s.data.fixed, *s.data.rows) for x in row)]
+    )
     terms = [[[summand.value for summand in summands(term, ~known)] for term in step.terms] for step in steps]
-    links = {row | formula for row, formula in definitions} | {x.support for s in terms for term in s for x in term}
+    links = {row | formula for row, formula in definitions} | {
+        x.support for s in terms for term in s for x in term
+    }
     groups: list[int] = []
     for link in sorted({link & ~known for link in links} - {0}):
         joined = reduce(int.__or__, (group for group in groups if group & link), link)
         groups = [*(group for group in groups if not group & link), joined]
     return [
         Unit(
-            [[row for row in equations.rows(k) if step.present[row].support & group] for k, step in enumerate(steps)],
-            [[[x for x in term if (x.support & group if group else not x.support & ~known)] for term in s] for s in terms],
+            [
+                [row for row in equations.rows(k) if step.present[row].support & group]
+                for k, step in enumerate(steps)
+            ],
+            [
+                [[x for x in term if (x.support & group if group else not x.support & ~known)] for term in s]
+                for s in terms
+            ],
         )
         for group in [*sorted(groups), 0]  # the last has the terms that read no state
     ]
@@ -155,11 +175,18 @@ def _units(equations: Equations) -> list[Unit]:
 def _marginalised(equations: Equations, unit: Unit, linear: set[Scalar]) -> Unit:
     if chain := find_chain(equations, unit.rows):
         return replace(unit, chain=chain)
-    formulas = [x for step, rows in zip(equations.steps, unit.rows, strict=True) for r in rows for x in (step.present[r], step.state[r])]
+    formulas = [
+        x
+        for step, rows in zip(equations.steps, unit.rows, strict=True)
+        for r in rows
+        for x in (step.present[r], step.state[r])
+    ]
     own = frozenset(linear.intersection(ancestry(formulas)))
     if sum(equations.steps[-1].present[row] in own for row in unit.rows[-1]) > LARGEST_KALMAN:
         return unit
-    return replace(unit, linear=own, approximated=any(any(curved(unit, k, own)) for k in range(len(unit.rows))))
+    return replace(
+        unit, linear=own, approximated=any(any(curved(unit, k, own)) for k in range(len(unit.rows)))
+    )
 
 
 def curved(unit: Unit, stage: int, linear: frozenset[Scalar]) -> list[list[Summand]]:
@@ -188,7 +215,9 @@ def _needs_more_than_particles(structure: Structure, unit: Unit) -> bool:
         return False
     step = structure.equations.steps[-1]
     carried = support(step.state[row] for row in unit.rows[-1])
-    remembered = [row for row in unit.rows[-1] if step.before[row] in unit.linear and step.before[row].support & carried]
+    remembered = [
+        row for row in unit.rows[-1] if step.before[row] in unit.linear and step.before[row].support & carried
+    ]
     lasting = [row for row in remembered if row < structure.equations.space.prior.width]
     read = support(x for term in unit.terms[-1] for x in term)
     moving, effects = len(remembered) - len(lasting), any(step.present[row].support & read for row in lasting)

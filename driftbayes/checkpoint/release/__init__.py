@@ -2,6 +2,7 @@
 
 - ``names``: finds those classes again, as plain records, however the code has been rearranged since.
 - ``trees``: turns the records into trees of format 1, which each kind's migrations then bring up to date.
+- ``filters``: does the same for a ``ParticleFilter``, whose pickle held its derived steps.
 
-Both describe a past version, so neither changes when the library does.
+They describe a past version, so the first two do not change when the library does.
 """

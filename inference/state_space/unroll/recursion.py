@@ -95,7 +95,7 @@ def scanned(unroller: Unroller, variable: Variable, axis: int, at: int) -> Varia
         for output, lags in zip(node.outputs, taps, strict=False):
             inputs += [unroller.window(output, 0, iteration - min(lags) + lag)[0] for lag in lags]
         inputs += [unroller.whole(fixed) for fixed in (*carried, *op.outer_non_seqs(node.inputs))]
-        unroller.iterations[node, iteration] = _iterate(unroller, op, inputs)
+        unroller.iterations[node, iteration] = dict(enumerate(_iterate(unroller, op, inputs)))
     result = unroller.iterations[node, iteration][variable.index][None]
     unroller.born[result] = unroller.step
     return result

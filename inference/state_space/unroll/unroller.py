@@ -67,7 +67,7 @@ class Unroller:
         self.data_names = data_names
         self._windows: dict[tuple[Variable, int, At], Variable] = {}
         self._wholes: dict[Variable, Variable] = {}
-        self.iterations: dict[tuple[Any, int], list[Variable]] = {}
+        self.iterations: dict[tuple[Any, int], dict[int, Variable]] = {}
         self._static_priors: set[Variable] = set()
         self._inside: list[Any] = []
 
@@ -185,12 +185,15 @@ class Unroller:
 
     def replace(self, old: Variable, new: Variable) -> None:
         """Let later steps see ``new`` wherever they would have seen ``old``, which this step made."""
-        keys = [key for key, window in self._windows.items() if self.born.get(window) == self.step]
-        made = [self._windows[key] for key in keys]
+        older = [variable for variable, born in self.born.items() if born < self.step]
+        changes = {old: new}
         self.born[new] = self.step
-        for key, window in zip(keys, substitute(made, {old: new}), strict=True):
-            self._windows[key] = window
-            self.born[window] = self.step
+        caches: list[Any] = [self._windows, self._wholes, *self.iterations.values()]
+        for cache, key, value in [(c, k, v) for c in caches for k, v in c.items()]:
+            if old in ancestors([value], [*older, new]):
+                (cache[key],) = substitute([value], changes)
+                if value in self.born:
+                    self.born[cache[key]] = self.step
 
     @property
     def blamed(self) -> str:

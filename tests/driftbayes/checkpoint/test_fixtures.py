@@ -40,8 +40,6 @@ def opened(path, tmp_path):
 
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_it_answers_as_it_did_and_goes_on(path, tmp_path):
-    if path.match("format-1/filter.pickle.xz"):
-        pytest.skip("the filter's schema does not convert its old pickles yet")
     name, saved = opened(path, tmp_path)
     expected = json.loads(path.with_name(f"{name}.json").read_text())
     np.testing.assert_allclose(recipe.answers(name, saved), expected, atol=1e-5)

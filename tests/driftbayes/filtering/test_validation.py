@@ -11,8 +11,8 @@ from scipy import stats
 from typer.testing import CliRunner
 
 import driftbayes as db
+from driftbayes import ReferenceWarning
 from driftbayes.cli import app
-from driftbayes.filtering.validation import ReferenceWarning
 from driftbayes.inference import reference, state_space
 
 Y = np.random.default_rng(0).normal(size=12).cumsum() / 2

@@ -1,0 +1,76 @@
+"""Coordinates that netCDF and Zarr can hold, and the dates that follow a model's own."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from pandas.api.types import infer_dtype
+
+
+def as_dates(labels: pd.Index) -> pd.DatetimeIndex | None:
+    """Return labels that are dates, times or periods as times, and None for any others."""
+    kind = infer_dtype(labels)
+    if kind == "period":
+        return pd.PeriodIndex(labels).to_timestamp()
+    if not kind.startswith("date"):
+        return None
+    return (
+        labels
+        if isinstance(labels, pd.DatetimeIndex)
+        else pd.to_datetime(labels, utc=hasattr(labels[0], "tzinfo") and labels[0].tzinfo is not None)
+    )
+
+
+def coordinate(dim: str, labels: Any) -> xr.Variable:
+    """Zoned times become UTC, with their zone in ``attrs``. Labels of mixed or unusual types become text."""
+    labels = labels if isinstance(labels, pd.Index) else pd.Index(list(labels), tupleize_cols=False)
+    if (dates := as_dates(labels)) is not None:
+        zone = {} if dates.tz is None else {"timezone": str(dates.tz)}
+        return xr.Variable(dim, (dates.tz_convert(None) if zone else dates).as_unit("ns").to_numpy(), zone)
+    if infer_dtype(labels) in (
+        "integer",
+        "floating",
+        "mixed-integer-float",
+        "boolean",
+        "timedelta64",
+        "timedelta",
+    ):
+        return xr.Variable(dim, pd.Index(list(labels)).to_numpy())
+    return xr.Variable(dim, np.array([str(label) for label in labels], dtype=object))
+
+
+def storable(tree: xr.DataTree) -> xr.DataTree:
+    """Return a result with every coordinate as :func:`coordinate` gives it."""
+
+    def relabelled(dataset: xr.Dataset) -> xr.Dataset:
+        odd = {
+            dim: index
+            for dim, index in dataset.indexes.items()
+            if index.dtype.kind == "O" or hasattr(index.dtype, "tz")
+        }
+        return dataset.assign_coords({dim: coordinate(str(dim), index) for dim, index in odd.items()})
+
+    return xr.DataTree.from_dict({node.path: relabelled(node.to_dataset()) for node in tree.subtree})
+
+
+def continued_dates(labels: pd.Index, steps: range) -> pd.DatetimeIndex | None:
+    """Return the dates of those steps, if the model's times are dates at a regular interval.
+
+    Dates that are all weekdays, and mostly consecutive, go on by weekdays: holidays to come are not known.
+    """
+    if (dates := as_dates(labels)) is None or len(dates) < 2:
+        return None
+    last, gaps = dates[-260:], dates[-260:].to_series().diff().iloc[1:]
+    interval: Any = pd.infer_freq(last) if len(last) > 2 else None
+    if interval is None and (last.dayofweek < 5).all() and gaps.median() == pd.Timedelta(days=1):
+        interval = "B"
+    elif interval is None and (gaps == gaps.median()).mean() > 0.8 and gaps.median() > pd.Timedelta(0):
+        interval = gaps.median()
+    elif interval is None and (last.day == last[0].day).all():  # the same day of each month, or of every few
+        months = np.unique(np.diff(12 * last.year + last.month))
+        interval = pd.DateOffset(months=int(months[0])) if len(months) == 1 else None
+    if interval is None:
+        return None
+    later = pd.date_range(dates[-1], periods=max(steps.stop - len(dates), 0) + 1, freq=interval)[1:]
+    return dates.append(later)[steps.start : steps.stop]

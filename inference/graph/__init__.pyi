@@ -1,0 +1,1 @@
+from .interpreter import BatchedFunction as BatchedFunction

@@ -1,0 +1,84 @@
+"""Chains of particle MCMC: the pilot that tunes them, and one chain as a job."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import UnfilterableModelError
+from ..numerics.arrays import Array
+from ..numerics.threads import one_blas_thread
+from ..smc.nested import NestedSampler, NestedState, nested_sampler
+from ..smc.runs import path_values
+from ..smc.sampler import MOVE, FilterSettings
+from ..state_space.space import StateSpace
+from .gibbs import check_gibbs, sample_gibbs
+from .pmmh import sample_pmmh
+
+METHODS = ("pmmh", "gibbs")
+_PILOT_PARTICLES = 500
+
+
+@dataclass(frozen=True)
+class Chains:
+    """What the chains of one model share."""
+
+    sampler: NestedSampler
+    pilot: NestedState
+    method: str
+
+    @classmethod
+    def tuned(
+        cls,
+        space: StateSpace,
+        steps: int,
+        method: str,
+        particles: int | None,
+        seed: int,
+        threads: int,
+        progress: Callable[[int], None],
+    ) -> "Chains":
+        """Filter the first ``steps`` of the model's data, for starts, proposals and the number of particles."""
+        if unscored := [
+            parameter.name for parameter in space.prior.parameters if parameter.log_prior is None
+        ]:
+            raise UnfilterableModelError(
+                f"Particle MCMC needs a prior density for {unscored}. Give each a logp."
+            )
+        if method == "gibbs":
+            check_gibbs(space)
+        sampler = nested_sampler(
+            space, FilterSettings(_PILOT_PARTICLES, "auto", "systematic", 0.5, seed), steps
+        )
+        state = sampler.start()
+        for step in range(steps):
+            state, _ = sampler.step(state, space.feeds.own(step), threads)
+            progress(step)
+        with one_blas_thread():
+            state = (
+                sampler.moved(state, 1.0, sampler.settings.rng(steps, MOVE), threads)
+                if sampler.filters > 1
+                else state
+            )
+        if sampler.inner.sampled:  # a chain has no other particles to make up for a noisy estimate
+            state = state._replace(
+                effort=state.effort._replace(particles=particles or 2 * state.effort.particles)
+            )
+        # The chains run filters of their own, and need not carry the pilot's to other processes.
+        return cls(sampler, state._replace(population=state.population._replace(inner=())), method)
+
+    def sample(
+        self, seed: int, *, tune: int, draws: int, thin: int, threads: int
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Return one chain's named variables, with draws last, and its statistics."""
+        space, rng, pilot = self.sampler.space, np.random.default_rng(seed), self.pilot
+        with one_blas_thread():
+            if self.method == "pmmh":
+                path, stats = sample_pmmh(self.sampler, pilot, tune, draws, thin, threads, rng)
+            else:
+                starts, _ = sample_pmmh(self.sampler, pilot, 0, 50, 1, threads, rng)
+                spread = starts[0][: space.prior.width].std(axis=1)
+                path, stats = sample_gibbs(
+                    space, [state[:, -1] for state in starts], spread, tune, draws, thin, rng
+                )
+        return path_values(space, 0, path, [space.own_segment(step) for step in range(pilot.steps)]), stats

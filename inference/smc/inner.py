@@ -1,0 +1,254 @@
+"""The filter that each parameter value carries. It gives that value's likelihood, exactly or without bias."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ..numerics.arrays import Array, Indices
+from ..state_space.space import StateSpace
+from ..state_space.structure import Structure, Unit, find_structure
+from .beliefs import Belief
+from .forward import RegimeBelief
+from .interpreted import InterpretedPart
+from .kalman import GaussianBelief
+from .laplace import LaplacePart, SiteBelief
+from .newton import GuidedBelief
+from .parts import ExactPart, SampledPart
+from .record import Keys, Record
+
+_TRAIL_VALUES = 2**24  # held at once while paths are drawn
+
+type Part = ExactPart | InterpretedPart
+
+type InnerState = tuple[Array, ...]
+"""For each part, an array of shape (slots, filters, particles)."""
+
+
+class Effort(NamedTuple):
+    """How hard the sampled parts work."""
+
+    particles: int
+    guided: bool
+
+
+class InnerFilter:
+    """Independent parts, side by side. ``theta`` is of shape (rows of the prior, filters).
+
+    Parameters
+    ----------
+    space : StateSpace
+    given : collection of str
+        Parameters that must be in ``theta``. Others are too, unless they can be integrated out.
+    marginalise : bool
+        If false, every part is a particle filter.
+    """
+
+    def __init__(self, space: StateSpace, given: Collection[str] = (), *, marginalise: bool = True) -> None:
+        self.space, self.prior, self.obstacle = space, space.prior, ""
+        self.structure: Structure | None = None
+        self.parts: Sequence[Part] = [InterpretedPart(space)]
+        for attempt in dict.fromkeys([marginalise, False]):
+            try:
+                structure = find_structure(space, given, marginalise=attempt)
+                self.parts, self.structure, self.prior = (
+                    _parts(structure),
+                    structure,
+                    structure.equations.prior,
+                )
+                break
+            except NotImplementedError as error:
+                self.obstacle = str(error)
+        self.sampled = any(part.sampled for part in self.parts)
+        self.laplace = self.parts[0] if isinstance(self.parts[0], LaplacePart) else None
+        self._rows, self._discrete = self.prior.rows, np.flatnonzero(self.prior.discrete)
+
+    @cached_property
+    def is_random(self) -> bool:
+        """Whether a filter's state may depend on its keys."""
+        exact = [part for part in self.parts if isinstance(part, ExactPart) and not part.sampled]
+        draws = any(part.program(stage, True).draws for part in exact for stage in range(part.stages))
+        return self.sampled or self.laplace is not None or draws
+
+    @cached_property
+    def guided_parts(self) -> Sequence[Part] | None:
+        """The same parts with the guided proposal, if any of them can have it."""
+        parts = list(self.parts)
+        for place, part in enumerate(parts):
+            if isinstance(part, SampledPart) and type(plain := part.beliefs[0]) is Belief:
+                guided = GuidedBelief(plain.equations, plain.unit)
+                if any(guided.guided_draws(stage) for stage in range(part.stages)):
+                    parts[place] = SampledPart(guided, place)
+        return None if parts == list(self.parts) else parts
+
+    def _parts(self, effort: Effort) -> Sequence[Part]:
+        return (effort.guided and self.guided_parts) or self.parts
+
+    def cost(self, effort: Effort) -> float:
+        """Return a rough count of the arithmetic in one filter's step."""
+        return sum(
+            (part.program(part.stages - 1, True).cost + 20 if isinstance(part, ExactPart) else 500)
+            * (effort.particles if part.sampled else 3 if part is self.laplace else 1)
+            for part in self._parts(effort)
+        )
+
+    def values(self, theta: Array) -> Array:
+        """Return ``theta`` with its discrete rows rounded. They are spread over unit cells, so that they can move."""
+        if self._discrete.size:
+            theta = theta.copy()
+            theta[self._discrete] = np.rint(theta[self._discrete])
+        return theta
+
+    def initial(self, filters: int, effort: Effort) -> InnerState:
+        return tuple(part.initial(filters, effort.particles) for part in self.parts)
+
+    def fits(self, steps: int, state: InnerState, filters: int) -> bool:
+        """Whether a state has the slots that the parts read after that many steps."""
+        return len(state) == len(self.parts) and all(
+            slots.shape[1] == filters
+            and (slots.shape[2] == 1 or (part.sampled and slots.shape[2] > 1))
+            and len(slots) >= (part.size(part.stage(steps - 1)) if steps else 0) + part.sampled
+            for part, slots in zip(self.parts, state, strict=True)
+        )
+
+    def reads_within(self, record: Record) -> bool:
+        """Whether each of a record's steps is a whole segment."""
+        steps = range(record.first, record.last)
+        return all(self.space.stage(step).is_segment(self.segment(record, step)) for step in steps)
+
+    def resized(self, state: InnerState, filters: int, effort: Effort) -> InnerState:
+        """Return copies of a single filter's state, with any number of particles."""
+        parts = []
+        for part, slots in zip(self.parts, state, strict=True):
+            if part.sampled:
+                uniforms = (np.arange(effort.particles) + 0.5) / effort.particles
+                picked = part.pick(slots, np.zeros(effort.particles, np.int64), uniforms)
+                slots = np.concatenate([picked[:, None], part.initial(1, effort.particles)])
+            parts.append(np.repeat(slots, filters, axis=1))
+        return tuple(parts)
+
+    def recorded(self, theta: Array, state: InnerState, weights: Array, step: int, segment: Array) -> Array:
+        """Return what the record must hold of a step."""
+        return (
+            self.laplace.with_sites(self.values(theta), state[0], weights, step, segment)
+            if self.laplace
+            else segment
+        )
+
+    def segment(self, record: Record, step: int) -> Array:
+        """Undo :meth:`recorded`."""
+        return record.segment(step)[self.laplace.site_size(step) if self.laplace else 0 :]
+
+    def advance(
+        self,
+        theta: Array,
+        state: InnerState,
+        record: Record,
+        steps: range,
+        keys: Keys,
+        effort: Effort,
+        threads: int = 1,
+    ) -> tuple[InnerState, Array]:
+        """Return the state after ``steps``, and each filter's log likelihood of them, perhaps NaN for none."""
+        theta, states, total = self.values(theta), [], None
+        for part, slots in zip(self._parts(effort), state, strict=True):
+            slots, own = part.advance(theta, slots, record, steps.start, steps.stop, keys, threads)
+            states.append(slots)
+            total = own if total is None else total + own
+        return tuple(states), total  # type: ignore[return-value]
+
+    def least_ess(self, state: InnerState) -> float:
+        """Return the lowest effective sample size among the first filter's sampled parts."""
+        sampled = [slots[-1, 0] for part, slots in zip(self.parts, state, strict=True) if part.sampled]
+        return min((1 / float(np.square(weights).sum()) for weights in sampled), default=np.inf)
+
+    def assemble(self, step: int, theta: Array, parts: Sequence[Array]) -> Array:
+        """Return the model's states from ``theta`` and each part's rows, along the second axis from the end."""
+        states = np.empty((*theta.shape[:-2], self.space.stage(step).width, theta.shape[-1]))
+        states[..., self._rows, :] = theta
+        for part, rows in zip(self.parts, parts, strict=True):
+            states[..., part.rows[part.stage(step)], :] = rows
+        return states
+
+    def paths(
+        self,
+        theta: Array,
+        start: Callable[[Indices], InnerState],
+        record: Record,
+        steps: range,
+        keys: Keys,
+        effort: Effort,
+        owners: Indices,
+        rng: np.random.Generator,
+    ) -> list[Array]:
+        """Run filters through ``steps`` again, and draw a path from each of ``owners``, in increasing order.
+
+        ``start(filters)`` gives their state before those steps. The result has each step's (width, paths).
+        """
+        theta, filters = self.values(theta), np.unique(owners)
+        size = max(
+            max(part.size(part.stage(steps[-1])), 1) * (effort.particles if part.sampled else 1)
+            for part in self.parts
+        )
+        batch = max(_TRAIL_VALUES // (size * len(steps)), 1)
+        trails: list[list[list[Array]]] = [[] for _ in self.parts]
+        for part, place, trail in zip(self._parts(effort), range(len(self.parts)), trails, strict=True):
+            rows = []
+            for some in np.array_split(filters, -(-len(filters) // batch)):
+                own = np.searchsorted(some, owners[np.isin(owners, some)])
+                given = (
+                    theta.take(some, axis=1),
+                    start(some)[place],
+                    record,
+                    steps.start,
+                    steps.stop,
+                    keys.take(some),
+                )
+                trail.append(part.trail(*given, own, rng.random(len(own))))
+                # Particles' ancestors are small, so they wait to be smoothed together. Covariances are not.
+                if not part.sampled or some[-1] == filters[-1]:
+                    done = sum(x[0].shape[1] for x in rows)
+                    joined = (
+                        trail[0]
+                        if len(trail) == 1
+                        else [np.hstack(step) for step in zip(*trail, strict=True)]
+                    )
+                    mine = owners[done : done + joined[-1].shape[1]]
+                    noise = self._path_noise(keys.take(mine), rng)
+                    rows.append(part.smooth(theta.take(mine, axis=1), joined, record, steps.start, noise))
+                    trail.clear()
+            trail.append([np.hstack(step) for step in zip(*rows, strict=True)])
+        own_theta = theta[:, owners]
+        return [
+            self.assemble(step, own_theta, [trail[0][k] for trail in trails]) for k, step in enumerate(steps)
+        ]
+
+    def _path_noise(self, keys: Keys, rng: np.random.Generator) -> Callable[[int, int], Array]:
+        if (laplace := self.laplace) is not None:  # its weights belong to the path that its keys give
+            return lambda step, size: laplace.keyed_noise(keys.at(step), step, size)
+        return lambda _, size: rng.standard_normal((size, keys.table.shape[1]))
+
+
+def take(state: InnerState, filters: Indices) -> InnerState:
+    return tuple(slots.take(filters, axis=1) for slots in state)
+
+
+def _belief(structure: Structure, unit: Unit) -> Belief:
+    kind = (
+        RegimeBelief
+        if unit.chain
+        else SiteBelief
+        if unit.approximated
+        else GaussianBelief
+        if unit.linear
+        else Belief
+    )
+    return kind(structure.equations, unit)
+
+
+def _parts(structure: Structure) -> list[Part]:
+    exact = [_belief(structure, unit) for unit in structure.units if not unit.sampled]
+    units = [unit for unit in structure.units if unit.sampled]
+    sampled = [SampledPart(_belief(structure, unit), number) for number, unit in enumerate(units, start=1)]
+    return [(LaplacePart if structure.approximated else ExactPart)(exact), *sampled]

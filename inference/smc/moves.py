@@ -1,0 +1,184 @@
+"""Metropolis-Hastings moves for parameter particles, which leave their posterior unchanged.
+
+The likelihood may be an unbiased estimate, and the moves are then pseudo-marginal. Each half of the particles
+takes its proposals from the other half, so that no particle's proposal depends on itself.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.stats import rankdata
+
+from ..numerics.arrays import Array
+from .fitted_mixture import FittedMixture
+from .inner import Effort
+from .population import Population, Target
+from .record import Keys
+
+LEAST_PARTICLES, MOST_PARTICLES = 64, 2**14
+"""In an inner filter."""
+
+_STATE_VALUES = 2**26  # in all the inner filters together
+_VARIANCE_SOUGHT, _VARIANCE_BORNE = 0.9, 1.8  # of the log likelihood's estimate
+_PROBES = 48
+
+
+class Moved(NamedTuple):
+    population: Population
+    memory: float  # the worst parameter's rank correlation with where it began
+    sweeps: int
+
+
+def rejuvenate(target: Target, population: Population, rng: np.random.Generator) -> Moved:
+    """Move equally weighted particles until they have forgotten where they began, or that seems hopeless."""
+    (size, count), is_costly = (
+        population.theta.shape,
+        target.inner.sampled or target.inner.laplace is not None,
+    )
+    enough, most = (0.4, 15 + 3 * size) if is_costly else (0.15, 30 + 10 * size)
+    began, moved, proposal = _ranks(population.theta), np.zeros(count, bool), _Proposal(rng)
+    density, refreshed = target.log_prior(population.theta) + target.log_likelihood(population), 0.5
+    for sweep in range(most):
+        theta, log_ratio = proposal.draw(population.theta, refit=sweep % 5 == 0)
+        keys = new_keys(target, population.keys, refreshed, rng)
+        log_prior = target.log_prior(theta)
+        valid, accepted = np.flatnonzero(log_prior > -np.inf), np.zeros(count, bool)
+        if valid.size:
+            candidates = target.run(theta[:, valid], keys.take(valid))
+            reached = log_prior[valid] + target.log_likelihood(candidates)
+            with np.errstate(invalid="ignore"):
+                accepted[valid] = np.log(rng.random(valid.size)) < reached - density[valid] + log_ratio[valid]
+            chosen, previous = np.flatnonzero(accepted[valid]), population.theta
+            moved |= accepted & (keys.table[-1] != population.keys.table[-1])
+            population = population.replacing(valid[chosen], candidates.take(chosen))
+            density[valid[chosen]] = reached[chosen]
+            proposal.learn(previous, population.theta, accepted)
+        refreshed = float(np.clip(refreshed * (1.5 if accepted.mean() > 0.35 else 0.6), 0.02, 1.0))
+        memory = float(np.max((began * _ranks(population.theta)).mean(axis=1), initial=1 - moved.mean()))
+        if memory < enough:
+            break
+    return Moved(population, memory, sweep + 1)
+
+
+def _ranks(theta: Array) -> Array:
+    ranks = rankdata(theta, axis=1) - (theta.shape[1] + 1) / 2 if len(theta) else theta
+    return ranks / (np.sqrt((ranks**2).mean(axis=1, keepdims=True)) + 1e-300)
+
+
+def new_keys(target: Target, keys: Keys, share: float, rng: np.random.Generator) -> Keys:
+    """A path that is drawn from sites changes smoothly, so keeping some of its keys keeps most of its weight."""
+    fresh = Keys.fresh(keys.table.shape[1], rng, keys.firsts)
+    if target.inner.laplace is None:
+        return fresh
+    chances = np.r_[np.full(len(keys.firsts) - 1, share), max(share, 0.7)]
+    return Keys(
+        keys.firsts, np.where(rng.random(keys.table.shape) < chances[:, None], fresh.table, keys.table)
+    )
+
+
+class _Proposal:
+    """Independent draws from a fitted mixture, or steps along the differences of other particles.
+
+    The first cross the posterior at once if the fit is good. The second follow any ridge at any scale. Each is
+    used in proportion to how far it has been moving particles.
+    """
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._rng, self._share, self._scale = rng, 0.9, 1.0
+        self._mixtures: list[FittedMixture] = []
+
+    def draw(self, theta: Array, refit: bool) -> tuple[Array, Array]:
+        """Return the proposals, and the log ratio of the chance of going back to that of coming."""
+        rng, (size, count) = self._rng, theta.shape
+        self._independent = rng.random(count) < self._share
+        proposed, log_ratio = theta.copy(), np.zeros(count)
+        halves = np.array_split(np.arange(count), 2) if size else []  # copies of one particle are neighbours
+        if refit:
+            self._mixtures = [FittedMixture.fit(theta[:, half], rng).with_tails() for half in halves[::-1]]
+        for half, others, mixture in zip(halves, halves[::-1], self._mixtures, strict=True):
+            jumping, stepping = half[self._independent[half]], half[~self._independent[half]]
+            proposed[:, jumping] = mixture.draw(len(jumping), rng)
+            log_ratio[jumping] = mixture.log_density(theta[:, jumping]) - mixture.log_density(
+                proposed[:, jumping]
+            )
+            first, second = (theta[:, rng.choice(others, len(stepping))] for _ in range(2))
+            jitter = (0.05 * theta[:, others].std(axis=1, keepdims=True) + 1e-9) * rng.standard_normal(
+                first.shape
+            )
+            lengths = self._scale * 2.38 / np.sqrt(2 * size) * rng.uniform(0.3, 1.2, len(stepping))
+            proposed[:, stepping] += lengths * (first - second + jitter)
+        return proposed, log_ratio
+
+    def learn(self, before: Array, after: Array, accepted: Array) -> None:
+        if not len(before) or self._independent.all() or not self._independent.any():
+            return
+        jumps = np.minimum(((after - before) / (after.std(axis=1, keepdims=True) + 1e-300)) ** 2, 4).mean(
+            axis=0
+        )
+        far, near = (
+            jumps[self._independent].mean() ** 2 + 1e-12,
+            jumps[~self._independent].mean() ** 2 + 1e-12,
+        )
+        self._share = float(np.clip(far / (far + near), 0.1, 0.92))
+        rate = accepted[~self._independent].mean()
+        self._scale *= 1.4 if rate > 0.4 else 0.75 if rate < 0.1 and self._scale > 0.1 else 1.0
+
+
+def choose_effort(
+    target: Target, population: Population, may_switch: bool, rng: np.random.Generator
+) -> tuple[Effort, float]:
+    """Return the cheapest effort whose log likelihood has a variance of about 1, and the variance that it has."""
+    inner, effort, count = target.inner, target.effort, population.theta.shape[1]
+    theta = np.repeat(population.theta[:, rng.choice(count, _PROBES)], 2, axis=1)
+    slots = sum(len(state) for part, state in zip(inner.parts, population.inner, strict=True) if part.sampled)
+    most = int(np.clip(_STATE_VALUES // (count * slots), LEAST_PARTICLES, MOST_PARTICLES))
+
+    def variance_of(tried: Effort) -> float:
+        probe = replace(target, effort=tried, marks=(), power=1.0)
+        estimates = probe.log_likelihood(probe.run(theta, Keys.fresh(2 * _PROBES, rng)))
+        with np.errstate(invalid="ignore"):
+            gaps = np.nan_to_num(np.abs(estimates[::2] - estimates[1::2]), nan=0.0, posinf=1e3)
+        # Particles that the latest step is about to rule out may have any variance.
+        gaps = gaps[
+            np.argsort(np.maximum(estimates[::2], estimates[1::2]))[_PROBES // 2 * (target.power < 1) :]
+        ]
+        return float(np.minimum(gaps, 4 * np.median(gaps) + 1).mean() ** 2 * np.pi / 4)
+
+    def sufficient(tried: Effort, variance: float, ceiling: int) -> tuple[Effort, float]:
+        """With few particles the variance falls faster than in proportion, so grow in steps."""
+        while variance > _VARIANCE_BORNE and tried.particles < ceiling:
+            growth = min(variance / _VARIANCE_SOUGHT, 4.0)
+            tried = tried._replace(particles=min(int(tried.particles * growth / 32 + 1) * 32, ceiling))
+            variance = variance_of(tried) if growth == 4.0 else variance / growth
+        return tried, variance
+
+    best, variance = sufficient(effort, variance_of(effort), most)
+    if (
+        may_switch
+        and best != effort
+        and (effort.guided or best.particles > 16 * (target.record.last - target.origin.first) + 256)
+    ):
+        other = Effort(LEAST_PARTICLES, not effort.guided)
+        if inner.guided_parts:
+            affordable = min(int(0.5 * inner.cost(best) / inner.cost(other) * LEAST_PARTICLES), most)
+            other, other_variance = sufficient(other, variance_of(other), affordable)
+            if other.particles <= affordable and other_variance < max(variance, _VARIANCE_BORNE):
+                return other, other_variance
+    return best, variance
+
+
+def refiltered(target: Target, theta: Array, firsts: tuple[int, ...], rng: np.random.Generator) -> Population:
+    """Give posterior draws new inner filters.
+
+    A particle's filter should be drawn in proportion to its own estimate. One of two is chosen so, and the
+    moves that follow do the rest.
+    """
+    first = target.run(theta, Keys.fresh(theta.shape[1], rng, firsts))
+    if not target.inner.is_random:
+        return first
+    second = target.run(theta, Keys.fresh(theta.shape[1], rng, firsts))
+    with np.errstate(invalid="ignore"):
+        gain = target.log_likelihood(second) - target.log_likelihood(first)
+    better = np.flatnonzero(np.log(rng.random(theta.shape[1])) < gain)
+    return first.replacing(better, second.take(better))

@@ -1,0 +1,421 @@
+"""Exact static parameters: particles over them, each with an inner filter for the state.
+
+With exact inner filters this is IBIS (Chopin, 2002), and with particle filters SMC² (Chopin, Jacob and
+Papaspiliopoulos, 2013). A step reweights each particle by its filter's likelihood. When the weights have
+grown uneven the particles are resampled, and moved by MCMC that runs their filters over the record again.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import ndtri
+
+from ..numerics.arrays import Array, Indices
+from ..numerics.counter_rng import generator
+from ..numerics.resampling import equal_weight
+from ..numerics.threads import one_blas_thread
+from ..state_space.feeds import StepData
+from ..state_space.space import StateSpace
+from . import loop
+from .fitted_mixture import FittedMixture
+from .inner import Effort, InnerFilter, take
+from .laplace import REDRAWN_STEPS
+from .loop import Weights
+from .moves import LEAST_PARTICLES, MOST_PARTICLES, choose_effort, refiltered, rejuvenate
+from .population import Origin, Population, Target
+from .record import Keys, Record
+from .sampler import EXPORT, GUIDE_BELOW, MOVE, REJUVENATE, FilterSettings, StepInfo, collapse, impossible
+
+EXACT_WINDOW, SAMPLED_WINDOW = 2**15, 2**12
+"""The most steps that a move runs over. Older ones are summed up in a fitted prior."""
+
+MOST_SAMPLED_FILTERS = 2000
+"""Further particles are drawn from within those filters."""
+
+_RECORD_VALUES = 2**23
+_TEMPER_BELOW, _TEMPER_TO = 0.15, 0.35  # shares of the particles
+_MOST_TEMPERATURES = 60
+_HOPELESS_VARIANCE = 5.0
+_STUCK = 0.85  # the rank correlation between particles before and after all their moves
+
+
+class NestedState(NamedTuple):
+    steps: int
+    log_evidence: float
+    recent: tuple[StepData, ...]
+    population: Population
+    weights: Weights
+    record: Record
+    origin: Origin
+    effort: Effort
+    trouble: str = ""
+
+
+@dataclass(frozen=True)
+class _Propagation:
+    """The loop's kernel: a particle is a parameter value with its whole filter."""
+
+    inner: InnerFilter
+    effort: Effort
+    threads: int
+
+    def propagate(self, theta: Array, population: Population, record: Record) -> tuple[Population, Array]:
+        steps, keys = range(record.last - 1, record.last), population.keys
+        state, latest = self.inner.advance(
+            theta, population.inner, record, steps, keys, self.effort, self.threads
+        )
+        return Population(
+            theta, population.log_likelihood + latest, latest, state, population.marks, keys
+        ), latest
+
+    def take(self, population: Population, ancestors: Indices) -> Population:
+        return population.take(ancestors)
+
+
+class NestedSampler:
+    def __init__(self, inner: InnerFilter, settings: FilterSettings, exact_steps: int = 0) -> None:
+        self.inner, self.space, self.settings, self.exact_steps = inner, inner.space, settings, exact_steps
+        self._has_theta = bool(inner.prior.parameters)
+        # With no parameters there is one filter, unless its only particles would be a single path.
+        self.filters = settings.particles if self._has_theta or (inner.is_random and not inner.sampled) else 1
+        if inner.sampled:
+            self.filters = min(self.filters, MOST_SAMPLED_FILTERS)
+        self._owners = np.arange(settings.particles) * self.filters // settings.particles
+        self._shares = 1 / np.bincount(self._owners)[self._owners]
+        costly = inner.sampled or inner.laplace is not None
+        self._burn_in = max((SAMPLED_WINDOW if costly else EXACT_WINDOW) // 8, 2 * settings.history + 2)
+        self.window = max(8 * self._burn_in, exact_steps)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return nested_sampler, (self.space, self.settings, self.exact_steps)
+
+    def with_settings(self, settings: FilterSettings, exact_steps: int = 0) -> "NestedSampler":
+        return NestedSampler(self.inner, settings, exact_steps)
+
+    def memory(self, steps_back: int) -> int:
+        return 1
+
+    def outline(self) -> str:
+        sizes = [(part.sampled, [part.size(k) for k in range(len(part.rows))]) for part in self.inner.parts]
+        kinds = Counter(f"{'sampled' if sampled else 'exact'} slots {slots}" for sampled, slots in sizes)
+        return f"parameters {self.inner.prior.names}, and " + ", ".join(
+            f"{n} of {kind}" for kind, n in kinds.items()
+        )
+
+    def fits(self, state: Any) -> bool:
+        if not isinstance(state, NestedState):
+            return False
+        population, origin, record, keys = state.population, state.origin, state.record, state.population.keys
+        inners = [
+            (state.steps, population.inner, self.filters),
+            *((k, x, self.filters) for k, x in population.marks.items()),
+        ]
+        return (
+            population.theta.shape == (len(self.inner.prior.rows), self.filters)
+            and keys.table.shape
+            == (len(keys.firsts), state.weights.log.size)
+            == (len(keys.firsts) or 1, self.filters)
+            and 0 <= record.first <= origin.first <= origin.scored_from <= record.last == state.steps
+            and all(origin.first < steps <= state.steps for steps in population.marks)
+            and all(self.inner.fits(*x) for x in inners)
+            and (self.inner.fits(origin.first, origin.state, 1) if origin.state else origin.first == 0)
+            and self.inner.reads_within(record)
+            and 1 <= state.effort.particles <= max(self.settings.particles, MOST_PARTICLES)
+        )
+
+    def footprint(self, state: NestedState) -> int:
+        return sum(slots.size for slots in state.population.inner)
+
+    # Moving on
+
+    def start(self, theta: Array | None = None) -> NestedState:
+        """Return the filter before any data, with draws from the prior unless ``theta`` is given."""
+        settings, prior, rng = self.settings, self.inner.prior, self.settings.rng(0, MOVE)
+        if theta is None:
+            with one_blas_thread():
+                theta = prior.draw(self.filters, rng)
+            theta[:, ~np.isfinite(theta).all(axis=0)] = np.nan
+        theta = np.ascontiguousarray(
+            theta + prior.discrete[:, None] * rng.uniform(-0.49999, 0.49999, theta.shape)
+        )
+        inner_particles = LEAST_PARTICLES if self._has_theta else settings.particles
+        effort = Effort(inner_particles if self.inner.sampled else 1, settings.proposal == "guided")
+        zeros, keys = np.zeros(self.filters), Keys.fresh(self.filters, rng)
+        population = Population(theta, zeros, zeros, self.inner.initial(self.filters, effort), {}, keys)
+        # A draw that its transform rules out has no weight, and its share of the prior is lost, as in PyMC.
+        weights = Weights(
+            np.where(np.isnan(theta).any(axis=0), -np.inf, 0.0), math.log(self.filters), self.filters
+        )
+        return NestedState(0, 0.0, (), population, weights, Record.of(0, []), Origin(), effort)
+
+    def step(self, state: NestedState, data: StepData, threads: int = 1) -> tuple[NestedState, StepInfo]:
+        now, recent, record = state.steps, (*state.recent[-self.space.data_memory :], data), state.record
+        if now - record.first >= self.window or (
+            record.size > _RECORD_VALUES and now - record.first > self.exact_steps
+        ):
+            state = self._forgetting(state, threads)
+        population, weights, effort = state.population, state.weights, state.effort
+        segment = recorded = self.space.stage(now).segment(recent)
+        if self.inner.laplace:
+            with one_blas_thread():
+                recorded = self.inner.recorded(
+                    population.theta, population.inner, weights.normalised, now, segment
+                )
+        record = state.record.appended(recorded)
+        with np.errstate(invalid="ignore"):
+            moved, after, _ = loop.step(
+                _Propagation(self.inner, effort, threads),
+                population.theta,
+                population,
+                weights,
+                record,
+                loop.NEVER,
+                0,
+            )
+        if self.filters == 1 and self.inner.sampled:
+            moved, after, effort = self._guided_if_better(state, record, moved, after)
+        if not after.ess:
+            raise impossible(self.space, data, now, segment)
+        if self.settings.history and (now + 1) % (self.settings.history + 1) == 0:
+            kept = {
+                steps: mark for steps, mark in moved.marks.items() if steps >= now - self.settings.history
+            }
+            moved = moved._replace(marks=kept | {now + 1: moved.inner})
+        new = NestedState(
+            now + 1,
+            state.log_evidence + after.log_total,
+            recent,
+            moved,
+            after,
+            record,
+            state.origin,
+            state.effort,
+        )
+        guided = effort.guided or self.inner.laplace is not None
+        if self.filters > 1 and self.settings.resampler.is_due(after.ess, self.filters):
+            with one_blas_thread():
+                new, increment, ess = self._rejuvenated(new, weights, threads)
+            return new._replace(log_evidence=state.log_evidence + increment), StepInfo(
+                ess, increment, True, guided
+            )
+        ess = self.ess(new) if self.filters > 1 or self.inner.sampled else float(self.settings.particles)
+        if trouble := collapse(ess, self.settings.particles, self.settings.proposal):
+            new = new._replace(trouble=trouble)
+        return new, StepInfo(ess, after.log_total, False, guided)
+
+    def _guided_if_better(
+        self, state: NestedState, record: Record, moved: Population, weights: Weights
+    ) -> tuple[Population, Weights, Effort]:
+        """A lone filter cannot be run again with more particles, so it takes a poor step again with the guide."""
+        ess = self.inner.least_ess(moved.inner) if weights.ess else 0.0
+        if (
+            self.settings.proposal == "auto"
+            and ess < GUIDE_BELOW * state.effort.particles
+            and self.inner.guided_parts
+        ):
+            effort = state.effort._replace(guided=True)
+            guided, latest = _Propagation(self.inner, effort, 1).propagate(
+                moved.theta, state.population, record
+            )
+            if np.isfinite(latest).all() and self.inner.least_ess(guided.inner) > 2 * ess:
+                return guided, state.weights.times(latest), effort
+        return moved, weights, state.effort
+
+    def target(self, state: NestedState, threads: int = 1) -> Target:
+        return Target(
+            self.inner, state.origin, state.record, state.effort, tuple(state.population.marks), 1.0, threads
+        )
+
+    def _rejuvenated(
+        self, state: NestedState, before: Weights, threads: int
+    ) -> tuple[NestedState, float, float]:
+        """Resample and move. If the step left few particles, take it again by degrees, with moves between.
+
+        Also return the step's log evidence, and the least ESS on the way.
+        """
+        rng, weights, count = self.settings.rng(state.steps, REJUVENATE), before, self.filters
+        power, increment, least, trouble = 0.0, 0.0, float(count), ""
+        for temperatures in range(1, _MOST_TEMPERATURES + 1):
+            latest, rise = state.population.latest, 1 - power
+            if weights.times(rise * latest).ess < _TEMPER_BELOW * count and temperatures < _MOST_TEMPERATURES:
+                rise = _largest_rise(weights, latest, rise, _TEMPER_TO * count)
+            weights, power = weights.times(rise * latest), 1.0 if rise == 1 - power else power + rise
+            increment, least = increment + weights.log_total, min(least, weights.ess)
+            state = state._replace(weights=weights)
+            if power < 1 or self.settings.resampler.is_due(weights.ess, count):
+                state = self.moved(state, power, rng, threads)
+                weights, trouble = state.weights, state.trouble
+            if power == 1:
+                break
+        if temperatures == _MOST_TEMPERATURES:
+            trouble = collapse(least, count, self.settings.proposal) or trouble
+        return state._replace(trouble=trouble), increment, least
+
+    def moved(self, state: NestedState, power: float, rng: np.random.Generator, threads: int) -> NestedState:
+        """Resample, give the inner filters the particles that they need, and move."""
+        resampler, kernel = (
+            replace(self.settings.resampler, threshold=1.0),
+            _Propagation(self.inner, state.effort, 1),
+        )
+        population, weights, _ = loop.resample(
+            kernel, state.population, state.weights, resampler, int(rng.integers(2**63))
+        )
+        target, trouble = replace(self.target(state, threads), power=power), ""
+        if self.inner.sampled:
+            effort, variance = choose_effort(target, population, self.settings.proposal == "auto", rng)
+            if effort != target.effort:
+                target = replace(target, effort=effort)
+                population = refiltered(target, population.theta, population.keys.firsts[:1], rng)
+            if variance > _HOPELESS_VARIANCE:
+                trouble = (
+                    f"the log likelihood's estimate has a variance of {variance:.0f} with {effort.particles} inner "
+                    "particles, the most allowed, so the posterior is not to be trusted. Look for a wild observation, "
+                    "or try a likelihood with heavier tails or a state of fewer dimensions."
+                )
+        population, memory, sweeps = rejuvenate(target, population, rng)
+        if memory > _STUCK and not trouble:
+            trouble = (
+                f"{sweeps} rounds of moves left the parameters {self.inner.prior.names} much where they were, so their "
+                "posterior is not to be trusted. Look for a wild observation, or try more particles, narrower "
+                "priors or fewer parameters."
+            )
+        if power == 1 and self.inner.is_random:
+            population = population._replace(keys=population.keys.branching(state.steps, rng))
+        return state._replace(population=population, weights=weights, effort=target.effort, trouble=trouble)
+
+    def _forgetting(self, state: NestedState, threads: int) -> NestedState:
+        """Replace the record, but for its last steps, by a prior fitted to the present posterior."""
+        now, record, rng, prior = state.steps, state.record, self.settings.rng(state.steps, MOVE), None
+        first = now - min(self._burn_in, max((now - record.first) // 2, self.settings.history + 1))
+        if first <= state.origin.first:
+            return state
+        with one_blas_thread():
+            if self.filters > 1:
+                state = self.moved(state, 1.0, rng, threads)
+            population, target = state.population, self.target(state, threads)
+            if self._has_theta:
+                fits = [FittedMixture.fit(population.theta, rng, components) for components in (1, 4)]
+                scores = [fit.log_density(population.theta).mean() for fit in fits]
+                prior = fits[scores[1] > scores[0] + 0.1]
+            typical = population.take(
+                np.array([prior.log_density(population.theta).argmax() if prior else 0])
+            )
+            steps = range(state.origin.first, first)
+            start, _ = self.inner.advance(
+                typical.theta, target.start(1), record, steps, typical.keys, state.effort
+            )
+        kept = record.since(max(first - 2 * REDRAWN_STEPS * (self.inner.laplace is not None), record.first))
+        population = population._replace(
+            log_likelihood=np.zeros(self.filters),
+            marks={steps: mark for steps, mark in population.marks.items() if steps > first},
+            keys=population.keys.since(kept.first),
+        )
+        return state._replace(population=population, record=kept, origin=Origin(first, now, start, prior))
+
+    # The posterior
+
+    def weights(self, state: NestedState) -> Array:
+        if self.filters == 1:
+            return self._shares.copy()
+        weights = state.weights.normalised
+        return weights if self.filters == len(self._owners) else weights[self._owners] * self._shares
+
+    def ess(self, state: NestedState) -> float:
+        if self.filters > 1:
+            return state.weights.ess
+        return min(self.inner.least_ess(state.population.inner), float(self.settings.particles))
+
+    @cached_property
+    def _stratified(self) -> tuple[Array, Array]:
+        """Rows of uniforms, and of normals, that each have one value in every quantile: one shuffle, rotated."""
+        count, rng = self.settings.particles, generator(self.settings.key(0, EXPORT) + 1)
+        uniforms = np.tile(rng.permutation((np.arange(count) + rng.uniform(1e-9, 1, count)) / count), 2)
+        return tuple(
+            np.lib.stride_tricks.sliding_window_view(x, count)[:count] for x in (uniforms, ndtri(uniforms))
+        )  # type: ignore[return-value]
+
+    def particles(self, states: Sequence[NestedState]) -> Array:
+        inner, owners, step, count = self.inner, self._owners, states[0].steps - 1, self.settings.particles
+        shifts = np.array([self.settings.key(state.steps, EXPORT) % count for state in states])
+        uniforms, normals, rows, used = *self._stratified, [], 0
+        for place, part in enumerate(inner.parts):
+            size, used = part.noise_size(step), used + 1
+            picks = [
+                part.pick(s.population.inner[place], owners, uniforms[(k + used) % count])
+                for s, k in zip(states, shifts, strict=True)
+            ]
+            if inner.laplace and part is inner.laplace:
+                noise = np.stack(
+                    [
+                        inner.laplace.keyed_noise(s.population.keys.at(s.steps - 1), s.steps - 1, size)
+                        for s in states
+                    ]
+                )
+            elif 4 * (used + size) < count:
+                noise = normals[(shifts[:, None] + used + 1 + np.arange(size)) % count]
+            else:
+                noise = np.stack(
+                    [
+                        generator(self.settings.key(s.steps, EXPORT) + used).standard_normal((size, count))
+                        for s in states
+                    ]
+                )
+            rows.append(part.draw(step, np.stack(picks)[:, : part.size(part.stage(step))], noise))
+            used += size
+        theta = np.stack([inner.values(state.population.theta) for state in states])
+        return inner.assemble(step, theta if self.filters == count else theta[..., owners], rows)
+
+    def _paths(
+        self, state: NestedState, first: int, owners: Indices, rng: np.random.Generator
+    ) -> list[Array]:
+        population, target = state.population, self.target(state)
+        since = max((steps for steps in population.marks if steps <= first), default=state.origin.first)
+        theta, keys, start = population.theta, population.keys, lambda some: target.start(len(some))
+        if since in population.marks:
+            start = lambda some: take(population.marks[since], some)  # noqa: E731
+        elif self.filters == 1 and self.inner.sampled and state.steps - since > self.settings.history + 1:
+            # One filter's paths merge in the past, so have many, as far as that is affordable.
+            filters = int(
+                np.clip(2e10 // (self.inner.cost(state.effort) * (state.steps - since)), 1, len(owners))
+            )
+            theta, keys = np.empty((0, filters)), Keys.fresh(filters, rng)
+            owners = np.arange(len(owners)) * filters // len(owners)
+        steps = range(since, state.steps)
+        return self.inner.paths(theta, start, state.record, steps, keys, state.effort, owners, rng)[
+            first - since :
+        ]
+
+    def lagged(self, past: Sequence[NestedState], lag: int) -> tuple[Array, Array]:
+        state, then = past[-1], past[-1].steps - 1 - lag
+        path = self._paths(state, then, self._owners, self.settings.rng(state.steps))
+        return path[0], self.inner.segment(state.record, then)
+
+    def paths(
+        self, past: Sequence[NestedState], steps: int, draws: int, rng: np.random.Generator
+    ) -> tuple[list[Array], list[Array]]:
+        state, first = past[-1], past[-1].steps - steps
+        segments = [self.inner.segment(state.record, step) for step in range(first, state.steps)]
+        if steps == 1:
+            return [self.particles([state])[0][:, equal_weight(self.weights(state), draws, rng)]], segments
+        owners, order = np.sort(equal_weight(state.weights.normalised, draws, rng)), rng.permutation(draws)
+        return [part[:, order] for part in self._paths(state, first, owners, rng)], segments
+
+
+def nested_sampler(space: StateSpace, settings: FilterSettings, exact_steps: int = 0) -> NestedSampler:
+    """Asking for a proposal by name is asking for particles, so then nothing is marginalised."""
+    return NestedSampler(InnerFilter(space, marginalise=settings.proposal == "auto"), settings, exact_steps)
+
+
+def _largest_rise(weights: Weights, latest: Array, most: float, ess: float) -> float:
+    """Return the power of ``latest`` that leaves that ESS, or a tiny one if its zeros alone leave less."""
+    low, high = math.log(1e-300), math.log(most)
+    ess = min(ess, 0.7 * weights.times(1e-300 * latest).ess)
+    for _ in range(18):
+        middle = (low + high) / 2
+        low, high = (middle, high) if weights.times(math.exp(middle) * latest).ess >= ess else (low, middle)
+    return most if weights.times(most * latest).ess >= ess else math.exp(low)

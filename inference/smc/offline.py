@@ -1,0 +1,120 @@
+"""Inner filters over the model's own data at parameter values from elsewhere."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import logsumexp
+
+from ..numerics.arrays import Array
+from ..numerics.threads import one_blas_thread
+from ..state_space.space import StateSpace
+from .fitted_mixture import FittedMixture
+from .inner import Effort, InnerFilter
+from .loop import Weights
+from .moves import choose_effort, refiltered
+from .nested import NestedSampler, NestedState
+from .population import Origin, Target
+from .record import Keys, Record
+from .sampler import MOVE, FilterSettings
+
+_BATCH_PARTICLES = 2**21
+
+
+def _own_record(inner: InnerFilter, theta: Array, rng: np.random.Generator) -> Record:
+    space, effort, keys = inner.space, Effort(1, False), Keys.fresh(theta.shape[1], rng)
+    if inner.laplace is None:
+        return Record.of(0, [space.own_segment(step) for step in range(space.steps)])
+    record, state, weights = Record.of(0, []), inner.initial(theta.shape[1], effort), np.ones(theta.shape[1])
+    for step in range(space.steps):
+        record = record.appended(inner.recorded(theta, state, weights, step, space.own_segment(step)))
+        state, _ = inner.advance(theta, state, record, range(step, step + 1), keys, effort)
+    return record
+
+
+def log_likelihood(
+    space: StateSpace, settings: FilterSettings, values: Mapping[str, Array], threads: int
+) -> Array:
+    """Return the log likelihood of each of a batch of parameter values, which is their last axis.
+
+    Raises
+    ------
+    ValueError
+        If a parameter that has no value cannot be integrated out.
+    """
+    inner, rng = InnerFilter(space, values, marginalise=settings.proposal == "auto"), settings.rng(0, MOVE)
+    if missing := [name for name in inner.prior.names if name not in values]:
+        raise ValueError(f"The likelihood needs values for {missing} too, which cannot be integrated out.")
+    theta, effort = inner.prior.unconstrain(values), Effort(settings.particles, settings.proposal == "guided")
+
+    def run(columns: Array, record: Record) -> Array:
+        target = Target(inner, Origin(), record, effort, threads=threads)
+        found = target.log_likelihood(target.run(columns, Keys.fresh(columns.shape[1], rng)))
+        return np.where(np.isnan(columns).any(axis=0), -np.inf, found)
+
+    with one_blas_thread():
+        if inner.is_random and not inner.sampled:  # each filter is a single path, so average many
+            singles = [theta[:, [column]] for column in range(theta.shape[1])]
+            paths = [run(np.repeat(x, effort.particles, axis=1), _own_record(inner, x, rng)) for x in singles]
+            return logsumexp(paths, axis=1) - np.log(effort.particles)
+        record = _own_record(inner, theta, rng)
+        batches = -(-theta.shape[1] * (effort.particles if inner.sampled else 100) // _BATCH_PARTICLES)
+        return np.concatenate(
+            [run(part, record) for part in np.array_split(theta, min(batches, theta.shape[1]), axis=1)]
+        )
+
+
+def from_posterior(
+    sampler: NestedSampler, values: Mapping[str, Array], threads: int
+) -> tuple[NestedState, float]:
+    """Return the filter after the model's own data, from posterior draws of its parameters along a last axis.
+
+    Also return how far the moves that follow shift a parameter's mean, in SDs, which is little if the draws are
+    of this posterior.
+    """
+    inner, space, rng = sampler.inner, sampler.space, sampler.settings.rng(sampler.space.steps, MOVE)
+    theta = inner.prior.unconstrain(values)
+    if not np.isfinite(inner.prior.log_density(theta)).all():
+        raise ValueError(f"The trace has values of {inner.prior.names} that the model's prior rules out.")
+    state = sampler.start(theta[:, np.sort(np.resize(rng.permutation(theta.shape[1]), sampler.filters))])
+    theta, firsts = state.population.theta, tuple(range(0, space.steps, 8)) if inner.laplace else (0,)
+    with one_blas_thread():
+        record = _own_record(inner, theta[:, :: max(sampler.filters // 32, 1)].copy(), rng)
+        span = sampler.settings.history + 1
+        marks = tuple(
+            m for m in (space.steps // span * span - span, space.steps // span * span) if m > 0 and span > 1
+        )
+        target = Target(inner, Origin(), record, state.effort, marks, threads=threads)
+        if inner.sampled:
+            probe = state.population._replace(inner=target.run(theta[:, :1], Keys.fresh(1, rng)).inner)
+            target = replace(
+                target, effort=choose_effort(target, probe, sampler.settings.proposal == "auto", rng)[0]
+            )
+        population = refiltered(target, theta, firsts, rng)
+        weights = Weights.equal(sampler.filters).times(
+            np.where(target.log_likelihood(population) > -np.inf, 0.0, -np.inf)
+        )
+        if not weights.ess:
+            raise ValueError(
+                "No draw in the trace can explain the model's data. Fit the trace to this model."
+            )
+        recent = tuple(space.own_recent(space.steps - 1))
+        state = sampler.moved(
+            NestedState(space.steps, 0.0, recent, population, weights, record, Origin(), target.effort),
+            1.0,
+            rng,
+            threads,
+        )
+        # The evidence, by importance sampling from a mixture fitted to the posterior
+        mixture, target = (
+            FittedMixture.fit(state.population.theta, rng).with_tails(),
+            sampler.target(state, threads),
+        )
+        drawn = mixture.draw(sampler.filters, rng)
+        heights = target.log_prior(drawn) + target.log_likelihood(
+            target.run(drawn, Keys.fresh(sampler.filters, rng))
+        )
+    evidence = Weights.equal(sampler.filters).times(heights - mixture.log_density(drawn)).log_total
+    after = state.population.theta
+    shift = np.abs(after.mean(axis=1) - theta.mean(axis=1)) / np.maximum(after.std(axis=1), 1e-300)
+    return state._replace(log_evidence=evidence), float(shift.max())

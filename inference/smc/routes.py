@@ -1,0 +1,122 @@
+"""Choose the cheapest exact sampler that a model's structure allows, and say what it does."""
+
+from collections import Counter
+from typing import Any
+
+from ..errors import UnfilterableModelError
+from ..graph.scalars import support
+from ..graph.tracing import trace
+from ..state_space.space import StateSpace
+from ..state_space.structure import Structure, Unit
+from .cloud import CloudSampler
+from .nested import NestedSampler, nested_sampler
+from .sampler import FilterSettings, Sampler
+
+
+def choose_sampler(space: StateSpace, settings: FilterSettings) -> Sampler[Any]:
+    if settings.proposal == "guided" and space.stages[-1].gradient is None:
+        raise UnfilterableModelError(
+            "The guided proposal needs continuous steps and a likelihood with a gradient. Use proposal='auto'."
+        )
+    if settings.parameters == "kernel" or any(p.log_prior is None for p in space.prior.parameters):
+        return CloudSampler(space, settings)
+    if not space.prior.parameters and settings.proposal != "auto":
+        return CloudSampler(space, settings)
+    nested = nested_sampler(space, settings)
+    structure = nested.inner.structure
+    is_plain = (
+        not space.prior.parameters and nested.inner.sampled and (structure is None or structure.is_one_cloud)
+    )
+    return CloudSampler(space, settings) if is_plain else nested
+
+
+def describe(sampler: Sampler[Any], state: Any) -> str:
+    """Return a line each for the parameters, the parts of the state, and what is compiled."""
+    space, names = sampler.space, sampler.space.prior.names
+    if not isinstance(sampler, NestedSampler):
+        why = (
+            "as asked"
+            if sampler.settings.parameters == "kernel"
+            else "because PyMC finds no density for their prior"
+        )
+        is_compiled = space.stages[-1].bootstrap_program is not None
+        return _lines(
+            f"{names} ride in the particles and move by Liu and West's kernel, {why}. That is approximate."
+            if names
+            else "none.",
+            [
+                f"sampled by {sampler.settings.particles} particles, with the {sampler.settings.proposal!r} proposal."
+            ],
+            "every step."
+            if is_compiled
+            else "no. The step has an operation with no scalar form, so it is interpreted.",
+        )
+    inner, theta = sampler.inner, sampler.inner.prior.names
+    absorbed = [name for name in names if name not in theta]
+    method = "SMC²" if inner.sampled or inner.laplace else "IBIS"
+    parameters = [
+        f"{theta} are exact, by {method} with {sampler.filters} particles and a window of {sampler.window} steps."
+    ]
+    parameters = parameters * bool(theta) + [f"{absorbed} are integrated out with the state."] * bool(
+        absorbed
+    )
+    sampling = f"{state.effort.particles} {'guided' if state.effort.guided else 'bootstrap'} particles"
+    sampling += " so far" * bool(theta)
+    if inner.structure is None:
+        found = [f"sampled by {sampling}." if inner.sampled else "determined by the parameters and the data."]
+        return _lines(
+            " ".join(parameters) or "none.", found, f"no, because {inner.obstacle}. It is interpreted."
+        )
+    units = Counter(
+        _describe_unit(inner.structure, unit, sampling) for unit in inner.structure.units if unit.rows[-1]
+    )
+    found = [
+        text if count == 1 else f"{count} independent units, each: {text}" for text, count in units.items()
+    ]
+    found += [f"Nothing is marginalised, because {inner.obstacle}."] * bool(inner.obstacle)
+    return _lines(
+        " ".join(parameters) or "none.", found or ["none: the likelihood has a closed form."], "every step."
+    )
+
+
+def _lines(parameters: str, state: list[str], compiled: str) -> str:
+    return "\n".join(
+        [f"Parameters: {parameters}", *(f"State: {line}" for line in state), f"Compiled: {compiled}"]
+    )
+
+
+def _describe_unit(structure: Structure, unit: Unit, sampling: str) -> str:
+    present = structure.equations.steps[-1].present
+    finite = unit.chain.rows[-1] if unit.chain else []
+    linear = [row for row in unit.rows[-1] if present[row] in unit.linear]
+    rest = [row for row in unit.rows[-1] if row not in (*finite, *linear)]
+    parts = []
+    if unit.chain:
+        parts.append(
+            f"{_names(structure, finite)} is finite, so the forward algorithm sums over its {len(unit.chain.regimes[-1])} regimes"
+        )
+    if linear:
+        size = f"{len(linear)} dimension{'s' * (len(linear) > 1)}"
+        how = (
+            f"is a Gaussian walk under another likelihood, so a Kalman filter of {size} proposes its paths, with exact weights"
+            if unit.approximated
+            else f"is linear and Gaussian{' given the rest' * unit.sampled}, so a Kalman filter of {size} marginalises it"
+        )
+        parts.append(f"{_names(structure, linear)} {how}")
+    if unit.sampled:
+        parts.append(f"{_names(structure, rest)} is sampled by {sampling}")
+    elif rest:
+        parts.append(f"{_names(structure, rest)} is determined by the parameters and the data")
+    return "; ".join(parts) + "."
+
+
+def _names(structure: Structure, rows: list[int]) -> str:
+    """Return the free variables that have entries in those rows."""
+    equations, step = structure.equations, structure.equations.steps[-1]
+    stage, bits = equations.space.stages[-1], support(step.present[row] for row in rows)
+    entries = trace(equations.tape, stage.paths, step.present, *stage.data_inputs(equations.tape)[1])
+    names = [
+        key[0] for key, entry in zip(stage.path_keys, entries, strict=True) if support(entry.flat) & bits
+    ]
+    names += [p.name for p in equations.space.prior.parameters if set(p.rows) & set(rows)]
+    return ", ".join(map(repr, dict.fromkeys(names))) or "the recursion"

@@ -1,0 +1,178 @@
+"""One filter's pass through the model's own data, summarised a batch of steps at a time."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..numerics.arrays import Array
+from ..numerics.resampling import systematic_rows
+from ..numerics.weights import moments
+from ..state_space.space import StateSpace
+from .cloud import CloudSampler
+from .nested import nested_sampler
+from .predictive import predict_steps
+from .sampler import Sampler, StepInfo
+
+PREDICTIVE_VALUES = 2**24
+"""The most that a run's one-step predictive holds. A long run keeps fewer draws of each step."""
+
+_BATCH_VALUES = 2**17  # so that a batch stays in the cache
+
+
+@dataclass
+class Run:
+    """Filtered arrays have time first. The others have the model's axes. All have draws last."""
+
+    past: Sequence[Any] = ()  # the last states
+    infos: list[StepInfo] = field(default_factory=list)
+    troubles: dict[int, str] = field(default_factory=dict)  # by step
+    means: dict[str, Array] = field(default_factory=dict)
+    sds: dict[str, Array] = field(default_factory=dict)
+    filtered: dict[str, Array] = field(default_factory=dict)
+    predictive: dict[str, Array] = field(default_factory=dict)
+    posterior: dict[str, Array] = field(default_factory=dict)
+
+
+def run_filter(
+    sampler: Sampler[Any],
+    *,
+    draws: int,
+    smooth: bool,
+    predictive: bool = False,
+    threads: int = 1,
+    progress: Callable[[int], None] | None = None,
+) -> Run:
+    """Filter the model's own data. ``progress`` is told of each step."""
+    space, settings, run = sampler.space, sampler.settings, Run()
+    sampler = sampler.with_settings(settings, space.steps if smooth else 0)
+    by_other_filters = smooth and _paths_would_merge(sampler)
+    past = deque[Any](
+        maxlen=sampler.memory(space.steps if smooth and not by_other_filters else settings.history)
+    )
+    rng, observed = (
+        settings.rng(0),
+        sum(space.feeds.by_name[name].values.size for name in space.stages[-1].predictions),
+    )
+    predicted = int(np.clip(PREDICTIVE_VALUES // max(observed, 1), 1, draws)) * predictive
+    order, parents = rng.permutation(draws), np.empty((1, 0, predicted))
+    for states in _batches(sampler, run, past, threads, progress):
+        first, stage = states[0].steps - 1, space.stage(states[0].steps - 1)
+        particles, weights = sampler.particles(states), np.stack([sampler.weights(state) for state in states])
+        chosen = systematic_rows(weights, rng.random(len(states)), order)[:, None]
+        found = report_steps(space, first, particles, [stage.segment(state.recent) for state in states])
+        for name, values in found.items():
+            shape, flat = values.shape[1:-1], values.reshape(len(states), -1, values.shape[-1])
+            parts = *moments(flat, weights[:, None]), np.take_along_axis(flat, chosen, axis=2)
+            for results, part in zip((run.means, run.sds, run.filtered), parts, strict=True):
+                if not first:
+                    results[name] = np.empty((space.steps, *shape, *part.shape[2:]), part.dtype)
+                results[name][first : first + len(states)] = part.reshape(
+                    len(states), *shape, *part.shape[2:]
+                )
+        if predicted:
+            kept = np.take_along_axis(particles, chosen[..., :predicted], axis=2)
+            parents = np.concatenate([parents, kept[:-1]]) if len(kept) > 1 else parents
+            _store_predictions(
+                space,
+                run,
+                first,
+                predict_steps(space, first, parents, [s.recent for s in states], settings.rng(-first - 1)),
+            )
+            parents = kept[-1:]
+    run.past, steps = list(past)[-sampler.memory(settings.history) :], space.steps if smooth else 1
+    if by_other_filters:
+        sampler = nested_sampler(space, settings, space.steps)
+        *_, past = _batches(sampler, Run(), deque(maxlen=1), threads, None)
+    run.posterior = path_values(space, space.steps - steps, *sampler.paths(past, steps, draws, rng))
+    return run
+
+
+def _paths_would_merge(sampler: Sampler[Any]) -> bool:
+    """Whether a cloud's paths can only follow their parents, so that independent filters should give them."""
+    is_plain = isinstance(sampler, CloudSampler) and sampler.settings.parameters == "auto"
+    return (
+        is_plain
+        and not sampler.space.prior.parameters
+        and sampler.space.stages[-1].transition_density is None
+    )
+
+
+def _batches(
+    sampler: Sampler[Any], run: Run, past: deque[Any], threads: int, progress: Callable[[int], None] | None
+) -> Iterator[list[Any]]:
+    """Yield the states after each step, in runs that share a stage and whose parents do."""
+    space, state, states, size = sampler.space, sampler.start(), [], 1
+    for now in range(space.steps):
+        state, info = sampler.step(state, space.feeds.own(now), threads)
+        run.infos.append(info)
+        if state.trouble:
+            run.troubles[now] = state.trouble
+        past.append(state)
+        states.append(state)
+        if progress:
+            progress(now)
+        if len(states) >= size or now < len(space.stages) - 1 or now == space.steps - 1:
+            yield states
+            values = sampler.footprint(state) + space.stages[-1].width * sampler.settings.particles
+            states, size = [], _BATCH_VALUES // max(values, 1)
+
+
+def report_steps(space: StateSpace, first: int, states: Array, segments: Sequence[Array]) -> dict[str, Array]:
+    """Return the named variables at steps of one stage, each of shape (steps, ..., particles)."""
+    stage, keys, found = space.stage(first), np.zeros(len(states), np.int64), {}
+    for name in space.reported:
+        variable = space.variables[name]
+        values = np.asarray(stage.evaluate_steps(stage.reports[name], segments, keys, states))
+        values = values.reshape(len(states), *variable.other_shape, states.shape[-1])
+        found[name] = (
+            values if variable.dtype.startswith("float") else np.nan_to_num(values).astype(variable.dtype)
+        )
+    return found
+
+
+def _store_predictions(space: StateSpace, run: Run, first: int, found: dict[str, list[Array]]) -> None:
+    for name, parts in found.items():
+        variable, index = space.variables[name], space.feeds.by_name[name].index
+        if name not in run.predictive:
+            run.predictive[name] = np.full((*variable.shape, parts[0].shape[-1]), np.nan)
+        steps = range(first, first + len(parts))
+        places = (
+            np.concatenate([space.feeds.rows(index, step) for step in steps]) if index else np.array(steps)
+        )
+        run.predictive[name][(slice(None),) * (variable.time_axis or 0) + (places,)] = np.concatenate(
+            parts, variable.time_axis
+        )
+
+
+def path_values(
+    space: StateSpace, first: int, path: Sequence[Array], segments: Sequence[Array]
+) -> dict[str, Array]:
+    """Return the named variables along a path that begins at step ``first``, with the model's axes and draws."""
+    settled, size = max(len(space.stages) - 1 - first, 0), max(_BATCH_VALUES // max(path[-1].size, 1), 1)
+    starts = [*range(min(settled, len(path))), *range(settled, len(path), size)]
+    batches = [
+        report_steps(space, first + start, np.stack(path[start:stop]), segments[start:stop])
+        for start, stop in zip(starts, [*starts[1:], len(path)], strict=True)
+    ]
+    values = {}
+    for name in space.reported:
+        axis = space.variables[name].time_axis
+        values[name] = (
+            batches[-1][name][-1]
+            if axis is None
+            else np.moveaxis(np.concatenate([b[name] for b in batches]), 0, axis)
+        )
+    return values
+
+
+def disagreements(runs: Sequence[Run]) -> dict[str, float]:
+    """Return how far each variable's last mean differs between replicates, in their own posterior SDs."""
+    found = {}
+    for name in runs[0].means if len(runs) > 1 else ():
+        means, sds = np.stack([(run.means[name][-1], run.sds[name][-1]) for run in runs], axis=1)
+        rounding = 1e-12 * np.abs(means).max(axis=0) + np.finfo(float).tiny
+        found[name] = float(np.max(means.std(axis=0, ddof=1) / (sds.mean(axis=0) + rounding), initial=0.0))
+    return found
