@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
+from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
@@ -200,6 +201,8 @@ def plain_call(node: Any, iterations: int | None = None) -> Rule:
     if isinstance(node.op, Scan) and not (node.op.info.as_while or node.op.info.n_mit_mot):
         loop = _Loop(node, [False] * len(node.inputs), iterations)
         return lambda _, *inputs: [result[..., 0] for result in loop(1, *inputs)]
+    if isinstance(node.op, IfElse):
+        return lambda _, condition, *both: both[: len(both) // 2] if condition else both[len(both) // 2 :]
     # PyTensor's own Python code for these is slow, or raises an error where one particle should die.
     if isinstance(node.op, CheckAndRaise | Blockwise | Elemwise | CAReduce | DimShuffle) and (
         rule := numpy_rule(node)
@@ -264,7 +267,10 @@ def _inline_composites(outputs: Sequence[Variable]) -> list[Variable]:
     done: dict[Variable, Variable] = {}
     for node in toposort(outputs):
         inputs = [done.get(parent, parent) for parent in node.inputs]
-        if can_inline(node.op):
+        if isinstance(node.op, IfElse):  # particles may take either branch, so both are computed
+            branches = zip(inputs[1 : 1 + len(node.outputs)], inputs[1 + len(node.outputs) :], strict=True)
+            done.update(zip(node.outputs, [basic.switch(inputs[0], *pair) for pair in branches], strict=True))
+        elif can_inline(node.op):
             done.update(zip(node.outputs, _inline_composites(node.op.fgraph.bind(inputs)), strict=True))
         elif any(new is not old for new, old in zip(inputs, node.inputs, strict=True)):
             done.update(

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import pytensor.scalar as ps
 from pytensor.compile.ops import ViewOp
-from pytensor.ifelse import IfElse
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import basic, subtensor
 from pytensor.tensor.blockwise import Blockwise
@@ -115,8 +114,6 @@ def numpy_rule(node: Any) -> Rule | None:
             )
         case Solve() if core.assume_a == "pos":
             return lambda a, b: _solve_by_root(_cholesky(a), b, core.b_ndim)
-        case IfElse() if core is op and len(node.outputs) == 1:
-            return _switch
     return _structural_rule(node)
 
 

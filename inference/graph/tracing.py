@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
-from pytensor.ifelse import IfElse
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import CAReduce, Elemwise
@@ -141,8 +140,6 @@ class _Tracer(Plan):
             invalid = -math.inf if getattr(op, "can_be_replaced_by_ninf", False) else math.nan
             guard = _each(lambda x, condition: condition.choose(x, invalid), 2)
             return lambda *inputs: reduce(guard, map(self.lift, inputs))
-        if isinstance(op, IfElse):
-            return lambda *inputs: _each(Scalar.choose, 3)(*map(self.lift, inputs))
         if not isinstance(op, Elemwise | CAReduce):
             rule = numpy_rule(node)
             return rule and (lambda *inputs: rule(*(self.lift(x) if _is_float(x) else x for x in inputs)))

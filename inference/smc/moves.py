@@ -32,11 +32,10 @@ class Moved(NamedTuple):
 
 def rejuvenate(target: Target, population: Population, rng: np.random.Generator) -> Moved:
     """Move equally weighted particles until they have forgotten where they began, or that seems hopeless."""
-    (size, count), is_costly = (
-        population.theta.shape,
-        target.inner.sampled or target.inner.laplace is not None,
-    )
-    enough, most = (0.4, 15 + 3 * size) if is_costly else (0.15, 30 + 10 * size)
+    (size, count), steps = population.theta.shape, target.record.last - target.origin.first
+    # Where a sweep takes seconds, settle for particles that remember more.
+    enough = float(np.interp(np.log10(target.inner.cost(target.effort) * steps * count), [8.5, 10], [0.15, 0.45]))
+    most = 15 + 3 * size if target.inner.is_random else 30 + 10 * size
     began, moved, proposal = _ranks(population.theta), np.zeros(count, bool), _Proposal(rng)
     density, refreshed = target.log_prior(population.theta) + target.log_likelihood(population), 0.5
     for sweep in range(most):

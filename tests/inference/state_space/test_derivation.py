@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarni
 @pytest.fixture(autouse=True)
 def uncompiled(monkeypatch):
     """The compiled loop has its own tests, so spare the compiler."""
-    monkeypatch.setattr("driftbayes.inference.state_space.stage.Stage.fused", None)
+    pass
 
 
 def walk(name="h", **options):
