@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -83,3 +84,44 @@ def test_slow_imports_wait_until_they_are_needed(code, absent):
     script = f"{code}; import sys; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert not absent & set(loaded.split())
+
+
+LAYERS = "errors compile_cache numerics graph state_space smc reference mixture gp kalman_particle".split()
+
+
+def import_graph():
+    """Map each module of the library to those that it imports when it is loaded."""
+    files = {
+        ("driftbayes", *path.relative_to(ROOT).with_suffix("").parts[folder == "driftbayes" :]): path
+        for folder in MAY_IMPORT
+        for path in (ROOT / folder).rglob("*.py")
+    }
+    graph = {}
+    for module, path in files.items():
+        tree = ast.parse(path.read_text("utf-8"))
+        top = ast.unparse([node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)])
+        names = [tuple(name) for name, _ in imported_names(top, list(module[:-1]))]
+        graph[module] = {found for name in names for found in (name, name[:-1]) if found in files}
+    return graph
+
+
+def test_no_files_import_each_other():
+    TopologicalSorter(import_graph()).prepare()
+    with pytest.raises(CycleError):
+        TopologicalSorter(
+            import_graph()
+            | {("driftbayes", "inference", "errors"): {("driftbayes", "inference", "smc", "cloud")}}
+        ).prepare()
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "inference").rglob("*.py")), ids=lambda path: path.relative_to(ROOT).as_posix()
+)
+def test_each_layer_of_inference_imports_only_from_those_above_it(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    names = [name for name, _ in imported_names(path.read_text("utf-8"), ["driftbayes", *parts[:-1]])]
+    if parts[1] != "__init__":
+        layers = {name[2] for name in names if name[:2] == ["driftbayes", "inference"]}
+        assert layers <= set(LAYERS[: LAYERS.index(parts[1]) + 1])
+    if parts[1] in ("numerics", "smc"):
+        assert not {"pymc", "pytensor"} & {name[0] for name in names}

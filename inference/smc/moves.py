@@ -34,7 +34,9 @@ def rejuvenate(target: Target, population: Population, rng: np.random.Generator)
     """Move equally weighted particles until they have forgotten where they began, or that seems hopeless."""
     (size, count), steps = population.theta.shape, target.record.last - target.origin.first
     # Where a sweep takes seconds, settle for particles that remember more.
-    enough = float(np.interp(np.log10(target.inner.cost(target.effort) * steps * count), [8.5, 10], [0.15, 0.45]))
+    enough = float(
+        np.interp(np.log10(target.inner.cost(target.effort) * steps * count), [8.5, 10], [0.15, 0.45])
+    )
     most = 15 + 3 * size if target.inner.is_random else 30 + 10 * size
     began, moved, proposal = _ranks(population.theta), np.zeros(count, bool), _Proposal(rng)
     density, refreshed = target.log_prior(population.theta) + target.log_likelihood(population), 0.5

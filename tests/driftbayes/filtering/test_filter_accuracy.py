@@ -1,4 +1,6 @@
-"""The filter against exact answers: Gaussian conditioning, and integration on a grid."""
+"""The plain particle filter against exact answers: Gaussian conditioning, and integration on a grid."""
+
+from functools import partial
 
 import numpy as np
 import pymc as pm
@@ -7,6 +9,7 @@ from scipy import special, stats
 
 import driftbayes as db
 
+CloudFilter = partial(db.ParticleFilter, parameters="kernel")  # which marginalises nothing
 T, REPLICATES = 25, 16
 TIME = {"time": range(T)}
 
@@ -66,9 +69,7 @@ def local_level(y, scale=lambda: 0.5, noise=1.0):
 )
 def test_kalman(options):
     means, sds, _, evidence = kalman(y := series(0), 1.0, 0.25, 1.0)
-    tree = db.ParticleFilter(local_level(y), particles=2000, random_seed=0, **options).run(
-        replicates=REPLICATES
-    )
+    tree = CloudFilter(local_level(y), particles=2000, random_seed=0, **options).run(replicates=REPLICATES)
     assert_agrees(tree["filtered"]["h"].mean("draw").values, means[:, 0])
     assert_agrees(tree["filtered"]["h"].std("draw").values, sds[:, 0])
     assert_evidence_agrees(tree, evidence)
@@ -76,7 +77,7 @@ def test_kalman(options):
 
 def test_a_sharp_likelihood_is_guided_without_being_asked():
     means, _, _, evidence = kalman(y := series(1) / 3, 1.0, 0.25, 1e-8)
-    tree = db.ParticleFilter(local_level(y, noise=1e-4), ess_threshold=1, random_seed=0).run(replicates=8)
+    tree = CloudFilter(local_level(y, noise=1e-4), ess_threshold=1, random_seed=0).run(replicates=8)
     assert tree["filter_stats"]["ess"].min() > 500
     assert_agrees(tree["filtered"]["h"].mean("draw").values, means[:, 0])
     assert_evidence_agrees(tree, evidence)
@@ -86,7 +87,7 @@ def test_a_step_that_few_parents_can_reach_keeps_its_particles_and_says_so():
     y = series(7)
     y[-1] = kalman(y, 1.0, 0.25, 1.0)[0][-2] + 4.5  # 3.5 predictive SDs away
     means, sds, _, evidence = kalman(y, 1.0, 0.25, 1.0)
-    pf = db.ParticleFilter(local_level(y), particles=4000, proposal="guided", random_seed=0)
+    pf = CloudFilter(local_level(y), particles=4000, proposal="guided", random_seed=0)
     tree = pf.run(replicates=REPLICATES)
     assert_agrees(tree["filtered"]["h"].mean("draw").values, means[:, 0])
     assert_agrees(tree["filtered"]["h"].std("draw").values, sds[:, 0])
@@ -105,7 +106,7 @@ def test_kalman_with_correlated_series_and_missing_entries():
         h = pm.MvGaussianRandomWalk("h", np.zeros(2), cov=steps, init_dist=start, dims=("time", "series"))
         pm.MvNormal("y", h, noise, observed=y, dims=("time", "series"))
     means, _, smoothed, evidence = kalman(y, 1.0, steps, noise)
-    pf = db.ParticleFilter(model, particles=3000, random_seed=0)
+    pf = CloudFilter(model, particles=3000, random_seed=0)
     tree = pf.run(replicates=REPLICATES, smooth=True, draws=100)
     assert_agrees(tree["filtered"]["h"].mean("draw").values, means)
     assert_agrees(tree["posterior"]["h"].mean("draw").values, smoothed)
@@ -117,7 +118,7 @@ def test_fixed_lag_smoothing_and_forecasts():
     means, sds, smoothed, _ = kalman(y := series(3), 1.0, 0.25, 1.0)
     model, found = local_level(y), []
     for seed in range(10):
-        pf = db.ParticleFilter(model, particles=2000, history=4, random_seed=seed)
+        pf = CloudFilter(model, particles=2000, history=4, random_seed=seed)
         pf.run()
         ahead = pf.forecast(3)["predictions"]["y"].isel(time=-1)
         paths = pf.sample_paths()["posterior"]["h"]
@@ -138,7 +139,7 @@ def test_a_drift_scale_is_learned_and_stays_diverse(centred):
         else:
             h = pm.Normal("start") + scale * (pm.Normal("z", dims="time") * (np.arange(T) > 0)).cumsum()
         pm.Normal("y", h, 1.0, observed=y[:, 0], dims="time")
-    pf = db.ParticleFilter(model, particles=4000, random_seed=0)
+    pf = CloudFilter(model, particles=4000, random_seed=0)
     draws = pf.run(replicates=REPLICATES)["posterior"]["scale"]
     assert_agrees(draws.mean("draw").values, posterior @ scales)
     assert_agrees(draws.var("draw").values, posterior @ scales**2 - (posterior @ scales) ** 2)
@@ -148,7 +149,7 @@ def test_a_drift_scale_is_learned_and_stays_diverse(centred):
 def test_smoothed_paths_average_over_a_learned_scale():
     y, scales = series(6), stats.lognorm(0.8, scale=np.exp(-1)).ppf((np.arange(60) + 0.5) / 60)
     _, _, smoothed, evidence = zip(*(kalman(y, 1.0, scale**2, 1.0) for scale in scales), strict=True)
-    pf = db.ParticleFilter(local_level(y, lambda: pm.LogNormal("scale", -1, 0.8)), random_seed=0)
+    pf = CloudFilter(local_level(y, lambda: pm.LogNormal("scale", -1, 0.8)), random_seed=0)
     paths = pf.run(replicates=REPLICATES, smooth=True, draws=200)["posterior"]["h"]
     assert_agrees(paths.mean("draw").values, special.softmax(evidence) @ np.array(smoothed)[..., 0])
 
@@ -176,9 +177,7 @@ def test_grid_filter(family, proposal):
             pm.Poisson("y", pm.math.exp(h), observed=y, dims="time")
         else:
             pm.Normal("y", 0, pm.math.exp(h / 2), observed=y, dims="time")
-    tree = db.ParticleFilter(model, particles=2000, proposal=proposal, random_seed=0).run(
-        replicates=REPLICATES
-    )
+    tree = CloudFilter(model, particles=2000, proposal=proposal, random_seed=0).run(replicates=REPLICATES)
     assert_agrees(tree["filtered"]["h"].mean("draw").values, means)
     assert_evidence_agrees(tree, evidence)
 
@@ -188,9 +187,7 @@ def test_the_guide_keeps_particles_alive_on_batches_where_the_bootstrap_cannot()
     batches = db.simulate.rotating(steps=30, rows_per_class=50, random_seed=1).batches()
     model = db.models.drifting_gaussians(batches)
     ess = {
-        proposal: db.ParticleFilter(model, proposal=proposal, random_seed=0)
-        .run()["filter_stats"]["ess"]
-        .median()
+        proposal: CloudFilter(model, proposal=proposal, random_seed=0).run()["filter_stats"]["ess"].median()
         for proposal in ("auto", "bootstrap")
     }
     assert ess["auto"] > 100
@@ -207,17 +204,20 @@ def test_the_guide_keeps_particles_alive_on_batches_where_the_bootstrap_cannot()
     ],
     ids=str,
 )
-def test_the_drift_models_options_are_filterable(options):
+@pytest.mark.parametrize("parameters", ["auto", "kernel"])
+def test_the_drift_models_options_are_filterable(options, parameters):
     batches = db.simulate.rotating(steps=100, rows_per_class=10, random_seed=0).batches()[:4]
     batches[2].X[0, 1] = np.nan
-    pf = db.ParticleFilter(db.models.drifting_gaussians(batches, **options), particles=500, random_seed=0)
+    pf = db.ParticleFilter(
+        db.models.drifting_gaussians(batches, **options), particles=500, parameters=parameters, random_seed=0
+    )
     pf.run()
     assert pf.mean("mean")[0, 0] > 0 > pf.mean("mean")[-1, 0]  # the classes start at 3 and -3
 
 
 def test_a_row_of_the_drift_model_may_lack_a_feature():
     batches = db.simulate.rotating(steps=2, rows_per_class=10, random_seed=0).batches()
-    pf = db.ParticleFilter(db.models.drifting_gaussians(batches), proposal="bootstrap", random_seed=0)
+    pf = CloudFilter(db.models.drifting_gaussians(batches), proposal="bootstrap", random_seed=0)
     increment = pf.step(dt=0, x=[[np.nan, 0.5]], label=[1]).log_evidence_increment
     feature = stats.norm(pf.values("mean")[:, 1, 1], np.exp(pf.values("log_variance")[:, 1, 1] / 2))
     assert increment == pytest.approx(np.log(0.5 * feature.pdf(0.5).mean()))

@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import driftbayes as db
-from driftbayes.inference import smc, state_space
 
 
 def level(likelihood=lambda h, **kw: pm.Normal("y", h, 1.0, **kw), scale=lambda: 0.5, y=(0.1, 0.4, 0.2)):
@@ -101,7 +100,7 @@ def test_bad_data_is_named_and_changes_nothing(data, message):
 @pytest.mark.parametrize(
     "option",
     [{"particles": 0}, {"particles": 10**9}, {"proposal": "best"}, {"resampling": "x"}, {"ess_threshold": 2},
-     {"history": -1}, {"threads": 0}, {"random_seed": "a"}],
+     {"history": -1}, {"history": 10**7}, {"parameters": "exact"}, {"threads": 0}, {"random_seed": "a"}],
     ids=str,
 )  # fmt: skip
 def test_bad_settings_are_named(option):
@@ -172,7 +171,9 @@ def test_replicates_that_disagree_are_reported_though_the_ess_is_high():
         )
         pm.Normal("y", offset, spread, observed=np.full(12, 5000.0), dims="time")
     with pytest.warns(db.CollapseWarning, match=r"means of \['offset'\] differ"):
-        db.ParticleFilter(model, particles=30, ess_threshold=1, random_seed=0).run(replicates=3)
+        db.ParticleFilter(model, particles=30, parameters="kernel", ess_threshold=1, random_seed=0).run(
+            replicates=3
+        )
 
 
 def test_smoothed_steps_add_up_to_their_path():
@@ -211,12 +212,12 @@ def test_an_impossible_observation_leaves_no_trace():
 
 
 def test_a_wild_value_is_reported_as_a_collapse():
-    pf = db.ParticleFilter(level(), random_seed=0)
+    pf = db.ParticleFilter(level(), parameters="kernel", random_seed=0)
     pf.step(y=0.0)
     with pytest.warns(db.CollapseWarning, match="At step 1.*heavier tails"):
         pf.step(y=1e6)
     with pytest.warns(db.CollapseWarning, match="worst at step 1"):
-        db.ParticleFilter(level(y=[0.0, 1e6]), random_seed=0).run()
+        db.ParticleFilter(level(y=[0.0, 1e6]), parameters="kernel", random_seed=0).run()
 
 
 def test_only_particles_with_invalid_parameters_die():
@@ -257,7 +258,7 @@ def test_run_is_stepping_through_the_models_data_and_arviz_reads_it(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_stream():
-    pf, sizes = db.ParticleFilter(level(), history=3, ess_threshold=1, random_seed=0), []
+    pf, sizes = db.ParticleFilter(level(), history=3, parameters="kernel", ess_threshold=1, random_seed=0), []
     for _ in range(2):
         for _ in range(1000):
             pf.step(y=0.0)
@@ -326,19 +327,3 @@ def test_the_one_step_likelihood_is_scipys():
     pf.step(y=np.nan)
     increment = pf.step(y=1.5).log_evidence_increment
     assert increment == pytest.approx(np.log(stats.t(4, pf.values("h"), 2).pdf(1.5).mean()))
-
-
-def test_the_compiled_loop_is_the_numpy_step(monkeypatch):
-    def infos():
-        space = state_space.StateSpace.from_model(
-            level(lambda h, **kw: pm.Bernoulli("y", logit_p=h, **kw), y=[1, 0, 1, 1])
-        )
-        run = smc.run_filter(
-            space, smc.Settings(2500, "bootstrap", "systematic", 0.9, 0), draws=1, smooth=False
-        )
-        return space.stages[-1].fused, np.array(run.infos)
-
-    loop, compiled = infos()
-    monkeypatch.setattr("driftbayes.inference.state_space.stage.Stage.fused", None)
-    assert loop is not None
-    np.testing.assert_allclose(compiled, infos()[1], rtol=1e-10)

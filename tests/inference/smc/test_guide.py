@@ -11,17 +11,13 @@ from driftbayes.inference.state_space import StateSpace
 def look_ahead(model, y):
     """Return the guide's view of the second step from 50 particles, and those particles' variables."""
     space = StateSpace.from_model(model)
-    first, second, recent = (
-        space.stage(0),
-        space.stage(1),
-        [space.feeds.own(0), space.feeds.parse({"y": y}, 1)],
-    )
+    first, second, start = space.stage(0), space.stage(1), space.own_segment(0)
     noise = np.random.default_rng(0).normal(size=(first.noise_size, 50))
-    (previous,) = first.advance(np.empty((0, 50)), noise, *first.arguments(recent[:1]))
-    guide = Guide(second, previous, np.full(50, 1 / 50), second.arguments(recent), key=0)
-    return guide.look_ahead(previous), {
-        name: space.report(name, 0, previous, recent[:1]) for name in space.free
-    }
+    (previous,) = first.advance(np.empty((0, 50)), noise, *first.arguments(start))
+    guide = Guide(
+        second, previous, np.full(50, 1 / 50), second.segment([space.feeds.parse({"y": y}, 1)]), key=0
+    )
+    return guide.look_ahead(previous), {name: space.report(name, 0, previous, start) for name in space.free}
 
 
 def test_it_is_the_predictive_density_of_a_gaussian_walk_whatever_its_scale():

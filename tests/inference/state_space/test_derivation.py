@@ -8,10 +8,14 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pymc.pytensorf import collect_default_updates
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.traversal import ancestors
 from scipy import stats
 
 import driftbayes as db
 from driftbayes.inference import smc, state_space
+from driftbayes.inference.graph.interpreter import Plan
+from driftbayes.inference.graph.nodes import is_tensor, substitute
 
 T = 7
 RNG = np.random.default_rng(1)
@@ -21,12 +25,6 @@ COORDS = {"time": range(T), "gap": range(T - 1), "series": ["a", "b"], "row": ra
 COV = np.array([[1.0, 0.6], [0.6, 2.0]])
 
 pytestmark = pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
-
-
-@pytest.fixture(autouse=True)
-def uncompiled(monkeypatch):
-    """The compiled loop has its own tests, so spare the compiler."""
-    pass
 
 
 def walk(name="h", **options):
@@ -203,23 +201,77 @@ def build(declare):
     return model
 
 
+every_form = pytest.mark.parametrize("declare", FILTERABLE, ids=lambda declare: declare.__name__)
+
+
+def importance_sampled_evidence(model, count):
+    """Return the log evidence and its error, from whole paths of the model's own graph. Nothing is derived."""
+    terms = [potential.sum() for potential in model.potentials]
+    for observed in model.observed_RVs:
+        stand_ins = {variable: variable.type() for variable in model.free_RVs}
+        density = pm.logp(substitute([observed], stand_ins)[0], model.rvs_to_values[observed]).sum()
+        terms += substitute([density], {stand_in: variable for variable, stand_in in stand_ins.items()})
+    data = [v for v in ancestors(terms) if isinstance(v, SharedVariable) and is_tensor(v)]
+    with np.errstate(all="ignore"):
+        heights = sum(Plan([], data, terms).run([shared.get_value() for shared in data], count))
+    weights = np.exp(heights - heights.max())
+    return heights.max() + np.log(weights.mean()), stats.sem(weights) / weights.mean()
+
+
 @pytest.mark.filterwarnings("ignore:Scan return signature")
-@pytest.mark.parametrize("declare", FILTERABLE, ids=lambda declare: declare.__name__)
-def test_both_proposals_give_one_evidence(declare):
-    """Building runs the check of the joint density. Agreement then tests the guide's weights."""
-    space = state_space.StateSpace.from_model(build(declare))
-    evidence, particles = {}, 100 if declare is learned_covariance else 1000  # LKJ is drawn one at a time
-    for seed, proposal in enumerate(["bootstrap", "guided"]):
-        settings = smc.Settings(particles, proposal, "systematic", 0.5, seed)
-        runs = [smc.run_filter(space, settings.replicate(i), draws=5, smooth=i == 0) for i in range(6)]
-        evidence[proposal] = [run.history[-1].log_evidence for run in runs]
+@every_form
+def test_every_sampler_gives_the_models_own_evidence(declare):
+    """Building runs the check of the joint density. The errors are small enough to show a bias of a quarter."""
+    space, is_slow = state_space.StateSpace.from_model(model := build(declare)), declare is learned_covariance
+    exact, error = importance_sampled_evidence(
+        model, 10_000 if is_slow else 200_000
+    )  # LKJ is drawn one at a time
+    for parameters, proposal in ("auto", "auto"), ("kernel", "bootstrap"), ("kernel", "guided"):
+        count = 1000 if parameters == "auto" and space.prior.parameters else 3000
+        settings = smc.FilterSettings(count // (1 + 2 * is_slow), proposal, "systematic", 0.5, 0, parameters)
+        sampler = smc.choose_sampler(space, settings)
+        runs = [
+            smc.run_filter(sampler.with_settings(settings.replicate(i)), draws=5, smooth=i == 0)
+            for i in range(8)
+        ]
+        ratios = np.exp([run.past[-1].log_evidence - exact for run in runs])
+        assert abs(ratios.mean() - 1) < 4.5 * np.hypot(stats.sem(ratios), error) < 0.25 + is_slow
         assert runs[0].posterior["h"].shape == (*space.variables["h"].shape, 5)
-    assert stats.ttest_ind(*evidence.values(), equal_var=False).pvalue > 1e-3
-    future = smc.forecast(
-        space, runs[0].history[-1], [space.feeds.own(T - 1)] * 2, 4, np.random.default_rng(0)
-    )
+    last, rng = runs[0].past[-1], np.random.default_rng(0)
+    start = last.particles[:, np.argsort(-last.weights.normalised)[:4]]
+    future = smc.forecast(space, T, start, last.recent, [space.feeds.own(T - 1)] * 2, rng)
     assert np.isfinite(future["h"]).all()
     assert ("y" in future) == (declare not in (custom_density, truncated_counts))
+
+
+@pytest.mark.filterwarnings("ignore:Scan return signature")
+@every_form
+def test_the_compiled_steps_are_the_interpreters(declare):
+    space, rng, state = (
+        state_space.StateSpace.from_model(build(declare)),
+        np.random.default_rng(0),
+        np.empty((0, 50)),
+    )
+    for now in range(T):
+        stage, segment = space.stage(now), space.own_segment(now)
+        noise, arguments = rng.normal(size=(stage.noise_size, 50)), stage.arguments(segment)
+        before, (state,) = state, stage.advance(state, noise, *arguments, seed=now)
+        if not stage.advance.draws:
+            np.testing.assert_allclose(
+                stage.evaluate(stage.advance, segment, before, noise), state, rtol=1e-8, atol=1e-12
+            )
+        np.testing.assert_allclose(
+            stage.log_likelihood(state, segment), stage.interpreted_likelihood(state, segment), rtol=1e-10
+        )
+        for report in stage.reports.values():
+            expected = report(state, *arguments)[0].reshape(-1, 50)
+            np.testing.assert_allclose(
+                stage.evaluate(report, segment, state), expected, rtol=1e-10, atol=1e-12
+            )
+        if now:
+            assert stage.bootstrap_program is not None
+            moved, heights = stage.bootstrap(before, segment, key=now)
+            np.testing.assert_allclose(heights, stage.interpreted_likelihood(moved, segment), rtol=1e-10)
 
 
 def whole_path():
@@ -238,10 +290,6 @@ def backwards():
 
 def gaussian_process():
     observe(pm.MvNormal("h", np.zeros(T), np.eye(T) + 0.5, dims="time"))
-
-
-def plain_covariate():
-    observe(walk() * X[:, 0])
 
 
 def unknown_for_each_row():
@@ -270,10 +318,6 @@ def simulated():
         pm.Simulator("y", lambda rng, h, size: rng.normal(h), params=[walk()], observed=Y, dims="time")
 
 
-def observed_series():
-    pm.AR("y", pm.Normal("rho", shape=1), init_dist=pm.Normal.dist(), observed=Y, dims="time")
-
-
 def nothing_in_time():
     pm.Normal("y", pm.Normal("mu"), observed=1.0)
 
@@ -285,14 +329,12 @@ def nothing_in_time():
         (last_value, "'y'.*all of 'h' at once"),
         (backwards, "'y'.*backwards"),
         (gaussian_process, "'h'.*ties all times together"),
-        (plain_covariate, "'y'.*pm.Data"),
         (unknown_for_each_row, "'offset'.*every row"),
         (sorted_path, "'y'.*add up to"),
         (flat_prior, "'offset'.*proper"),
         (flat_start, "'h'.*proper"),
         (prior_with_a_density_only, "'offset'.*proper"),
         (simulated, "'y'.*simulator"),
-        (observed_series, "'y'.*lagged values"),
         (nothing_in_time, "No observed variable"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -323,9 +365,13 @@ def test_a_missing_time_dimension_lists_the_others():
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_draws_written_as_noise_keep_their_distribution(family, parameters, oracle):
+@pytest.mark.parametrize("method", ["auto", "kernel"])
+def test_draws_written_as_noise_keep_their_distribution(family, parameters, oracle, method):
     pf = db.ParticleFilter(
-        build(lambda: observe(walk() + family("theta", *parameters))), particles=5000, random_seed=0
+        build(lambda: observe(walk() + family("theta", *parameters))),
+        particles=5000,
+        parameters=method,
+        random_seed=0,
     )
     pf.step()
     assert stats.kstest(pf.values("theta"), oracle.cdf).pvalue > 1e-3
