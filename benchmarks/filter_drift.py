@@ -1,7 +1,7 @@
-"""The filter on drifting Gaussians: its ESS, its distance from NUTS, and its cost in CPU time.
+"""The filter on drifting Gaussians: its distance from NUTS, and its cost in CPU time.
 
-python benchmarks/filter_drift.py ess        # guided beside bootstrap, over several streams
 python benchmarks/filter_drift.py nuts       # validate_filter, and one update beside a refit
+python benchmarks/filter_drift.py wide       # the same with 3 classes and 4 features
 python benchmarks/filter_drift.py compile    # from a model to its first steps, in new processes
 """
 
@@ -17,7 +17,6 @@ import numpy as np
 
 import driftbayes as db
 
-PARTICLES = 5000
 
 
 def drift_model(seed=0):
@@ -26,34 +25,26 @@ def drift_model(seed=0):
     return db.models.drifting_gaussians(stream.batches())
 
 
-def ess():
-    for proposal in "auto", "bootstrap":
-        medians, seconds = [], []
-        for seed in range(3):
-            pf = db.ParticleFilter(
-                drift_model(seed), particles=PARTICLES, proposal=proposal, random_seed=seed
-            )
-            start = time.process_time()
-            medians.append(float(pf.run()["filter_stats"]["ess"].median()) / PARTICLES)
-            seconds.append((time.process_time() - start) / pf.steps)
-        print(f"{proposal}: median ESS share {np.round(medians, 3)}; {1e3 * min(seconds):.0f} ms a step")
+def wide_model(seed=0):
+    """Three classes that wander in four features, over 25 steps of 120 rows, with labels at step 0 only."""
+    rng, labels = np.random.default_rng(seed), np.arange(120) % 3
+    means = 3 * np.eye(3, 4) + rng.normal(0, 0.15, (25, 3, 4)).cumsum(axis=0)
+    sds = np.exp(rng.normal(0, 0.05, (25, 3, 4)).cumsum(axis=0) / 2)
+    first, *later = rng.normal(means[:, labels], sds[:, labels])
+    return db.models.drifting_gaussians([(first, labels), *later])
 
 
-def nuts():
-    names = ["mean", "log_variance", "mean_drift", "variance_drift"]
-    report = db.validate_filter(
-        drift_model(), particles=PARTICLES, steps=[9], var_names=names, draws=600, tune=300, random_seed=0
-    )
-    print(report)
-    filtered = report.table.query("kind == 'filtered'")
-    print(filtered[["variable", "entry", "step", "difference_sd", "sd_ratio", "noise_sd"]].round(2))
-    for step, tree in report.references.items():
-        print(step, tree.attrs)
-    pf = db.ParticleFilter(drift_model(), particles=PARTICLES, random_seed=0)
-    start = time.process_time()
-    pf.run()
-    update, refit = (time.process_time() - start) / pf.steps, report.references[29].attrs["sampling_time"]
-    print(f"An update takes {update:.3f} s and a refit {refit:.0f} s, {refit / update:.0f} times as long.")
+def nuts(model, steps):
+    names, start = ["mean", "log_variance", "mean_drift", "variance_drift"], time.process_time()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        least = db.ParticleFilter(model, random_seed=0).run(predictive=False)["filter_stats"]["ess"].min().item()
+    seconds = time.process_time() - start
+    print(f"One filter takes {seconds:.0f} s. Its least ESS is {least:.0f}, and it gave {len(caught)} warnings.", flush=True)
+    report = db.validate_filter(model, steps=steps, var_names=names, draws=600, tune=300, random_seed=0)
+    print(report, *(f"{step}: {tree.attrs}" for step, tree in report.references.items()), sep="\n")
+    last = max(report.references)
+    update, refit = seconds / (last + 1), report.references[last].attrs["sampling_time"]
+    print(f"An update takes {update:.2f} s on average and a refit {refit:.0f} s, {refit / update:.0f} times as long.")
 
 
 def first_steps(name):
@@ -78,11 +69,11 @@ def compile_times():
 
 
 if __name__ == "__main__":
-    parts = {"ess": ess, "nuts": nuts, "compile": compile_times}
+    parts = {"nuts": lambda: nuts(drift_model(), [9]), "wide": lambda: nuts(wide_model(), []), "compile": compile_times}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("part", choices=[*parts, "volatility", "drift"], metavar="{ess,nuts,compile}")
+    parser.add_argument("part", choices=[*parts, "volatility", "drift"], metavar="{nuts,wide,compile}")
     part = parser.parse_args().part
     warnings.simplefilter("ignore", db.CollapseWarning)
     parts[part]() if part in parts else first_steps(part)

@@ -167,7 +167,7 @@ def _condition(
         )  # (particles, noise, u)
 
     here = position(point)
-    for _ in range(6):  # once, if the transition is linear in the noise
+    for _ in range(15):  # once, if the transition is linear in the noise
         few = jacobian(slice(None, None, max(noise.shape[1] // 8, 1)))
         slopes = few[:1] if np.allclose(few, few[0], rtol=1e-4) and few[0].any() else jacobian(slice(None))
         pulled = slopes @ quadratic.curvature

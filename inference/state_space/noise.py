@@ -90,47 +90,52 @@ def _from_noise(draw: Variable, shape: tuple[int, ...], take: Callable[[], Varia
         quantile = _icdf(op, probability, *draw.owner.inputs)
     except NotImplementedError:
         return draw
-    # A probability near 1 rounds to it above 8 SDs, so the upper tail goes by the mass above it.
+    # A probability near 1 rounds to it above 8 SDs, so the upper tail goes by the log of the mass above it.
     noise = take()
-    below, above = pt.erfc(-noise / np.sqrt(2)) / 2, pt.erfc(noise / np.sqrt(2)) / 2
-    if op.name in _BY_BOTH_TAILS:
-        return _BY_BOTH_TAILS[op.name](below, above, *parameters).astype(draw.dtype)
-    lower = graph_replace(quantile, {probability: below})
+    if op.name in _BY_NOISE:
+        return _BY_NOISE[op.name](noise, *parameters).astype(draw.dtype)
+    lower = graph_replace(quantile, {probability: pt.erfc(-noise / np.sqrt(2)) / 2})
     if op.name not in _BY_UPPER_TAIL:
         return lower
-    return pt.switch(noise > 0, _BY_UPPER_TAIL[op.name](above, *parameters), lower)
+    return pt.switch(noise > 0, _BY_UPPER_TAIL[op.name](_log_tail(noise), *parameters), lower)
 
 
-def _located(standard: Callable[[Variable, Variable], Variable]) -> Callable[..., Variable]:
-    return lambda below, above, centre, scale: centre + _scaled(scale, standard(below, above), 0)
+def _log_tail(noise: Variable) -> Variable:
+    """Return the log of a standard normal's mass beyond ``abs(noise)``, which never underflows."""
+    return pt.log(pt.erfcx(abs(noise) / np.sqrt(2)) / 2) - noise**2 / 2
 
 
-def _truncated_normal(below: Variable, above: Variable, mean: Any, sd: Any, low: Any, high: Any) -> Variable:
+def _symmetric(distance: Callable[[Variable], Variable]) -> Callable[..., Variable]:
+    return lambda noise, centre, scale: centre + _scaled(scale, pt.sign(noise) * distance(_log_tail(noise)), 0)
+
+
+def _truncated_normal(noise: Variable, mean: Any, sd: Any, low: Any, high: Any) -> Variable:
+    below, above = pt.erfc(-noise / np.sqrt(2)) / 2, pt.erfc(noise / np.sqrt(2)) / 2
     low, high = (low - mean) / sd / np.sqrt(2), (high - mean) / sd / np.sqrt(2)
     under, over = above * pt.erfc(-low) + below * pt.erfc(-high), above * pt.erfc(low) + below * pt.erfc(high)
-    return mean + _scaled(
-        sd, np.sqrt(2) * pt.switch(under < over, -1, 1) * pt.erfcinv(pt.minimum(under, over)), 0
-    )
+    return mean + _scaled(sd, np.sqrt(2) * pt.switch(under < over, -1, 1) * pt.erfcinv(pt.minimum(under, over)), 0)
 
 
-_BY_BOTH_TAILS: dict[str, Callable[..., Variable]] = {
-    "laplace": _located(lambda below, above: pt.sign(above - below) * pt.log(2 * pt.minimum(below, above))),
-    "logistic": _located(lambda below, above: pt.log(below / above)),
-    "cauchy": _located(
-        lambda below, above: pt.sign(below - above) / pt.tan(np.pi * pt.minimum(below, above))
-    ),
+def _gumbel(tail: Variable, centre: Variable, scale: Variable) -> Variable:
+    return centre - _scaled(scale, pt.switch(tail < -40, tail, pt.log(-pt.log1mexp(tail))), 0)
+
+
+_BY_NOISE: dict[str, Callable[..., Variable]] = {
+    "laplace": _symmetric(lambda tail: -np.log(2) - tail),
+    "logistic": _symmetric(lambda tail: pt.log1mexp(tail) - tail),
+    "cauchy": _symmetric(lambda tail: 1 / pt.tan(np.pi * pt.exp(tail))),
     "truncated_normal": _truncated_normal,
 }
 _BY_UPPER_TAIL: dict[str, Callable[..., Variable]] = {
-    "exponential": lambda above, scale: _scaled(scale, -pt.log(above), 0),
-    "gumbel": lambda above, centre, scale: centre - _scaled(scale, pt.log(-pt.log1p(-above)), 0),
-    "weibull": lambda above, shape, scale: _scaled(scale, (-pt.log(above)) ** (1 / shape), 0),
-    "pareto": lambda above, shape, least: least * above ** (-1 / shape),
-    "halfnormal": lambda above, low, sd: low + _scaled(sd, np.sqrt(2) * pt.erfcinv(above), 0),
-    "halfcauchy": lambda above, *scale: _scaled(scale[-1], 1 / pt.tan(np.pi * above / 2), 0),
-    "gamma": lambda above, shape, scale: _scaled(scale, pt.gammainccinv(shape, above), 0),
-    "invgamma": lambda above, shape, scale: _scaled(scale, 1 / pt.gammaincinv(shape, above), 0),
-    "moyal": lambda above, centre, scale: centre - _scaled(scale, pt.log(2 * pt.erfinv(above) ** 2), 0),
+    "exponential": lambda tail, scale: _scaled(scale, -tail, 0),
+    "gumbel": _gumbel,
+    "weibull": lambda tail, shape, scale: _scaled(scale, (-tail) ** (1 / shape), 0),
+    "pareto": lambda tail, shape, least: least * pt.exp(-tail / shape),
+    "halfnormal": lambda tail, low, sd: low + _scaled(sd, np.sqrt(2) * pt.erfcinv(pt.exp(tail)), 0),
+    "halfcauchy": lambda tail, *scale: _scaled(scale[-1], 1 / pt.tan(np.pi * pt.exp(tail) / 2), 0),
+    "gamma": lambda tail, shape, scale: _scaled(scale, pt.gammainccinv(shape, pt.exp(tail)), 0),
+    "invgamma": lambda tail, shape, scale: _scaled(scale, 1 / pt.gammaincinv(shape, pt.exp(tail)), 0),
+    "moyal": lambda tail, centre, scale: centre - _scaled(scale, pt.log(2 * pt.erfinv(pt.exp(tail)) ** 2), 0),
 }
 
 

@@ -94,7 +94,7 @@ def assigned(unroller: Unroller, variable: Variable, axis: int, at: At) -> Varia
 def early(unroller: Unroller, piece: Variable, axis: int, at: Any) -> Variable:
     """Return an entry of a short piece that starts a series, such as an autoregression's first values."""
     if axis < 0 or unroller.concrete.shape(piece)[axis] == 1:
-        whole = axis < 0 or (unroller.is_timeless(piece) and not unroller.observing)
+        whole = axis < 0 or unroller.is_timeless(piece)
         return unroller.whole(piece) if whole else unroller.window(piece, axis, 0)
     if unroller.is_timeless(piece) and not unroller.observing:
         return unroller.whole(piece)[(slice(None),) * axis + (slice(at, at + 1),)]
