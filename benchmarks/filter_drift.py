@@ -18,7 +18,6 @@ import numpy as np
 import driftbayes as db
 
 
-
 def drift_model(seed=0):
     """Two classes, two features, 30 steps of 100 rows, labels at step 0 only, and unknown drift scales."""
     stream = db.simulate.rotating(steps=30, rows_per_class=50, random_seed=seed)
@@ -37,14 +36,23 @@ def wide_model(seed=0):
 def nuts(model, steps):
     names, start = ["mean", "log_variance", "mean_drift", "variance_drift"], time.process_time()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        least = db.ParticleFilter(model, random_seed=0).run(predictive=False)["filter_stats"]["ess"].min().item()
+        least = (
+            db.ParticleFilter(model, random_seed=0).run(predictive=False)["filter_stats"]["ess"].min().item()
+        )
     seconds = time.process_time() - start
-    print(f"One filter takes {seconds:.0f} s. Its least ESS is {least:.0f}, and it gave {len(caught)} warnings.", flush=True)
+    print(
+        f"One filter takes {seconds:.0f} s. Its least ESS is {least:.0f}, and it gave {len(caught)} "
+        "warnings.",
+        flush=True,
+    )
     report = db.validate_filter(model, steps=steps, var_names=names, draws=600, tune=300, random_seed=0)
     print(report, *(f"{step}: {tree.attrs}" for step, tree in report.references.items()), sep="\n")
     last = max(report.references)
     update, refit = seconds / (last + 1), report.references[last].attrs["sampling_time"]
-    print(f"An update takes {update:.2f} s on average and a refit {refit:.0f} s, {refit / update:.0f} times as long.")
+    print(
+        f"An update takes {update:.2f} s on average and a refit {refit:.0f} s, {refit / update:.0f} "
+        "times as long."
+    )
 
 
 def first_steps(name):
@@ -69,7 +77,11 @@ def compile_times():
 
 
 if __name__ == "__main__":
-    parts = {"nuts": lambda: nuts(drift_model(), [9]), "wide": lambda: nuts(wide_model(), []), "compile": compile_times}
+    parts = {
+        "nuts": lambda: nuts(drift_model(), [9]),
+        "wide": lambda: nuts(wide_model(), []),
+        "compile": compile_times,
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -1,8 +1,8 @@
 """A local level with both scales unknown, over a long stream.
 
-python benchmarks/filter_long.py accuracy   # 20,000 calls of step, and 200,000, beside a grid of Kalman filters
-python benchmarks/filter_long.py memory     # up to a million
-python benchmarks/filter_long.py overhead   # building and loading at 100,000 steps, and run beside step
+python benchmarks/filter_long.py accuracy   # 20,000 calls of step, and 200,000, beside a grid of Kalman
+filters python benchmarks/filter_long.py memory     # up to a million python benchmarks/filter_long.py
+overhead   # building and loading at 100,000 steps, and run beside step
 """
 
 import argparse
@@ -53,7 +53,10 @@ def accuracy():
         errors, ratios, seconds, warned = [], [], [], 0
         for seed in range(3):
             y = series(steps, seed)
-            pf, began = db.ParticleFilter(declare(y[:2]), parameters=parameters, random_seed=seed), time.process_time()
+            pf, began = (
+                db.ParticleFilter(declare(y[:2]), parameters=parameters, random_seed=seed),
+                time.process_time(),
+            )
             with warnings.catch_warnings(record=True, action="always") as caught:
                 for value in y:
                     pf.step(y=value)
@@ -87,22 +90,34 @@ def timed(function):
 
 def overhead():
     db.ParticleFilter(declare(series(5, 0))).run()  # imports and compiled code
-    for name, known, options in ("Known scales", True, {}), ("Unknown scales", False, {}), ("Bootstrap", True, {"proposal": "bootstrap"}):
+    for name, known, options in (
+        ("Known scales", True, {}),
+        ("Unknown scales", False, {}),
+        ("Bootstrap", True, {"proposal": "bootstrap"}),
+    ):
         y = series(100_000, 0)
         model = declare(y, known)
-        pf, building = timed(lambda model=model, options=options: db.ParticleFilter(model, random_seed=0, **options))
+        pf, building = timed(
+            lambda model=model, options=options: db.ParticleFilter(model, random_seed=0, **options)
+        )
         stepping = timed(lambda pf=pf, y=y: [pf.step(y=value) for value in y])[1]
         running = timed(lambda pf=pf: pf.run(predictive=False))[1]
         with tempfile.TemporaryDirectory() as folder:
             pf.save(path := Path(folder, "filter.ckpt"))
             loading = timed(lambda model=model, path=path: db.load(path, model=model))[1]
         seconds = {"Building": building, "Loading": loading, "A loop over `step`": stepping}
-        yield {"Filter": name} | {k: f"{x:.1f} s" for k, x in seconds.items()} | {"`run`": f"{running / stepping:.2f} times that"}
+        yield (
+            {"Filter": name}
+            | {k: f"{x:.1f} s" for k, x in seconds.items()}
+            | {"`run`": f"{running / stepping:.2f} times that"}
+        )
 
 
 if __name__ == "__main__":
     parts = {"accuracy": accuracy, "memory": memory, "overhead": overhead}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("part", choices=parts)
     warnings.simplefilter("ignore", db.CollapseWarning)
     print_table(parts[parser.parse_args().part]())

@@ -4,7 +4,8 @@
     python benchmarks/filter_peers.py nuts               # effective draws a second, on linear-Gaussian models
 
 Beside `particles`, the model is stochastic volatility with two unknown parameters, and the numbers of
-particles, moves and iterations are equal. NUTS's times leave out its compiling; ours include deriving the model.
+particles, moves and iterations are equal. NUTS's times leave out its compiling; ours include deriving the
+model.
 """
 
 import argparse
@@ -40,11 +41,15 @@ def theirs(moves):
         def PY(self, t, xp, x):
             return distributions.Normal(0.0, np.exp(x / 2))
 
-    prior = distributions.StructDist({"mean": distributions.Normal(-1, 1), "log_scale": distributions.Normal(-1.5, 0.5)})
+    prior = distributions.StructDist(
+        {"mean": distributions.Normal(-1, 1), "log_scale": distributions.Normal(-1.5, 0.5)}
+    )
     given = {"ssm_cls": Volatility, "prior": prior, "data": simulate(STEPS)}
     nested = smc_samplers.SMC2(**given, init_Nx=INNER, len_chain=moves + 1, wastefree=False)
     chain = mcmc.PMMH(**given, Nx=INNER, niter=ITERATIONS)
-    particles.SMC(fk=smc_samplers.SMC2(**given | {"data": simulate(5)}, wastefree=False), N=10).run()  # compiles
+    particles.SMC(
+        fk=smc_samplers.SMC2(**given | {"data": simulate(5)}, wastefree=False), N=10
+    ).run()  # compiles
     print(json.dumps([timed(particles.SMC(fk=nested, N=OUTER).run)[1], timed(chain.run)[1]]))
 
 
@@ -76,9 +81,17 @@ def beside_particles(python):
     chains.sample(0, tune=1, draws=10, thin=1, threads=1)
     seconds.append(timed(lambda: chains.sample(0, tune=200, draws=ITERATIONS - 200, thin=1, threads=1))[1])
     peer = json.loads(subprocess.check_output([python, __file__, "theirs", str(each)]).splitlines()[-1])
-    names = f"SMC², {OUTER} by {INNER} particles and {each} moves", f"PMMH, {ITERATIONS:,} iterations of {INNER} particles"
+    names = (
+        f"SMC², {OUTER} by {INNER} particles and {each} moves",
+        f"PMMH, {ITERATIONS:,} iterations of {INNER} particles",
+    )
     for name, own, other in zip(names, seconds, peer, strict=True):
-        yield {"Method": name, "driftbayes": f"{own:.2f} s", "`particles`": f"{other:.0f} s", "Ratio": f"{other / own:.0f}"}
+        yield {
+            "Method": name,
+            "driftbayes": f"{own:.2f} s",
+            "`particles`": f"{other:.0f} s",
+            "Ratio": f"{other / own:.0f}",
+        }
 
 
 def beside_nuts():
@@ -93,18 +106,27 @@ def beside_nuts():
     import driftbayes as db
 
     def marginalised(y):
-        structure = (structural.LevelTrend(order=1, name="level") + structural.MeasurementError(name="noise")).build(verbose=False)
+        structure = (
+            structural.LevelTrend(order=1, name="level") + structural.MeasurementError(name="noise")
+        ).build(verbose=False)
         with pm.Model(coords=structure.coords) as model:
             pm.Deterministic("P0", pt.eye(1), dims=structure.param_dims["P0"])
             pm.Deterministic("initial_level", pt.zeros(1), dims=structure.param_dims["initial_level"])
-            pm.Deterministic("sigma_level", pm.HalfNormal("drift")[None], dims=structure.param_dims["sigma_level"])
+            pm.Deterministic(
+                "sigma_level", pm.HalfNormal("drift")[None], dims=structure.param_dims["sigma_level"]
+            )
             pm.Deterministic("sigma_noise", pm.HalfNormal("noise"))
-            structure.build_statespace_graph(pd.DataFrame({"y": y}, index=pd.date_range("2020", periods=len(y))))
+            structure.build_statespace_graph(
+                pd.DataFrame({"y": y}, index=pd.date_range("2020", periods=len(y)))
+            )
         return model
 
     def rate(sample):
         trace, seconds = timed(sample)
-        return min(float(size) for size in az.ess(trace["posterior"].to_dataset()[list(SCALES)]).values()) / seconds
+        return (
+            min(float(size) for size in az.ess(trace["posterior"].to_dataset()[list(SCALES)]).values())
+            / seconds
+        )
 
     def by_nuts(model):
         compiled = nutpie.compile_pymc_model(model, var_names=list(SCALES))
@@ -112,7 +134,11 @@ def beside_nuts():
 
     def by_filter(model, replicates=40):
         """A filter's effective draws are the posterior's variance over that of its mean between seeds."""
-        result, seconds = timed(lambda: db.ParticleFilter(model, threads=1, random_seed=0).run(replicates=replicates, draws=1, predictive=False))
+        result, seconds = timed(
+            lambda: db.ParticleFilter(model, threads=1, random_seed=0).run(
+                replicates=replicates, draws=1, predictive=False
+            )
+        )
         last = result["summary"].to_dataset()[list(SCALES)].isel(time=-1).to_pandas()
         return float(((last.loc["sd"] / last.loc["mcse_mean"]) ** 2).min()) / seconds
 
@@ -120,14 +146,23 @@ def beside_nuts():
     for steps in 100, 1000:
         y = series(steps, 0)
         model = declare(y)
-        ours = by_filter(model), rate(lambda model=model: db.sample_particle_mcmc(model, draws=5000, threads=1, random_seed=0))
+        ours = (
+            by_filter(model),
+            rate(lambda model=model: db.sample_particle_mcmc(model, draws=5000, threads=1, random_seed=0)),
+        )
         peers = {"NUTS": by_nuts(model), "NUTS through pymc-extras": by_nuts(marginalised(y))}
         cells = {name: f"{x:.0f} ({ours[0] / x:.0f}×, {ours[1] / x:.0f}×)" for name, x in peers.items()}  # noqa: RUF001
-        yield {"Steps": steps, "The filter": f"{ours[0]:.0f}", "`sample_particle_mcmc`": f"{ours[1]:.0f}"} | cells
+        yield {
+            "Steps": steps,
+            "The filter": f"{ours[0]:.0f}",
+            "`sample_particle_mcmc`": f"{ours[1]:.0f}",
+        } | cells
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("part", choices=["particles", "nuts", "theirs"], metavar="{particles,nuts}")
     parser.add_argument("python", nargs="?")
     options = parser.parse_args()

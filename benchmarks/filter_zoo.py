@@ -63,7 +63,9 @@ def row(name, declare, exact, seeds):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("folder", type=Path)
     parser.add_argument("models", nargs="*")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
@@ -71,4 +73,6 @@ if __name__ == "__main__":
     zoo = runpy.run_path(str(options.folder / "zoo.py"))
     references = json.loads((options.folder / "references.json").read_text())
     db.ParticleFilter(zoo["ricker"](), particles=50).run(smooth=True)  # loads or compiles the machine
-    print_table(row(name, zoo[name], references[name], options.seeds) for name in options.models or references)
+    print_table(
+        row(name, zoo[name], references[name], options.seeds) for name in options.models or references
+    )

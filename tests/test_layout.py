@@ -86,7 +86,18 @@ def test_slow_imports_wait_until_they_are_needed(code, absent):
     assert not absent & set(loaded.split())
 
 
-LAYERS = "errors compile_cache numerics graph state_space smc reference mixture gp kalman_particle".split()
+LAYERS = [
+    "errors",
+    "compile_cache",
+    "numerics",
+    "graph",
+    "state_space",
+    "smc",
+    "reference",
+    "mixture",
+    "gp",
+    "kalman_particle",
+]
 
 
 def import_graph():

@@ -63,7 +63,13 @@ _SETTINGS = Struct(
     parameters=TEXT,
     history=INT,
 )
-_SHARED = {"steps": INT, "log_evidence": FLOAT, "recent": _DATA, "weights": _WEIGHTS, "trouble": TEXT}
+_SHARED: dict[str, Any] = {
+    "steps": INT,
+    "log_evidence": FLOAT,
+    "recent": _DATA,
+    "weights": _WEIGHTS,
+    "trouble": TEXT,
+}
 _STATES = {
     "cloud": Struct(
         smc.CloudState,

@@ -1,5 +1,6 @@
 """Coordinates that netCDF and Zarr can hold, and the dates that follow a model's own."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ def as_dates(labels: pd.Index) -> pd.DatetimeIndex | None:
     )
 
 
-def coordinate(dim: str, labels: Any) -> xr.Variable:
+def coordinate(dim: str, labels: Any) -> Any:
     """Zoned times become UTC, with their zone in ``attrs``. Labels of mixed or unusual types become text."""
     labels = labels if isinstance(labels, pd.Index) else pd.Index(list(labels), tupleize_cols=False)
     if (dates := as_dates(labels)) is not None:
@@ -62,8 +63,9 @@ def continued_dates(labels: pd.Index, steps: range) -> pd.DatetimeIndex | None:
     if (dates := as_dates(labels)) is None or len(dates) < 2:
         return None
     last, gaps = dates[-260:], dates[-260:].to_series().diff().iloc[1:]
-    interval: Any = pd.infer_freq(last) if len(last) > 2 else None
-    if interval is None and (last.dayofweek < 5).all() and gaps.median() == pd.Timedelta(days=1):
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # text or an offset will do
+        interval: Any = pd.infer_freq(last) if len(last) > 2 else None
+    if interval is None and (last.day_of_week < 5).all() and gaps.median() == pd.Timedelta(days=1):
         interval = "B"
     elif interval is None and (gaps == gaps.median()).mean() > 0.8 and gaps.median() > pd.Timedelta(0):
         interval = gaps.median()

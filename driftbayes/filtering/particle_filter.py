@@ -40,11 +40,11 @@ class ParticleFilter(Checkpointable):
     particles : int, default 1000
         The weighted draws that stand for the posterior.
     parameters : {"auto", "kernel"}, default "auto"
-        "auto" gives static parameters their exact posterior, by moves that now and then go over the past data.
-        "kernel" marginalises nothing and jitters them, at a constant cost and with an error that grows.
+        "auto" gives static parameters their exact posterior, by moves that now and then go over the past
+        data. "kernel" marginalises nothing and jitters them, at a constant cost and with an error that grows.
     proposal : {"auto", "bootstrap", "guided"}, default "auto"
-        Move particles by the prior, or lean them towards each observation. "auto" marginalises what it can, and
-        guides the rest where that pays. The other two sample the whole state.
+        Move particles by the prior, or lean them towards each observation. "auto" marginalises what it can,
+        and guides the rest where that pays. The other two sample the whole state.
     resampling : {"systematic", "stratified", "residual", "multinomial"}, default "systematic"
         How the ``particles`` are resampled. Inner filters always resample systematically.
     ess_threshold : float, default 0.5
@@ -110,8 +110,8 @@ class ParticleFilter(Checkpointable):
     def from_posterior(cls, model: Any, trace: xr.DataTree, **options: Any) -> Self:
         """Start after the model's own data, from a posterior that was fitted to them offline.
 
-        Only the static parameters are read. Each gets a filter of the data, and the moves that follow check the
-        trace: they would shift draws that are not of this posterior.
+        Only the static parameters are read. Each gets a filter of the data, and the moves that follow check
+        the trace: they would shift draws that are not of this posterior.
 
         Parameters
         ----------
@@ -146,7 +146,8 @@ class ParticleFilter(Checkpointable):
         sampler = built._sampler
         if sampler.space.prior.parameters and not isinstance(sampler, smc.NestedSampler):
             raise ValueError(
-                "from_posterior needs exact parameters. Leave parameters='auto', and give each a prior density."
+                "from_posterior needs exact parameters. Leave parameters='auto', and give each a "
+                "prior density."
             )
         names = sampler.inner.prior.names if isinstance(sampler, smc.NestedSampler) else []
         draws = posterior_draws(sampler.space, trace, names)
@@ -157,7 +158,8 @@ class ParticleFilter(Checkpointable):
         built._states.append(state)
         if shift > _LARGEST_SHIFT + 4 / sampler.filters**0.5 or state.trouble:
             message = (
-                f"Moves that leave the posterior unchanged shifted the trace's draws by {shift:.1f} SDs, so it is "
+                f"Moves that leave the posterior unchanged shifted the trace's draws by {shift:.1f} "
+                "SDs, so it is "
                 "not this model's posterior. Check that it converged on these data, or use run()."
             )
             warnings.warn(
@@ -320,8 +322,8 @@ class ParticleFilter(Checkpointable):
     def log_likelihood(self, /, **values: ArrayLike) -> Any:
         """Return the log likelihood of the model's own data at given parameters, and change nothing.
 
-        The state is integrated out: exactly where it is marginalised, and otherwise by a filter of ``particles``,
-        whose estimate of the likelihood is unbiased.
+        The state is integrated out: exactly where it is marginalised, and otherwise by a filter of
+        ``particles``, whose estimate of the likelihood is unbiased.
 
         Parameters
         ----------
@@ -594,8 +596,8 @@ class ParticleFilter(Checkpointable):
         Returns
         -------
         xarray.DataTree
-            With the latent paths and the observed variables in ``predictions``, and step numbers as times. If the
-            model's times are dates at a regular interval, the coordinate ``date`` continues them.
+            With the latent paths and the observed variables in ``predictions``, and step numbers as times. If
+            the model's times are dates at a regular interval, the coordinate ``date`` continues them.
 
         Examples
         --------

@@ -129,8 +129,9 @@ def sample_particle_mcmc(
 ) -> xr.DataTree:
     """Sample the parameters and whole paths of any model that the filter can run, and check convergence.
 
-    A pilot filter gives the chains their starts, proposals and number of particles. If R-hat is above 1.02 or a
-    bulk ESS is below 400, the chains run again for 4 and then 16 times as long, thinned to the same ``draws``.
+    A pilot filter gives the chains their starts, proposals and number of particles. If R-hat is above 1.02 or
+    a bulk ESS is below 400, the chains run again for 4 and then 16 times as long, thinned to the same
+    ``draws``.
 
     Parameters
     ----------
@@ -139,8 +140,9 @@ def sample_particle_mcmc(
     time_dim : str, default "time"
         As for :class:`ParticleFilter`.
     method : {"pmmh", "gibbs"}, default "pmmh"
-        Particle marginal Metropolis-Hastings, which integrates out what the filter does; or particle Gibbs with
-        ancestor sampling, which needs the transition's density and suits long series with few parameters.
+        Particle marginal Metropolis-Hastings, which integrates out what the filter does; or particle Gibbs
+        with ancestor sampling, which needs the transition's density and suits long series with few
+        parameters.
     draws : int, default 1000
         Kept from each chain.
     tune : int, default 500
@@ -163,8 +165,8 @@ def sample_particle_mcmc(
     Returns
     -------
     xarray.DataTree
-        With ``posterior``, ``sample_stats``, ``observed_data`` and ``constant_data``. Its ``attrs`` are those of
-        :func:`sample_reference`, and ``thin``.
+        With ``posterior``, ``sample_stats``, ``observed_data`` and ``constant_data``. Its ``attrs`` are those
+        of :func:`sample_reference`, and ``thin``.
 
     Warns
     -----

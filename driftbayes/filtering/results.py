@@ -22,8 +22,8 @@ type Draws = Mapping[str, numerics.Array]
 class LastStep(xr.DataTree):
     """A posterior whose paths hold only their last step.
 
-    PyMC would take that step for every step, and give wrong predictions and likelihoods without a word. It has
-    no check that data could trip, so this node refuses PyMC by name.
+    PyMC would take that step for every step, and give wrong predictions and likelihoods without a word. It
+    has no check that data could trip, so this node refuses PyMC by name.
     """
 
     __slots__ = ()

@@ -54,7 +54,8 @@ def _check_size(sampler: smc.Sampler[Any], draws: int, smooth: bool) -> None:
     kept = sampler.memory(space.steps) * (space.stages[-1].width + 2) * sampler.settings.particles
     if smooth and 8 * kept > _LARGEST_BYTES:
         raise LimitError(
-            f"Smoothing would hold {8 * kept / 2**30:.0f} GiB of particles. Use fewer, or history= for the last steps."
+            f"Smoothing would hold {8 * kept / 2**30:.0f} GiB of particles. Use fewer, or history= "
+            "for the last steps."
         )
     size = (
         8 * space.steps * draws * sum(math.prod(space.variables[name].other_shape) for name in space.reported)

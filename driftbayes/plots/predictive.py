@@ -18,8 +18,8 @@ _BINS, _LAGS = 10, 20
 def pit(result: xr.DataTree, name: str | None = None) -> xr.DataArray:
     """Return each observation's probability integral transform: where it fell among its own predictions.
 
-    Under the true model these are uniform, and independent from step to step. Ties are split at random, so that
-    holds for counts too.
+    Under the true model these are uniform, and independent from step to step. Ties are split at random, so
+    that holds for counts too.
 
     Parameters
     ----------
@@ -43,8 +43,8 @@ def pit(result: xr.DataTree, name: str | None = None) -> xr.DataArray:
     """
     if not isinstance(result, xr.DataTree) or "one_step_predictive" not in result.children:
         raise ValueError(
-            "The result has no one_step_predictive. Pass what ParticleFilter.run() returns, with predictive=True, "
-            "for a model whose observations can be drawn."
+            "The result has no one_step_predictive. Pass what ParticleFilter.run() returns, with "
+            "predictive=True, for a model whose observations can be drawn."
         )
     names = list(result["one_step_predictive"].data_vars)
     if name not in names and (name is not None or len(names) > 1):
@@ -106,8 +106,8 @@ def plot_pit(result: xr.DataTree, name: str | None = None) -> Figure:
 def plot_residuals(result: xr.DataTree, name: str | None = None) -> Figure:
     """Draw the quantile residuals in order, and their autocorrelation.
 
-    A quantile residual is the normal score of a :func:`pit` value, so under the true model they are independent
-    standard normals, whatever the likelihood.
+    A quantile residual is the normal score of a :func:`pit` value, so under the true model they are
+    independent standard normals, whatever the likelihood.
 
     Parameters
     ----------

@@ -216,16 +216,17 @@ class _Loop:
 
     def __init__(self, node: Any, batched: list[bool], iterations: int | None) -> None:
         self._op, self._batched, self._iterations = node.op, batched, iterations
-        op, inner = node.op, node.op.inner_inputs
+        op, inner = node.op, [x.type() for x in node.op.inner_inputs]
+        self._inner, self._results = inner, op.fgraph.bind(inner)  # the loop's own graph is frozen
         fixed = dict(zip(op.inner_seqs(inner), op.outer_seqs(batched), strict=True))
         fixed |= dict(zip(op.inner_non_seqs(inner), op.outer_non_seqs(batched), strict=True))
         self._particle = [x for x in inner if fixed.get(x, True) and not isinstance(x.type, RandomType)]
         self._data = [x for x in inner if not fixed.get(x, True) and not isinstance(x.type, RandomType)]
-        self._outputs = [x for x in op.inner_outputs if not isinstance(x.type, RandomType)]
+        self._outputs = [x for x in self._results if not isinstance(x.type, RandomType)]
         self._plan = Plan(self._particle, self._data, self._outputs, iterations)
 
     def __call__(self, count: int, *inputs: Any) -> list[Any]:
-        op, inner, steps = self._op, self._op.inner_inputs, int(inputs[0])
+        op, inner, steps = self._op, self._inner, int(inputs[0])
         padded = _padded(inputs, self._batched, len(inputs))
         rng = next((x for x in inputs if isinstance(x, np.random.Generator)), None)
         taps = [*op.info.mit_sot_in_slices, *op.info.sit_sot_in_slices]
@@ -239,7 +240,7 @@ class _Loop:
             seed = int(rng.integers(2**63)) if rng else 0
             found = self._plan.run([given[x] for x in (*self._particle, *self._data)], count, seed)
             made = dict(zip(self._outputs, found, strict=True))
-            results = [made.get(output, rng) for output in op.inner_outputs]
+            results: list[Any] = [made.get(output, rng) for output in self._results]
             for buffer, lags, result in zip(buffers, taps, results, strict=False):
                 buffer[now - min(lags)] = result
             plain.append(results[len(taps) : len(taps) + op.info.n_nit_sot])
@@ -263,6 +264,17 @@ def _is_lookup(node: Any) -> bool:
     return indexing and all(index.type.dtype != "bool" for index in node.inputs[1:])
 
 
+def _is_masked_assignment(node: Any) -> bool:
+    """Whether a node is ``x[mask] = one value``, which needs no index."""
+    if not isinstance(node.op, subtensor.AdvancedIncSubtensor) or len(node.op.idx_list) != 1:
+        return False
+    return (
+        node.inputs[-1].type.dtype == "bool"
+        and all(node.inputs[1].type.broadcastable)
+        and node.inputs[1].ndim <= 1
+    )
+
+
 def _inline_composites(outputs: Sequence[Variable]) -> list[Variable]:
     done: dict[Variable, Variable] = {}
     for node in toposort(outputs):
@@ -270,6 +282,12 @@ def _inline_composites(outputs: Sequence[Variable]) -> list[Variable]:
         if isinstance(node.op, IfElse):  # particles may take either branch, so both are computed
             branches = zip(inputs[1 : 1 + len(node.outputs)], inputs[1 + len(node.outputs) :], strict=True)
             done.update(zip(node.outputs, [basic.switch(inputs[0], *pair) for pair in branches], strict=True))
+        elif _is_masked_assignment(node):
+            x, y, mask = inputs
+            mask = basic.expand_dims(mask, tuple(range(mask.ndim, x.ndim)))
+            done[node.outputs[0]] = basic.switch(mask, y if node.op.set_instead_of_inc else x + y, x).astype(
+                x.dtype
+            )
         elif can_inline(node.op):
             done.update(zip(node.outputs, _inline_composites(node.op.fgraph.bind(inputs)), strict=True))
         elif any(new is not old for new, old in zip(inputs, node.inputs, strict=True)):

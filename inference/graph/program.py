@@ -123,7 +123,7 @@ class _Writer:
             if product := self._product_in(scalar):
                 self._fused.add(product)
 
-        direct = {}
+        direct: dict[Scalar, int] = {}
         for place, output in enumerate(outputs, start=len(self._fixed)):
             if self._is_wide(output) and output.operands and output.support & ~self._lasting:
                 direct.setdefault(output, place)

@@ -20,13 +20,13 @@ def check_simulable(model: pm.Model) -> None:
     """Refuse a model whose forward draws are not from its own prior."""
     if model.potentials:
         raise ValueError(
-            f"Calibration draws data from the model, and draws ignore the Potential {model.potentials[0].name!r}. "
-            "Write it as a distribution, or use validate_filter."
+            "Calibration draws data from the model, and draws ignore the Potential "
+            f"{model.potentials[0].name!r}. Write it as a distribution, or use validate_filter."
         )
     if restricted := [variable.name for variable in restricting_transforms(model)]:
         raise ValueError(
-            f"Calibration draws data from the model, and draws ignore the transform that restricts {restricted[0]!r}. "
-            "Use a distribution with that support, or validate_filter."
+            "Calibration draws data from the model, and draws ignore the transform that restricts "
+            f"{restricted[0]!r}. Use a distribution with that support, or validate_filter."
         )
 
 

@@ -18,7 +18,8 @@ def diagnose(tree: xr.DataTree, names: list[str]) -> dict[str, Any]:
     posterior, stats = tree["posterior"].to_dataset()[names], tree["sample_stats"]
     diverging = stats["diverging"] if "diverging" in stats else np.zeros(1)
     if "diverging" not in stats and stats["moved"].any("draw").all() | (stats["lp"].std() == 0):
-        # An entry may be certain, or nearly, as a first value or a regime often is. That is no fault of the chains.
+        # An entry may be certain, or nearly, as a first value or a regime often is. That is no fault of the
+        # chains.
         varying = {name: _varying(values) for name, values in posterior.items()}
         posterior = xr.Dataset({name: values for name, values in varying.items() if values.size})
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # a stuck chain has no variance

@@ -134,8 +134,8 @@ def check_gibbs(space: StateSpace) -> None:
     """Refuse a model whose steps have no compiled density."""
     if any(stage.conditional_programs() is None for stage in space.stages):
         raise UnfilterableModelError(
-            "Particle Gibbs needs each step's density given the last, and this model's has none that can be compiled, "
-            "as when it keeps lags or takes sub-steps. Use method='pmmh'."
+            "Particle Gibbs needs each step's density given the last, and this model's has none that "
+            "can be compiled, as when it keeps lags or takes sub-steps. Use method='pmmh'."
         )
 
 
@@ -170,7 +170,8 @@ def sample_gibbs(
         ):
             particles = min(2 * particles, _MOST_PARTICLES)
         for _ in range(_ROUNDS if size else 0):
-            # The present value and the tries are exchangeable about a hidden centre, so choose by density alone.
+            # The present value and the tries are exchangeable about a hidden centre, so choose by density
+            # alone.
             steps = np.linalg.cholesky(covariance) @ rng.standard_normal((size, _TRIES + 1))
             tried = theta[:, None] + steps - steps[:, :1]
             densities = gibbs.log_joint(tried, path)

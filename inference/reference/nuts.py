@@ -85,7 +85,8 @@ def sample_nuts(
     """
     if discrete := [variable.name for variable in model.discrete_value_vars]:
         raise ValueError(
-            f"NUTS cannot sample the discrete variables {discrete}. Sum them out with a mixture, or give the model a time axis for particle MCMC."
+            f"NUTS cannot sample the discrete variables {discrete}. Sum them out with a mixture, or "
+            "give the model a time axis for particle MCMC."
         )
     points = _starting_points(model, starts, seed)
     shapes = [part.shape[:-1] for part in points]
@@ -98,8 +99,8 @@ def sample_nuts(
         )  # fmt: skip
         seconds = time.perf_counter() - began
         tree = _label(model, sampled, shapes)
-        tree.attrs |= {"sampler": "NUTS", "sampling_time": seconds}
-        tree.attrs |= diagnose(tree, [variable.name for variable in model.free_RVs])
+        tree.attrs.update(sampler="NUTS", sampling_time=seconds)
+        tree.attrs.update(diagnose(tree, [variable.name for variable in model.free_RVs]).items())
         if tree.attrs["converged"]:
             break
     return tree

@@ -57,10 +57,14 @@ class Belief:
     ) -> tuple[Rows, Rows]:
         """Take a path one step back, from ``rows`` that were drawn at a stage whose belief was ``slots``.
 
-        Return that stage's rows, of which those that the future ignores may be drawn afresh, and the rows before.
+        Return that stage's rows, of which those that the future ignores may be drawn afresh, and those of the
+        rows before that are integrated out.
         """
-        earlier = Belief.draw(self, stage - 1, self.slots(stage - 1), ()) if stage else {}
-        return rows | Belief.draw(self, stage, slots, ()), earlier
+        return rows | Belief.draw(self, stage, slots, ()), {}
+
+    def read_back(self, stage: int) -> list[Scalar]:
+        """Return the slots that :meth:`draw_back` reads at the next stage, even if its :meth:`step` does not."""
+        return []
 
     def moved(self, stage: int) -> Rows:
         return {row: self.equations.steps[stage].state[row] for row in self.sampled[stage]}

@@ -105,7 +105,9 @@ class CloudSampler:
             return False
         count, width = self.settings.particles, self.space.stage(state.steps - 1).width if state.steps else 0
         has_parents = state.ancestors is None or 0 <= state.ancestors.min() <= state.ancestors.max() < count
-        return state.particles.shape == (width, count) == (width, state.weights.log.size) and has_parents
+        return state.particles.shape == (width, count) == (width, state.weights.log.size) and bool(
+            has_parents
+        )
 
     def footprint(self, state: CloudState) -> int:
         return state.particles.size + 2 * self.settings.particles
@@ -144,8 +146,10 @@ class CloudSampler:
                 state.wear >= WORN_OUT
             ):
                 trouble = trouble or (
-                    "the kernel's errors have added up to much of the static parameters' posterior spread, so they "
-                    "have degenerated and are not to be trusted. Use parameters='auto', or many more particles."
+                    "the kernel's errors have added up to much of the static parameters' posterior "
+                    "spread, so they "
+                    "have degenerated and are not to be trusted. Use parameters='auto', or many more "
+                    "particles."
                 )
         evidence = state.log_evidence + weights.log_total
         new = CloudState(now + 1, evidence, recent, particles, weights, ancestors, needs_guide, wear, trouble)

@@ -194,7 +194,7 @@ class InnerFilter:
         batch = max(_TRAIL_VALUES // (size * len(steps)), 1)
         trails: list[list[list[Array]]] = [[] for _ in self.parts]
         for part, place, trail in zip(self._parts(effort), range(len(self.parts)), trails, strict=True):
-            rows = []
+            rows: list[list[Array]] = []
             for some in np.array_split(filters, -(-len(filters) // batch)):
                 own = np.searchsorted(some, owners[np.isin(owners, some)])
                 given = (

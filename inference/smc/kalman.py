@@ -18,6 +18,9 @@ from ..state_space.stage import guarded
 from ..state_space.structure import Unit
 from .beliefs import Belief, Rows
 
+_MOST_REFINED = 10
+"""Dimensions up to which an update is made safe against any diffuse prior, at three times the cost."""
+
 _DETERMINED = 1e-12
 """An entry whose variance has fallen to this share of what it was is a function of those before it."""
 
@@ -63,6 +66,17 @@ class Gaussian:
             for other in range(len(lower)):
                 i, j = max(seen, other), min(seen, other)
                 lower[i][j] = self.lower[i][j] * (1.0 / spread)
+        elif (
+            len(lower) <= _MOST_REFINED
+        ):  # Joseph's form, as a correction of the rounding error along the slopes
+            again = Gaussian(self.mean, lower, self.log_mass).times(slopes)
+            error = [found - entry / spread for found, entry in zip(again, pulled, strict=True)]
+            half = 0.5 * tape.dot((error[j] for j in slopes), slopes.values())
+            error = [entry - half * gain for entry, gain in zip(error, gains, strict=True)]
+            lower = [
+                [x - (gains[i] * error[j] + error[i] * gains[j]) for j, x in enumerate(line)]
+                for i, line in enumerate(lower)
+            ]
         return Gaussian(
             [mean - gain * residual for mean, gain in zip(self.mean, gains, strict=True)],
             lower,
@@ -164,7 +178,8 @@ class GaussianBelief(Belief):
         noise: Sequence[Scalar],
         earlier_noise: Sequence[Scalar],
     ) -> tuple[Rows, Rows]:
-        rows, earlier = super().draw_back(stage, slots, rows, noise, earlier_noise)
+        rows, _ = super().draw_back(stage, slots, rows, noise, earlier_noise)
+        earlier = Belief.draw(self, stage - 1, self.slots(stage - 1), ()) if stage else {}
         step, core, before = (
             self.equations.steps[stage],
             self.core[stage],
@@ -183,6 +198,14 @@ class GaussianBelief(Belief):
         return rows | dict(zip(rest, drawn[len(before) :], strict=True)), earlier | dict(
             zip(before, drawn, strict=False)
         )
+
+    def read_back(self, stage: int) -> list[Scalar]:
+        gaussian, size = self.gaussian(stage, self.slots(stage)), len(self.core[stage])
+        return [
+            *super().slots(stage),
+            *gaussian.mean[:size],
+            *(x for line in gaussian.lower[:size] for x in line),
+        ]
 
     def _predicted(self, stage: int, formulas: list[Scalar]) -> Gaussian:
         """Return the joint moments of linear functions of the last state and this step's normal draws."""

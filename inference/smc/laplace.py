@@ -170,7 +170,7 @@ class LaplacePart(ExactPart):
     ) -> tuple[Array, Array]:
         if first == last:
             return state, np.zeros(state.shape[1])
-        trail, place, flat = [], 0, state[:, :, 0]
+        trail, place, flat = list[Array](), 0, state[:, :, 0]
         while place < len(flat) - 1:
             stage = self.stage(first - 1 - len(trail))
             size = self.live[stage] if trail else self.size(stage)

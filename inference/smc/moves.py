@@ -81,18 +81,19 @@ def new_keys(target: Target, keys: Keys, share: float, rng: np.random.Generator)
 class _Proposal:
     """Independent draws from a fitted mixture, or steps along the differences of other particles.
 
-    The first cross the posterior at once if the fit is good. The second follow any ridge at any scale. Each is
-    used in proportion to how far it has been moving particles.
+    The first cross the posterior at once if the fit is good. The second follow any ridge at any scale. Each
+    is used in proportion to how far it has been moving particles.
     """
 
     def __init__(self, rng: np.random.Generator) -> None:
         self._rng, self._share, self._scale = rng, 0.9, 1.0
         self._mixtures: list[FittedMixture] = []
+        self._independent: Array = np.empty(0, bool)  # which particles had which kind in the last draw
 
     def draw(self, theta: Array, refit: bool) -> tuple[Array, Array]:
         """Return the proposals, and the log ratio of the chance of going back to that of coming."""
         rng, (size, count) = self._rng, theta.shape
-        self._independent = rng.random(count) < self._share
+        self._independent = rng.random((count,)) < self._share
         proposed, log_ratio = theta.copy(), np.zeros(count)
         halves = np.array_split(np.arange(count), 2) if size else []  # copies of one particle are neighbours
         if refit:
@@ -127,12 +128,12 @@ class _Proposal:
 
 
 def choose_effort(
-    target: Target, population: Population, may_switch: bool, rng: np.random.Generator
+    target: Target, draws: Array, may_switch: bool, rng: np.random.Generator
 ) -> tuple[Effort, float]:
-    """Return the cheapest effort whose log likelihood has a variance of about 1, and the variance that it has."""
-    inner, effort, count = target.inner, target.effort, population.theta.shape[1]
-    theta = np.repeat(population.theta[:, rng.choice(count, _PROBES)], 2, axis=1)
-    slots = sum(len(state) for part, state in zip(inner.parts, population.inner, strict=True) if part.sampled)
+    """Return the cheapest effort whose log likelihood has a variance of about 1 at ``draws``, and that variance."""
+    inner, effort, count = target.inner, target.effort, draws.shape[1]
+    theta = np.repeat(draws[:, rng.choice(count, _PROBES)], 2, axis=1)
+    slots = sum(part.size(len(part.rows) - 1) + 1 for part in inner.parts if part.sampled)
     most = int(np.clip(_STATE_VALUES // (count * slots), LEAST_PARTICLES, MOST_PARTICLES))
 
     def variance_of(tried: Effort) -> float:
@@ -154,19 +155,18 @@ def choose_effort(
             variance = variance_of(tried) if growth == 4.0 else variance / growth
         return tried, variance
 
-    best, variance = sufficient(effort, variance_of(effort), most)
-    if (
-        may_switch
-        and best != effort
-        and (effort.guided or best.particles > 16 * (target.record.last - target.origin.first) + 256)
-    ):
+    variance = variance_of(effort)
+    needed = effort._replace(particles=int(min(effort.particles * variance / _VARIANCE_SOUGHT, most)))
+    # A long series needs many particles whatever their proposal. Needing many more is a sign of a sharp step.
+    is_sharp = needed.particles > 16 * (target.record.last - target.origin.first) + 256
+    if may_switch and variance > _VARIANCE_BORNE and (effort.guided or is_sharp) and inner.guided_parts:
         other = Effort(LEAST_PARTICLES, not effort.guided)
-        if inner.guided_parts:
-            affordable = min(int(0.5 * inner.cost(best) / inner.cost(other) * LEAST_PARTICLES), most)
+        affordable = min(int(0.5 * inner.cost(needed) / inner.cost(other) * LEAST_PARTICLES), most)
+        if affordable >= LEAST_PARTICLES:
             other, other_variance = sufficient(other, variance_of(other), affordable)
-            if other.particles <= affordable and other_variance < max(variance, _VARIANCE_BORNE):
+            if other_variance <= max(_VARIANCE_BORNE, 0.25 * variance * effort.particles / needed.particles):
                 return other, other_variance
-    return best, variance
+    return sufficient(effort, variance, most)
 
 
 def refiltered(target: Target, theta: Array, firsts: tuple[int, ...], rng: np.random.Generator) -> Population:

@@ -29,7 +29,17 @@ from .loop import Weights
 from .moves import LEAST_PARTICLES, MOST_PARTICLES, choose_effort, refiltered, rejuvenate
 from .population import Origin, Population, Target
 from .record import Keys, Record
-from .sampler import EXPORT, GUIDE_BELOW, MOVE, REJUVENATE, FilterSettings, StepInfo, collapse, impossible
+from .sampler import (
+    EXPORT,
+    GUIDE,
+    GUIDE_BELOW,
+    MOVE,
+    REJUVENATE,
+    FilterSettings,
+    StepInfo,
+    collapse,
+    impossible,
+)
 
 EXACT_WINDOW, SAMPLED_WINDOW = 2**15, 2**12
 """The most steps that a move runs over. Older ones are summed up in a fitted prior."""
@@ -167,18 +177,16 @@ class NestedSampler:
                     population.theta, population.inner, weights.normalised, now, segment
                 )
         record = state.record.appended(recorded)
-        with np.errstate(invalid="ignore"):
-            moved, after, _ = loop.step(
-                _Propagation(self.inner, effort, threads),
-                population.theta,
-                population,
-                weights,
-                record,
-                loop.NEVER,
-                0,
-            )
+        moved, after = self._propagated(state, record, effort, threads)
         if self.filters == 1 and self.inner.sampled:
             moved, after, effort = self._guided_if_better(state, record, moved, after)
+        elif (
+            self.inner.sampled and after.ess < min(_TEMPER_BELOW, self.settings.ess_threshold) * self.filters
+        ):
+            # The fault may be the inner filters'. Tempering must keep to one estimate, so mend them first.
+            state = self._retuned(state, record, threads)
+            if state.effort != effort:
+                moved, after = self._propagated(state, record, effort := state.effort, threads)
         if not after.ess:
             raise impossible(self.space, data, now, segment)
         if self.settings.history and (now + 1) % (self.settings.history + 1) == 0:
@@ -208,6 +216,30 @@ class NestedSampler:
             new = new._replace(trouble=trouble)
         return new, StepInfo(ess, after.log_total, False, guided)
 
+    def _propagated(
+        self, state: NestedState, record: Record, effort: Effort, threads: int
+    ) -> tuple[Population, Weights]:
+        kernel, population = _Propagation(self.inner, effort, threads), state.population
+        return loop.step(kernel, population.theta, population, state.weights, record, loop.NEVER, 0)[:2]
+
+    def _retuned(self, state: NestedState, record: Record, threads: int) -> NestedState:
+        """Return the state before a step, with inner filters that are good enough for that step too."""
+        rng, target, population = (
+            self.settings.rng(state.steps, GUIDE),
+            self.target(state, threads),
+            state.population,
+        )
+        theta = population.theta[:, equal_weight(state.weights.normalised, self.filters, rng)]
+        effort, _ = choose_effort(
+            replace(target, record=record, power=0.0), theta, self.settings.proposal == "auto", rng
+        )
+        if effort == state.effort:
+            return state
+        population = refiltered(
+            replace(target, effort=effort), population.theta, population.keys.firsts[:1], rng
+        )
+        return state._replace(population=population, effort=effort)
+
     def _guided_if_better(
         self, state: NestedState, record: Record, moved: Population, weights: Weights
     ) -> tuple[Population, Weights, Effort]:
@@ -219,11 +251,9 @@ class NestedSampler:
             and self.inner.guided_parts
         ):
             effort = state.effort._replace(guided=True)
-            guided, latest = _Propagation(self.inner, effort, 1).propagate(
-                moved.theta, state.population, record
-            )
-            if np.isfinite(latest).all() and self.inner.least_ess(guided.inner) > 2 * ess:
-                return guided, state.weights.times(latest), effort
+            guided, after = self._propagated(state, record, effort, 1)
+            if after.ess and self.inner.least_ess(guided.inner) > 2 * ess:
+                return guided, after, effort
         return moved, weights, state.effort
 
     def target(self, state: NestedState, threads: int = 1) -> Target:
@@ -266,23 +296,26 @@ class NestedSampler:
             kernel, state.population, state.weights, resampler, int(rng.integers(2**63))
         )
         target, trouble = replace(self.target(state, threads), power=power), ""
-        if self.inner.sampled:
-            effort, variance = choose_effort(target, population, self.settings.proposal == "auto", rng)
+        if self.inner.sampled and power == 1:
+            effort, variance = choose_effort(target, population.theta, self.settings.proposal == "auto", rng)
             if effort != target.effort:
                 target = replace(target, effort=effort)
                 population = refiltered(target, population.theta, population.keys.firsts[:1], rng)
             if variance > _HOPELESS_VARIANCE:
                 trouble = (
-                    f"the log likelihood's estimate has a variance of {variance:.0f} with {effort.particles} inner "
-                    "particles, the most allowed, so the posterior is not to be trusted. Look for a wild observation, "
+                    f"the log likelihood's estimate has a variance of {variance:.0f} with "
+                    f"{effort.particles} inner "
+                    "particles, the most allowed, so the posterior is not to be trusted. Look for a "
+                    "wild observation, "
                     "or try a likelihood with heavier tails or a state of fewer dimensions."
                 )
         population, memory, sweeps = rejuvenate(target, population, rng)
         if memory > _STUCK and not trouble:
             trouble = (
-                f"{sweeps} rounds of moves left the parameters {self.inner.prior.names} much where they were, so their "
-                "posterior is not to be trusted. Look for a wild observation, or try more particles, narrower "
-                "priors or fewer parameters."
+                f"{sweeps} rounds of moves left the parameters {self.inner.prior.names} much where "
+                "they were, so their "
+                "posterior is not to be trusted. Look for a wild observation, or try more particles, "
+                "narrower priors or fewer parameters."
             )
         if power == 1 and self.inner.is_random:
             population = population._replace(keys=population.keys.branching(state.steps, rng))
@@ -301,7 +334,7 @@ class NestedSampler:
             if self._has_theta:
                 fits = [FittedMixture.fit(population.theta, rng, components) for components in (1, 4)]
                 scores = [fit.log_density(population.theta).mean() for fit in fits]
-                prior = fits[scores[1] > scores[0] + 0.1]
+                prior = fits[int(scores[1] > scores[0] + 0.1)]
             typical = population.take(
                 np.array([prior.log_density(population.theta).argmax() if prior else 0])
             )
@@ -345,8 +378,9 @@ class NestedSampler:
         uniforms, normals, rows, used = *self._stratified, [], 0
         for place, part in enumerate(inner.parts):
             size, used = part.noise_size(step), used + 1
+            slots = part.size(part.stage(step)) if part is inner.laplace else None
             picks = [
-                part.pick(s.population.inner[place], owners, uniforms[(k + used) % count])
+                part.pick(s.population.inner[place][:slots], owners, uniforms[(k + used) % count])
                 for s, k in zip(states, shifts, strict=True)
             ]
             if inner.laplace and part is inner.laplace:
@@ -365,7 +399,7 @@ class NestedSampler:
                         for s in states
                     ]
                 )
-            rows.append(part.draw(step, np.stack(picks)[:, : part.size(part.stage(step))], noise))
+            rows.append(part.draw(step, np.stack(picks), noise))
             used += size
         theta = np.stack([inner.values(state.population.theta) for state in states])
         return inner.assemble(step, theta if self.filters == count else theta[..., owners], rows)

@@ -69,8 +69,8 @@ def from_posterior(
 ) -> tuple[NestedState, float]:
     """Return the filter after the model's own data, from posterior draws of its parameters along a last axis.
 
-    Also return how far the moves that follow shift a parameter's mean, in SDs, which is little if the draws are
-    of this posterior.
+    Also return how far the moves that follow shift a parameter's mean, in SDs, which is little if the draws
+    are of this posterior.
     """
     inner, space, rng = sampler.inner, sampler.space, sampler.settings.rng(sampler.space.steps, MOVE)
     theta = inner.prior.unconstrain(values)
@@ -86,9 +86,8 @@ def from_posterior(
         )
         target = Target(inner, Origin(), record, state.effort, marks, threads=threads)
         if inner.sampled:
-            probe = state.population._replace(inner=target.run(theta[:, :1], Keys.fresh(1, rng)).inner)
             target = replace(
-                target, effort=choose_effort(target, probe, sampler.settings.proposal == "auto", rng)[0]
+                target, effort=choose_effort(target, theta, sampler.settings.proposal == "auto", rng)[0]
             )
         population = refiltered(target, theta, firsts, rng)
         weights = Weights.equal(sampler.filters).times(

@@ -45,7 +45,7 @@ class ExactPart:
         self._order, self.live = [], []
         for stage in range(self.stages):
             later, log_weight = self._steps[self.equations.layout(stage) + 1]
-            read = support([*later, log_weight])
+            read = support([*later, log_weight, *(x for belief in beliefs for x in belief.read_back(stage))])
             unread = np.array(
                 [not slot.support & read for belief in beliefs for slot in belief.slots(stage)], bool
             )
@@ -104,7 +104,11 @@ class ExactPart:
 
     def _drawer(self, stage: int) -> Program:
         """(slots, noise) -> rows"""
-        (slots, own_slots), (noise, own_noise), rows = self.symbols(stage), self.noise_symbols(stage), {}
+        (slots, own_slots), (noise, own_noise), rows = (
+            self.symbols(stage),
+            self.noise_symbols(stage),
+            dict[int, Scalar](),
+        )
         for belief, *given in zip(self.beliefs, own_slots, own_noise, strict=True):
             rows |= belief.draw(stage, *given)
         return Program([], [*slots, *noise], DataInputs(), self._in_order(stage, rows))
@@ -116,7 +120,7 @@ class ExactPart:
             self.noise_symbols(stage),
             self.noise_symbols(stage - 1),
         )
-        later, earlier = dict(zip(self.rows[stage].tolist(), rows, strict=True)), {}
+        later, earlier = dict(zip(self.rows[stage].tolist(), rows, strict=True)), dict[int, Scalar]()
         for belief, own, *noises in zip(self.beliefs, own_slots, own_noise, own_earlier, strict=True):
             later, more = belief.draw_back(stage, own, later, *noises)
             earlier |= more

@@ -46,8 +46,8 @@ class Population(NamedTuple):
 class Origin(NamedTuple):
     """Where a filter that is run again begins: at step 0, until the stream outgrows the record.
 
-    After that it begins from one typical filter's ``state``, at step ``first``. It forgets that state over the
-    steps up to ``scored_from``, whose likelihood and that of all before them is in the fitted ``prior``.
+    After that it begins from one typical filter's ``state``, at step ``first``. It forgets that state over
+    the steps up to ``scored_from``, whose likelihood and that of all before them is in the fitted ``prior``.
     """
 
     first: int = 0

@@ -29,8 +29,8 @@ def predict_steps(
         (stage.transition, stage.transition_noise) if first else (stage.advance, stage.noise_size)
     )
     noise = rng.standard_normal((steps, size, draws))
-    states = np.asarray(
-        stage.evaluate_steps(function, segments, rng.integers(2**63, size=steps), parents, noise)
+    states: Array = np.asarray(
+        stage.evaluate_steps(function, segments, rng.integers(2**63, size=(steps,)), parents, noise)
     )
     if space.potentials or not first:
         states = np.stack(
@@ -38,7 +38,7 @@ def predict_steps(
         )
     found = {}
     for name, function in stage.predictions.items():
-        variable, keys = space.variables[name], rng.integers(2**63, size=steps)
+        variable, keys = space.variables[name], rng.integers(2**63, size=(steps,))
         shape = [-1 if axis == variable.time_axis else length for axis, length in enumerate(variable.shape)]
         with suppress(NotImplementedError):  # a CustomDist with a density but no way to draw
             found[name] = [

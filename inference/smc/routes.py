@@ -16,7 +16,8 @@ from .sampler import FilterSettings, Sampler
 def choose_sampler(space: StateSpace, settings: FilterSettings) -> Sampler[Any]:
     if settings.proposal == "guided" and space.stages[-1].gradient is None:
         raise UnfilterableModelError(
-            "The guided proposal needs continuous steps and a likelihood with a gradient. Use proposal='auto'."
+            "The guided proposal needs continuous steps and a likelihood with a gradient. Use "
+            "proposal='auto'."
         )
     if settings.parameters == "kernel" or any(p.log_prior is None for p in space.prior.parameters):
         return CloudSampler(space, settings)
@@ -45,7 +46,8 @@ def describe(sampler: Sampler[Any], state: Any) -> str:
             if names
             else "none.",
             [
-                f"sampled by {sampler.settings.particles} particles, with the {sampler.settings.proposal!r} proposal."
+                f"sampled by {sampler.settings.particles} particles, with the "
+                f"{sampler.settings.proposal!r} proposal."
             ],
             "every step."
             if is_compiled
@@ -55,7 +57,8 @@ def describe(sampler: Sampler[Any], state: Any) -> str:
     absorbed = [name for name in names if name not in theta]
     method = "SMC²" if inner.sampled or inner.laplace else "IBIS"
     parameters = [
-        f"{theta} are exact, by {method} with {sampler.filters} particles and a window of {sampler.window} steps."
+        f"{theta} are exact, by {method} with {sampler.filters} particles and a window of "
+        f"{sampler.window} steps."
     ]
     parameters = parameters * bool(theta) + [f"{absorbed} are integrated out with the state."] * bool(
         absorbed
@@ -93,12 +96,14 @@ def _describe_unit(structure: Structure, unit: Unit, sampling: str) -> str:
     parts = []
     if unit.chain:
         parts.append(
-            f"{_names(structure, finite)} is finite, so the forward algorithm sums over its {len(unit.chain.regimes[-1])} regimes"
+            f"{_names(structure, finite)} is finite, so the forward algorithm sums over its "
+            f"{len(unit.chain.regimes[-1])} regimes"
         )
     if linear:
         size = f"{len(linear)} dimension{'s' * (len(linear) > 1)}"
         how = (
-            f"is a Gaussian walk under another likelihood, so a Kalman filter of {size} proposes its paths, with exact weights"
+            f"is a Gaussian walk under another likelihood, so a Kalman filter of {size} proposes its "
+            "paths, with exact weights"
             if unit.approximated
             else f"is linear and Gaussian{' given the rest' * unit.sampled}, so a Kalman filter of {size} marginalises it"
         )

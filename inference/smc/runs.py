@@ -85,7 +85,7 @@ def run_filter(
     run.past, steps = list(past)[-sampler.memory(settings.history) :], space.steps if smooth else 1
     if by_other_filters:
         sampler = nested_sampler(space, settings, space.steps)
-        *_, past = _batches(sampler, Run(), deque(maxlen=1), threads, None)
+        deque(_batches(sampler, Run(), past, threads, None), maxlen=0)
     run.posterior = path_values(space, space.steps - steps, *sampler.paths(past, steps, draws, rng))
     return run
 

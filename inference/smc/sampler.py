@@ -58,8 +58,8 @@ class StepInfo(NamedTuple):
     Attributes
     ----------
     ess : float
-        The effective sample size of the step's new weights, before any resampling that followed. Where a guided
-        step chose its parents by looking ahead, the children of one parent count as one.
+        The effective sample size of the step's new weights, before any resampling that followed. Where a
+        guided step chose its parents by looking ahead, the children of one parent count as one.
     log_evidence_increment : float
         The log density of this step's observations, given those before.
     resampled : bool
@@ -93,8 +93,10 @@ class SamplerState(Protocol):
 class Sampler[State: SamplerState](Protocol):
     """One way to filter. A *past* is the latest states, as many as ``memory`` asks for, with the present last."""
 
-    space: StateSpace
-    settings: FilterSettings
+    @property
+    def space(self) -> StateSpace: ...
+    @property
+    def settings(self) -> FilterSettings: ...
 
     def with_settings(self, settings: FilterSettings, exact_steps: int = 0) -> "Sampler[State]":
         """Return another filter of the same model, which can look back over at least ``exact_steps``."""
@@ -144,9 +146,10 @@ def collapse(ess: float, particles: int, proposal: str) -> str:
         return ""
     cure = "proposal='auto', more particles" if proposal == "bootstrap" else "more particles"
     return (
-        f"the effective sample size fell to {ess:.1f} of {particles} particles, so the filter's uncertainty is not "
-        f"to be trusted. Look for a wild observation, or try {cure}, a likelihood with heavier tails, or a prior "
-        "that lets the state move more."
+        f"the effective sample size fell to {ess:.1f} of {particles} particles, so the filter's "
+        "uncertainty is not "
+        f"to be trusted. Look for a wild observation, or try {cure}, a likelihood with heavier tails, "
+        "or a prior that lets the state move more."
     )
 
 

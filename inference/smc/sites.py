@@ -7,14 +7,15 @@ import numpy as np
 from ..numerics.arrays import Array
 
 _STEP_LENGTHS = 2.0 ** np.arange(1, -14, -1)
+_MOST_ITERATIONS = 60
 _WIDE = 3**0.5  # SDs; differences over this distance are Gauss-Hermite averages over the posterior
 
 
 def fit_site(heights: Callable[[Array], Array], mean: Array, covariance: Array) -> tuple[Array, Array, Array]:
     """Return the centre, slope and upper root of a quadratic for the log likelihood ``heights(points)``.
 
-    Newton's method finds the mode of its product with the prediction N(``mean``, ``covariance``). The slope and
-    curvature are then averaged over that posterior, which leaves the least variance in the weights.
+    Newton's method finds the mode of its product with the prediction N(``mean``, ``covariance``). The slope
+    and curvature are then averaged over that posterior, which leaves the least variance in the weights.
     """
     scale = np.sqrt(np.maximum(covariance.diagonal(), 1e-300))
     variances, directions = np.linalg.eigh(covariance / np.outer(scale, scale))
@@ -27,27 +28,23 @@ def fit_site(heights: Callable[[Array], Array], mean: Array, covariance: Array) 
         return np.where(np.isfinite(found), found, -np.inf)
 
     size = len(mean)
-    point, axes, site = np.zeros(size), np.eye(size), (np.zeros(size), np.zeros(size), np.zeros((size, size)))
+    point, axes = np.zeros(size), np.eye(size)
+    centre, slope, root, is_at_mode = point, np.zeros(size), np.zeros((size, size)), False
+    averages = 0
     with np.errstate(all="ignore"):
-        for gap in [1e-3] * 60 + [_WIDE] * 2:
-            if gap < 1 and point is None:
-                continue
-            centre = site[0] if point is None else point
-            if (found := _differences(standard, centre, axes * gap)) is None:
-                point = None if gap < 1 else point
-                continue
-            slope, curvature = found
-            values, vectors = np.linalg.eigh(curvature)
+        for _ in range(_MOST_ITERATIONS):
+            found = _differences(standard, point, axes * (_WIDE if is_at_mode else 1e-3))
+            if found is None or (averages := averages + is_at_mode) > 2:
+                break
+            values, vectors = np.linalg.eigh(found[1])
             values = np.clip(values, 0.0, 1e14)
-            site, axes = (centre, slope, (vectors * np.sqrt(values)).T), vectors / np.sqrt(1 + values)
+            centre, slope, root = point, found[0], (vectors * np.sqrt(values)).T
+            axes = vectors / np.sqrt(1 + values)
             direction = axes @ (axes.T @ (slope - centre))
-            if gap < 1:
-                tried = centre[:, None] + direction[:, None] * np.r_[_STEP_LENGTHS, 0.0]
-                scores = standard(tried) - (tried**2).sum(axis=0) / 2
-                point = tried[:, scores.argmax()] if scores.max() > scores[-1] + 1e-3 else None
-            else:
-                point = centre + direction
-    centre, slope, root = site
+            tried = centre[:, None] + direction[:, None] * np.r_[_STEP_LENGTHS, 0.0]
+            scores = standard(tried) - (tried**2).sum(axis=0) / 2
+            point = centre + direction if is_at_mode else tried[:, scores.argmax()]
+            is_at_mode = is_at_mode or not scores.max() > scores[-1] + 1e-3
     return mean + basis @ centre, whiten.T @ slope, np.linalg.qr(root @ whiten, mode="r")
 
 
@@ -66,7 +63,8 @@ def _differences(heights: Callable[[Array], Array], point: Array, steps: Array) 
     )
     slope, curvature = (up - down) / 2, np.diag(2 * centre - up - down)
     curvature[i, j] = curvature[j, i] = (left + right - both - neither) / 4
-    # Each slope changes along the other axes, where the three-point rule puts a third of the mass at the ends.
+    # Each slope changes along the other axes, where the three-point rule puts a third of the mass at the
+    # ends.
     changes = np.bincount(i, (both + left - right - neither) / 4 - slope[i], size)
     changes += np.bincount(j, (both - left + right - neither) / 4 - slope[j], size)
     inverse = np.linalg.inv(steps)

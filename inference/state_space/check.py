@@ -140,9 +140,10 @@ def _differs(found: Array, own: Array, tolerance: float = 1e-6) -> Array:
 def _compare(name: str, stepwise: Array, own: Array) -> None:
     if (wrong := _differs(stepwise, own)).any():
         raise UnfilterableModelError(
-            f"Cannot filter {name!r}: its one-step log densities add up to {stepwise[wrong].sum():.8g} where the "
-            f"model gives {own[wrong].sum():.8g}. So it mixes values from different times, or has a logp that is "
-            "not the density of its draws. Use only each step's present and past."
+            f"Cannot filter {name!r}: its one-step log densities add up to "
+            f"{stepwise[wrong].sum():.8g} where the "
+            f"model gives {own[wrong].sum():.8g}. So it mixes values from different times, or has a "
+            "logp that is not the density of its draws. Use only each step's present and past."
         )
 
 
@@ -175,6 +176,8 @@ def check_forward_draws(unrolled: UnrolledModel, simulate: Callable[[int, int], 
             p_values = stats.ks_2samp(ours, theirs, axis=1, method="asymp").pvalue
             if p_values.min() * len(p_values) < _FALSE_ALARM_RATE:
                 raise UnfilterableModelError(
-                    f"Cannot filter {variable.name!r}: drawn one step at a time, it has another distribution than "
-                    "in the model, so it mixes values from different times. Use only each step's present and past."
+                    f"Cannot filter {variable.name!r}: drawn one step at a time, it has another "
+                    "distribution than "
+                    "in the model, so it mixes values from different times. Use only each step's "
+                    "present and past."
                 )

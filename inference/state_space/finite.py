@@ -39,7 +39,7 @@ def find_chain(equations: Equations, rows: Sequence[Sequence[int]]) -> FiniteCha
     regimes: list[list[Regime]] = []
     moves: list[dict[tuple[Regime, Regime], Scalar]] = []
     for stage, step in enumerate(steps):
-        earlier = regimes[-1] if stage else [()]
+        earlier: list[Regime] = regimes[-1] if stage else [()]
         later = earlier if stage == len(steps) - 1 else []  # which then grows until nothing new is reached
         moves.append({})
         for start in earlier:

@@ -48,7 +48,8 @@ def without_named_tensors(model: Any) -> Any:
             done[variable] = declare(name, graph, dims=dims, model=plain)
         elif not is_draw(graph):
             raise UnfilterableModelError(
-                f"Cannot filter {name!r}: pymc.dims gives it no plain form. Use an ordinary distribution and dims=."
+                f"Cannot filter {name!r}: pymc.dims gives it no plain form. Use an ordinary "
+                "distribution and dims=."
             )
         elif variable in model.observed_RVs:
             value = model.rvs_to_values[variable]

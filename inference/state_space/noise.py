@@ -106,14 +106,18 @@ def _log_tail(noise: Variable) -> Variable:
 
 
 def _symmetric(distance: Callable[[Variable], Variable]) -> Callable[..., Variable]:
-    return lambda noise, centre, scale: centre + _scaled(scale, pt.sign(noise) * distance(_log_tail(noise)), 0)
+    return lambda noise, centre, scale: (
+        centre + _scaled(scale, pt.sign(noise) * distance(_log_tail(noise)), 0)
+    )
 
 
 def _truncated_normal(noise: Variable, mean: Any, sd: Any, low: Any, high: Any) -> Variable:
     below, above = pt.erfc(-noise / np.sqrt(2)) / 2, pt.erfc(noise / np.sqrt(2)) / 2
     low, high = (low - mean) / sd / np.sqrt(2), (high - mean) / sd / np.sqrt(2)
     under, over = above * pt.erfc(-low) + below * pt.erfc(-high), above * pt.erfc(low) + below * pt.erfc(high)
-    return mean + _scaled(sd, np.sqrt(2) * pt.switch(under < over, -1, 1) * pt.erfcinv(pt.minimum(under, over)), 0)
+    return mean + _scaled(
+        sd, np.sqrt(2) * pt.switch(under < over, -1, 1) * pt.erfcinv(pt.minimum(under, over)), 0
+    )
 
 
 def _gumbel(tail: Variable, centre: Variable, scale: Variable) -> Variable:

@@ -121,8 +121,8 @@ class StateSpace:
         states = [np.repeat(statics[:, [np.isfinite(statics).all(axis=0).argmax()]], count, axis=1)]
         for step in range(min(steps, self.steps)):
             stage = self.stage(step)
-            noise, arguments = rng.standard_normal((stage.transition_noise, count)), self.own_segment(step)
-            states += stage.transition(states[-1], noise, *stage.arguments(arguments), seed=step)
+            noise, segment = rng.standard_normal((stage.transition_noise, count)), self.own_segment(step)
+            states += stage.transition(states[-1], noise, *stage.arguments(segment), seed=step)
         return self.free_values(states[1:])
 
     def stage(self, step: int) -> Stage:

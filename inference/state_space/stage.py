@@ -94,7 +94,7 @@ class Stage:
     def arguments(self, segment: Array) -> list[Any]:
         """Take a segment apart for the interpreter."""
         sizes = {index: self._size(index) for index in (None, *self.indexes)}
-        tables = {None: segment[None, : sizes[None]]}
+        tables: dict[str | None, Array] = {None: segment[None, : sizes[None]]}
         for place, index in enumerate(self.indexes):
             at = sizes[None] + 2 * place
             start, count = at + int(segment[at]), int(segment[at + 1])

@@ -72,7 +72,8 @@ class UnrolledModel:
             with unroller.inside(term.name):
                 unroller.whole(term.density)
         raise UnfilterableModelError(
-            f"No observed variable of the model varies along {self.axes.time_dim!r}. Name that in the dims of one."
+            f"No observed variable of the model varies along {self.axes.time_dim!r}. Name that in the "
+            "dims of one."
         )
 
     def _add_step(self) -> None:

@@ -67,7 +67,8 @@ def find_structure(space: StateSpace, given: Collection[str] = (), *, marginalis
         If the compiler has no scalar form for some part of the model.
     """
     if not marginalise:
-        return Structure(equations := Equations(space, ()), _with_sampling(equations, _units(equations)))
+        equations = Equations(space, ())
+        return Structure(equations, [_with_sampling(equations, unit) for unit in _units(equations)])
     kinds = {
         p.name: kind for p in space.prior.parameters if p.name not in given and (kind := _kind(space, p))
     }
@@ -118,9 +119,7 @@ def _absorbing(space: StateSpace, names: set[str], *, with_likelihood: bool = Tr
             names = names - parents
         equations = Equations(space, names)
         linear = find_linear(equations, with_likelihood=with_likelihood)
-        units = _with_sampling(
-            equations, [_marginalised(equations, unit, linear) for unit in _units(equations)]
-        )
+        units = [_marginalised(equations, unit, linear) for unit in _units(equations)]
         last = equations.steps[-1]
         kept = {row for unit in units if unit.chain for row in unit.chain.rows[-1]}
         kept |= {row for unit in units for row in unit.rows[-1] if last.present[row] in unit.linear}
@@ -173,20 +172,25 @@ def _units(equations: Equations) -> list[Unit]:
 
 
 def _marginalised(equations: Equations, unit: Unit, linear: set[Scalar]) -> Unit:
-    if chain := find_chain(equations, unit.rows):
-        return replace(unit, chain=chain)
+    """Prefer what leaves nothing to sample, and then the Kalman filter, since discrete states suit particles."""
+    steps = equations.steps
     formulas = [
-        x
-        for step, rows in zip(equations.steps, unit.rows, strict=True)
-        for r in rows
-        for x in (step.present[r], step.state[r])
+        x for k, rows in enumerate(unit.rows) for r in rows for x in (steps[k].present[r], steps[k].state[r])
     ]
-    own = frozenset(linear.intersection(ancestry(formulas)))
-    if sum(equations.steps[-1].present[row] in own for row in unit.rows[-1]) > LARGEST_KALMAN:
-        return unit
-    return replace(
-        unit, linear=own, approximated=any(any(curved(unit, k, own)) for k in range(len(unit.rows)))
-    )
+    own, options = frozenset(linear.intersection(ancestry(formulas))), []
+    if 0 < sum(steps[-1].present[row] in own for row in unit.rows[-1]) <= LARGEST_KALMAN or (
+        own and not unit.rows[-1]
+    ):
+        is_curved = any(any(curved(unit, stage, own)) for stage in range(len(steps)))
+        options.append(_with_sampling(equations, replace(unit, linear=own, approximated=is_curved)))
+        # A Gaussian start to a path that is otherwise sampled is not worth the loss of its guide.
+        is_renewed = any(
+            x.operands for x in own.intersection(ancestry(steps[-1].state[r] for r in unit.rows[-1]))
+        )
+        options = options if is_renewed or not options[0].sampled else []
+    if chain := find_chain(equations, unit.rows):
+        options.append(_with_sampling(equations, replace(unit, chain=chain)))
+    return min(options, key=lambda option: option.sampled, default=None) or _with_sampling(equations, unit)
 
 
 def curved(unit: Unit, stage: int, linear: frozenset[Scalar]) -> list[list[Summand]]:
@@ -196,18 +200,16 @@ def curved(unit: Unit, stage: int, linear: frozenset[Scalar]) -> list[list[Summa
     return [[x for x in term if x.body.support & bits and not is_gaussian(x, linear)] for term in parts]
 
 
-def _with_sampling(equations: Equations, units: list[Unit]) -> list[Unit]:
-    """Mark the units that draw anything which is not integrated out, except in place of missing data."""
-    tape, marked = equations.tape, []
-    for unit in units:
-        formulas = []
-        for stage, step in enumerate(equations.steps):
-            present = {tape.apply("NEQ", datum, datum): tape.zero for datum in step.data.fixed}
-            rows = set(unit.rows[stage]) - set(unit.chain.rows[stage] if unit.chain else ())
-            formulas += scalars.replace([step.state[row] for row in rows], present)
-        sampled = any(x.operation in RANDOM and x not in unit.linear for x in ancestry(formulas))
-        marked.append(replace(unit, sampled=sampled))
-    return marked
+def _with_sampling(equations: Equations, unit: Unit) -> Unit:
+    """Say whether a unit draws anything that is not integrated out, except in place of missing data."""
+    tape, formulas = equations.tape, []
+    for stage, step in enumerate(equations.steps):
+        present = {tape.apply("NEQ", datum, datum): tape.zero for datum in step.data.fixed}
+        rows = set(unit.rows[stage]) - set(unit.chain.rows[stage] if unit.chain else ())
+        formulas += scalars.replace([step.state[row] for row in rows], present)
+    return replace(
+        unit, sampled=any(x.operation in RANDOM and x not in unit.linear for x in ancestry(formulas))
+    )
 
 
 def _needs_more_than_particles(structure: Structure, unit: Unit) -> bool:

@@ -61,7 +61,7 @@ def _stage(old: dict[str, Any], feeds: dict[str, state_space.Feed]) -> state_spa
     for (name, lag), given in zip(old["reads"], advance.data_inputs, strict=True):
         index = feeds[name].index if name in feeds else None
         reads.append(state_space.Read(name, lag, given.type.shape[index is not None :], index))
-    kept = "width noise_size static_size core_rows signal_rows guided_noise path_keys".split()
+    kept = ["width", "noise_size", "static_size", "core_rows", "signal_rows", "guided_noise", "path_keys"]
     return state_space.Stage(
         **{name: old[name] for name in kept},
         reads=tuple(reads),

@@ -71,7 +71,8 @@ def assigned(unroller: Unroller, variable: Variable, axis: int, at: At) -> Varia
         first = last = unroller.integer(index)
     if first < 0 or (isinstance(at, RowsAt) and (first, last) != (0, None)):
         unroller.refuse(
-            "it treats the last step, or some rows, differently from the others. Choose them by a mask in pm.Data, with pt.switch"
+            "it treats the last step, or some rows, differently from the others. Choose them by a "
+            "mask in pm.Data, with pt.switch"
         )
     if isinstance(at, int):
         unroller.special_until(first - 1 if last is None else last, at)

@@ -35,7 +35,8 @@ def pointwise(unroller: Unroller, variable: Variable, axis: int, at: At) -> Vari
         return unroller.note_site(unroller.rebuild(variable, [inputs[0], pt.as_tensor(size), *inputs[2:]]))
     if not sources and not isinstance(op, Elemwise | DimShuffle):
         unroller.refuse(
-            f"{op} cannot be computed one step at a time. Write it as a scan, or compute it beforehand as pm.Data"
+            f"{op} cannot be computed one step at a time. Write it as a scan, or compute it "
+            "beforehand as pm.Data"
         )
     return unroller.rebuild(variable, inputs)
 

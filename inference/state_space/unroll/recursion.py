@@ -77,7 +77,8 @@ def scanned(unroller: Unroller, variable: Variable, axis: int, at: int) -> Varia
     node, op, info = variable.owner, variable.owner.op, variable.owner.op.info
     if axis != 0 or info.as_while or info.n_mit_mot:
         unroller.refuse(
-            "it uses a loop that does not simply step through time. Use a scan of one iteration a step, with any sub-steps in a Python loop"
+            "it uses a loop that does not simply step through time. Use a scan of one iteration a "
+            "step, with any sub-steps in a Python loop"
         )
     taps = [*info.mit_sot_in_slices, *info.sit_sot_in_slices]
     depth = -min(taps[variable.index]) if variable.index < len(taps) else 0

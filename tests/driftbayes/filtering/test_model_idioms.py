@@ -14,6 +14,7 @@ from scipy import integrate, special, stats
 import driftbayes as db
 from driftbayes.inference.state_space.unroll import recursion
 
+pytestmark = pytest.mark.filterwarnings("ignore:Scan return signature")
 T = 16
 Y, X = np.random.default_rng(3).normal(size=(2, T))
 WALK = 1 + 0.25 * np.minimum.outer(np.arange(T), np.arange(T))
@@ -256,9 +257,8 @@ def test_a_markov_chain_in_a_scan():
             lambda last: pm.Categorical.dist(pt.as_tensor(MOVES)[last]), [pt.constant(0, dtype="int64")]
         )
         pm.Normal("y", h - 1, 1, observed=Y, dims="time")
-    assert evidence_of(model) == pytest.approx(
-        exact := forward(MOVES[0], MOVES, stats.norm([-1, 0, 1]).pdf(Y[:, None]))
-    )
+    exact = forward(MOVES[0], MOVES, stats.norm([-1, 0, 1]).pdf(Y[:, None]))
+    assert evidence_of(model) == pytest.approx(exact)
     assert_estimates(model, exact, proposal="bootstrap")
 
 

@@ -15,6 +15,7 @@ from scipy import special, stats
 import driftbayes as db
 from driftbayes.inference.smc import laplace, nested
 
+pytestmark = pytest.mark.filterwarnings("ignore:Scan return signature")
 T, REPLICATES = 12, 8
 RNG = np.random.default_rng(0)
 Y = (0.5 * RNG.normal(size=(T, 3))).cumsum(axis=0) + 0.7 * RNG.normal(size=(T, 3))

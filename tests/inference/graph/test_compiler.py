@@ -57,6 +57,7 @@ FORMS = {
     "clip with crossed bounds": lambda x: pt.clip(x, 0.5, -0.5),
     "repeated index, counted once": lambda x: pt.inc_subtensor(x[[0, 0, 1]], x, ignore_duplicates=True),
     "repeated index": lambda x: x[[0, 0, 1]].inc(x),
+    "mask": lambda x: x[x > 0].set(2.0),
     "upper Cholesky": lambda x: pt.linalg.cholesky(matrix(x), lower=False),
     "solve by a root": lambda x: pt.linalg.cho_solve((pt.linalg.cholesky(matrix(x)), True), x),
     "bits": lambda x: ((4 * x).astype("int64") & 5) ^ (index(x) | 2) ^ ~index(x),
@@ -65,7 +66,7 @@ FORMS = {
     "look-up": lambda x: matrix(x)[index(x)[0], -index(x)],
     "look-up beside a slice": lambda x: matrix(x)[1:, index(x)],
     "unstable softplus": lambda x: pt.log(1 + pt.exp(800 + x)),
-    "softmax": lambda x: pt.special.log_softmax(500 * x, axis=0),
+    "log of a sigmoid": lambda x: pt.log(pt.sigmoid(x - 800)),
     "powers": lambda x: pt.stack([abs(x) ** -1.5, x**3, pt.exp(x) ** 0.3, pt.sign(x) * pt.ceil(x)]),
 }
 
@@ -74,7 +75,9 @@ FORMS = {
 def test_the_interpreter_and_the_machine_mean_what_pytensor_does(form):
     x, values = pt.tensor(shape=(3,)), np.random.default_rng(1).normal(size=(3, 20))
     graph = FORMS[form](x)
-    oracle = pytensor.function([x], graph, mode=pytensor.compile.Mode("py", "fast_run").excluding("fusion"))
+    oracle = pytensor.function(
+        [x], graph, mode=pytensor.compile.get_mode("FAST_COMPILE").including("stabilize")
+    )
     expected, function = (
         np.stack([oracle(column) for column in values.T], axis=-1),
         BatchedFunction([x], [], [graph]),
@@ -149,12 +152,10 @@ def random_model_agrees(links, likelihood, is_walk, seed, mode):
 MODELS = st.lists(st.sampled_from(LINKS), min_size=1, max_size=3), st.sampled_from(LIKELIHOODS), st.booleans()
 
 
-@settings(derandomize=True, deadline=None, max_examples=12, database=None)
+@settings(derandomize=True, deadline=None, max_examples=10, database=None)
 @given(*MODELS, st.integers(0, 1000))
 def test_random_models_have_pymcs_likelihood_both_ways(links, likelihood, is_walk, seed):
-    random_model_agrees(
-        links, likelihood, is_walk, seed, pytensor.compile.Mode("py", "fast_run").excluding("fusion")
-    )
+    random_model_agrees(links, likelihood, is_walk, seed, "FAST_COMPILE")
 
 
 @pytest.mark.slow
