@@ -51,7 +51,7 @@ def build_sampler(
     threads: int | None = None,
     random_seed: Any = None,
 ) -> tuple[smc.Sampler[Any], int]:
-    """Return the sampler, and the threads, that the arguments of :class:`driftbayes.ParticleFilter` ask for."""
+    """Return the sampler and threads that the arguments of :class:`driftbayes.ParticleFilter` ask for."""
     check_count("particles", particles)
     check_limit("particles", particles)
     check_count("history", history, least=0)

@@ -80,7 +80,7 @@ def compare_filters(results: Mapping[str, xr.DataTree], *, skip: int = 0) -> pd.
 
 
 def _data(result: xr.DataTree) -> list[bytes]:
-    """Return the observed values, whatever the variables are called and whichever way round their axes lie."""
+    """Return the observed values, whatever the variables are called and however their axes lie."""
     time, found = result["filter_stats"]["log_evidence_increment"].dims[1], []
     for values in result["observed_data"].data_vars.values():
         by_time = values.transpose(time, ..., missing_dims="ignore").to_numpy().astype(float)

@@ -244,6 +244,7 @@ def _check_lengths(draws: int, tune: int, chains: int) -> None:
 
 def _checked(tree: xr.DataTree) -> xr.DataTree:
     if not tree.attrs["converged"]:
-        message = f"{tree.attrs['sampler']} has not converged: {tree.attrs['problems']}. Try more draws, or another parameterisation."
+        sampler, problems = tree.attrs["sampler"], tree.attrs["problems"]
+        message = f"{sampler} has not converged: {problems}. Try more draws, or another parameterisation."
         warnings.warn(message, ReferenceWarning, stacklevel=3)
     return tree

@@ -132,7 +132,7 @@ def run_tree(
 
 
 def _interval(chains: list[numerics.Array]) -> list[numerics.Array]:
-    """Sorting in single precision is several times as fast as NumPy's quantiles, and as accurate as the draws."""
+    """Sorting in single precision is much faster than NumPy's quantiles, and as accurate as the draws."""
     count, bounds = sum(chain.shape[-1] for chain in chains), []
     places = np.array(list(INTERVAL.values())) * (count - 1)
     for start in range(0, len(chains[0]), size := max(2**18 // (count * chains[0][0, ..., 0].size or 1), 1)):

@@ -1,4 +1,4 @@
-"""Running replicate filters over a model's own data: where, with what progress bar, and with what warnings."""
+"""Running replicate filters over a model's own data: where, with a progress bar, and with warnings."""
 
 import math
 import time
@@ -68,7 +68,7 @@ def _check_size(sampler: smc.Sampler[Any], draws: int, smooth: bool) -> None:
 
 @contextmanager
 def progress(title: str, total: int, show: bool | None) -> Iterator[Callable[..., None]]:
-    """Yield a function to call with the work done. By default a bar appears once that is slow, on a terminal."""
+    """Yield a function to call with the work done. By default, a terminal gets a bar if that is slow."""
     from rich.console import Console
     from rich.progress import Progress
 

@@ -32,7 +32,7 @@ def _linear_operands(scalar: Scalar, bits: int) -> Sequence[int]:
 def nonlinearities(
     scalars: Sequence[Scalar], variables: Collection[Scalar]
 ) -> tuple[int, list[tuple[int, int]]]:
-    """Return the bits of the ``variables`` that enter other than linearly, and of each product's two sides."""
+    """Return the bits of the ``variables`` that do not enter linearly, and of each product's two sides."""
     bits, curved, products = support(variables), 0, []
     for scalar in ancestry(scalars, bits):
         if scalar in variables:

@@ -30,7 +30,8 @@ _CONTROL = {
     "RowDatum": "r[to] = data[row + a]",
     # The data's entries a and a + 1 say how far on the rows start and how many there are; b is a row's
     # length.
-    "Rows": "row, left, top = a + np.uint64(data[a]), int(data[a + one]), at\nif left == 0: at += 6 * code[at + 4]",
+    "Rows": "row, left, top = a + np.uint64(data[a]), int(data[a + one]), at\n"
+    "if left == 0: at += 6 * code[at + 4]",
     "NextRow": "row, left = row + b, left - 1\nif left: at = top",
     "Uniform": "for i in range(n): r[to + i] = open_unit(random_bits(keys[i], 2 * stream))",
     "OwnNormal": "for i in range(n): r[to + i] = normal_pair(keys[i], stream)[0]",

@@ -17,6 +17,7 @@ from pytensor.tensor import basic, subtensor
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.linalg.constructors import BlockDiagonal
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.solvers.general import Solve
 from pytensor.tensor.linalg.solvers.psd import CholeskySolve
@@ -108,6 +109,8 @@ def numpy_rule(node: Any) -> Rule | None:
             return _cholesky if core.lower else lambda x: _cholesky(x.swapaxes(-2, -3)).swapaxes(-2, -3)
         case SolveTriangular():
             return lambda a, b: _solve_triangular(a, b, core.lower, core.b_ndim, core.unit_diagonal)
+        case BlockDiagonal():
+            return _block_diagonal
         case CholeskySolve():
             return lambda root, b: _solve_by_root(
                 root if core.lower else root.swapaxes(-2, -3), b, core.b_ndim
@@ -171,6 +174,15 @@ def _solve_triangular(a: Array, b: Array, lower: bool, b_ndim: int, unit_diagona
         rest = b[..., i, :, :] - (a[..., i, solved, None, :] * solution[..., solved, :, :]).sum(axis=-3)
         solution[..., i, :, :] = rest if unit_diagonal else rest / a[..., i, i, None, :]
     return solution[..., 0, :] if b_ndim == 1 else solution
+
+
+def _block_diagonal(*blocks: Array) -> Array:
+    rows, columns = (np.cumsum([0, *(block.shape[axis] for block in blocks)]) for axis in (-3, -2))
+    *batch, count = np.broadcast_shapes(*(block[..., 0, 0, :].shape for block in blocks))
+    result = np.zeros((*batch, rows[-1], columns[-1], count), np.result_type(*blocks))
+    for place, block in enumerate(blocks):
+        result[..., rows[place] : rows[place + 1], columns[place] : columns[place + 1], :] = block
+    return result
 
 
 def _solve_by_root(root: Array, b: Array, b_ndim: int) -> Array:

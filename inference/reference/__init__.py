@@ -1,4 +1,4 @@
-"""What a filter is held to: NUTS or particle MCMC on the same model, and calibration on data simulated from it."""
+"""What a filter is held to: NUTS or particle MCMC on the same model, and calibration on its own draws."""
 
 import lazy_loader
 

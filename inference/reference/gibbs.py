@@ -122,7 +122,7 @@ class _Gibbs:
 
 
 def _discrete(space: StateSpace) -> Array:
-    """Whether each of a state's leading rows holds whole numbers, which move as the unit cells around them."""
+    """Whether each static row holds whole numbers, which move as the unit cells around them."""
     return space.prior.discrete[np.argsort(space.prior.rows)]
 
 
@@ -148,7 +148,7 @@ def sample_gibbs(
     thin: int,
     rng: np.random.Generator,
 ) -> tuple[list[Array], dict[str, Array]]:
-    """Return a chain from the path ``start``, as :func:`.sample_pmmh` does. ``spread`` is each parameter's SD."""
+    """Like :func:`.sample_pmmh`, from the path ``start``. ``spread`` is each parameter's SD."""
     gibbs, size = _Gibbs(space, len(start)), space.prior.width
     path = [np.array([start[step] for step in steps]) for _, steps in gibbs.runs]
     theta, covariance, particles = (

@@ -38,7 +38,7 @@ class Chains:
         threads: int,
         progress: Callable[[int], None],
     ) -> "Chains":
-        """Filter the first ``steps`` of the model's data, for starts, proposals and the number of particles."""
+        """Filter the first ``steps`` of the data, for starts, proposals and the number of particles."""
         if unscored := [
             parameter.name for parameter in space.prior.parameters if parameter.log_prior is None
         ]:

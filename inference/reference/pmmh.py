@@ -1,4 +1,4 @@
-"""Particle marginal Metropolis-Hastings (Andrieu, Doucet and Holenstein, 2010), on the filter's inner filters.
+"""Particle marginal Metropolis-Hastings (Andrieu, Doucet and Holenstein, 2010), on the inner filters.
 
 Where those are exact this is plain Metropolis-Hastings on the marginal likelihood. A pilot filter supplies
 the start, the proposals and the number of particles. Most proposals are independent of the chain, so a

@@ -3,9 +3,9 @@
 ``loop``        the one filter loop, and what a state must provide to go through it
 ``sampler``     what the two samplers share, and ``routes``, which chooses between them
 ``cloud``       the plain particle filter, with its ``guide``, ``liu_west`` kernel and ``smoothing``
-``nested``      exact parameters: a ``population`` of them, its ``moves``, and the ``record`` that those run over
+``nested``      exact parameters: a ``population``, its ``moves``, and the ``record`` that those run over
 ``inner``       each parameter value's filter, in ``parts`` that ``compiled_filters`` runs, or ``interpreted``
-``beliefs``     what a part holds: particles, ``kalman``, ``forward``, ``laplace`` with ``sites``, or ``newton``
+``beliefs``     what a part holds: ``kalman``, ``forward``, ``laplace`` with ``sites``, or ``newton``
 ``runs``        a pass through the model's own data, and ``predictive`` draws
 """
 

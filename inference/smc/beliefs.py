@@ -63,7 +63,7 @@ class Belief:
         return rows | Belief.draw(self, stage, slots, ()), {}
 
     def read_back(self, stage: int) -> list[Scalar]:
-        """Return the slots that :meth:`draw_back` reads at the next stage, even if its :meth:`step` does not."""
+        """Return the slots that :meth:`draw_back` reads at the next stage, even if :meth:`step` does not."""
         return []
 
     def moved(self, stage: int) -> Rows:

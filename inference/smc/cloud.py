@@ -38,7 +38,7 @@ UNFAVOURED_SHARE = 0.1
 """This share of a guided step's parents is chosen by weight alone, in case the look ahead is wrong."""
 
 WORN_OUT = 0.15
-"""Each resampling adds about 1 / ESS of the posterior's variance to a parameter's error. This much is too much."""
+"""Each resampling adds about 1 / ESS of a parameter's variance to its error. This much is too much."""
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""The filter loop, compiled: many independent particle filters, each through many steps while it is cached."""
+"""The filter loop, compiled: many particle filters, each through many steps while it is cached."""
 
 import math
 
@@ -119,7 +119,7 @@ def run_filters(
 
 @njit(cache=True, nogil=True)
 def pick_particles(weights: Array, owners: Indices, uniforms: Array) -> Indices:
-    """Draw a particle from each of ``owners``, which are rows of normalised ``weights`` in increasing order."""
+    """Draw a particle from each of ``owners``, which are rows of ``weights``, in increasing order."""
     picked, cumulative, summed = np.empty(owners.size, np.int64), np.empty(weights.shape[1]), -1
     for slot in range(owners.size):
         if owners[slot] != summed:
@@ -133,7 +133,7 @@ def pick_particles(weights: Array, owners: Indices, uniforms: Array) -> Indices:
 
 @njit(cache=True, nogil=True)
 def follow_parents(trail: Array, parents: Array, owners: Indices, chosen: Indices) -> tuple[Array, Indices]:
-    """Return the ancestors of the ``chosen`` particles, of shape (steps, slots, draws), and their own parents."""
+    """Return the ``chosen`` particles' ancestors, of shape (steps, slots, draws), and the first's parents."""
     found, chosen = np.empty((trail.shape[1], trail.shape[2], owners.size)), chosen.copy()
     for draw in range(owners.size):
         for now in range(trail.shape[1] - 1, -1, -1):

@@ -1,4 +1,4 @@
-"""A mixture fitted to parameter particles: a proposal for moving them, or a prior that stands for old data."""
+"""A mixture fitted to parameter particles: a proposal for their moves, or a prior in place of old data."""
 
 import math
 from dataclasses import dataclass, replace

@@ -94,7 +94,7 @@ class InnerFilter:
         )
 
     def values(self, theta: Array) -> Array:
-        """Return ``theta`` with its discrete rows rounded. They are spread over unit cells, so that they can move."""
+        """Return ``theta`` with its discrete rows rounded. They move as the unit cells around them."""
         if self._discrete.size:
             theta = theta.copy()
             theta[self._discrete] = np.rint(theta[self._discrete])
@@ -150,7 +150,7 @@ class InnerFilter:
         effort: Effort,
         threads: int = 1,
     ) -> tuple[InnerState, Array]:
-        """Return the state after ``steps``, and each filter's log likelihood of them, perhaps NaN for none."""
+        """Return the state after ``steps``, and each filter's log likelihood of them: NaN stands for -inf."""
         theta, states, total = self.values(theta), [], None
         for part, slots in zip(self._parts(effort), state, strict=True):
             slots, own = part.advance(theta, slots, record, steps.start, steps.stop, keys, threads)
@@ -164,7 +164,7 @@ class InnerFilter:
         return min((1 / float(np.square(weights).sum()) for weights in sampled), default=np.inf)
 
     def assemble(self, step: int, theta: Array, parts: Sequence[Array]) -> Array:
-        """Return the model's states from ``theta`` and each part's rows, along the second axis from the end."""
+        """Return the model's states from ``theta`` and each part's rows, which are the last axis but one."""
         states = np.empty((*theta.shape[:-2], self.space.stage(step).width, theta.shape[-1]))
         states[..., self._rows, :] = theta
         for part, rows in zip(self.parts, parts, strict=True):

@@ -87,7 +87,7 @@ class SiteBelief(GaussianBelief):
 
 
 class LaplacePart(ExactPart):
-    """Its state is the present slots, the live slots of earlier steps from the latest back, and the log ratio.
+    """Its state is the present slots, earlier steps' live slots from the latest back, and the log ratio.
 
     The record's segments begin with the step's sites.
     """
@@ -197,7 +197,7 @@ class LaplacePart(ExactPart):
     def _ratios(
         self, theta: Array, trail: list[Array], record: Record, last: int, keys: Keys, threads: int
     ) -> Array:
-        """Draw each filter's path through the trail, and return its log ratios from the step ``last`` back."""
+        """Draw each filter's path through the trail, and return its log ratios, the latest first."""
         noise, ratios = self.keyed_noise(keys.at(last), last, self.noise_size(last)), []
         rows = self.draw(last, trail[-1][None], noise[None])[0]
         for age in range(len(trail)):

@@ -68,7 +68,7 @@ def _ranks(theta: Array) -> Array:
 
 
 def new_keys(target: Target, keys: Keys, share: float, rng: np.random.Generator) -> Keys:
-    """A path that is drawn from sites changes smoothly, so keeping some of its keys keeps most of its weight."""
+    """A path from sites changes smoothly, so keeping some of its keys keeps most of its weight."""
     fresh = Keys.fresh(keys.table.shape[1], rng, keys.firsts)
     if target.inner.laplace is None:
         return fresh
@@ -130,7 +130,7 @@ class _Proposal:
 def choose_effort(
     target: Target, draws: Array, may_switch: bool, rng: np.random.Generator
 ) -> tuple[Effort, float]:
-    """Return the cheapest effort whose log likelihood has a variance of about 1 at ``draws``, and that variance."""
+    """Return the cheapest effort with a log likelihood variance near 1 at ``draws``, and that variance."""
     inner, effort, count = target.inner, target.effort, draws.shape[1]
     theta = np.repeat(draws[:, rng.choice(count, _PROBES)], 2, axis=1)
     slots = sum(part.size(len(part.rows) - 1) + 1 for part in inner.parts if part.sampled)

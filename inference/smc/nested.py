@@ -243,7 +243,7 @@ class NestedSampler:
     def _guided_if_better(
         self, state: NestedState, record: Record, moved: Population, weights: Weights
     ) -> tuple[Population, Weights, Effort]:
-        """A lone filter cannot be run again with more particles, so it takes a poor step again with the guide."""
+        """A lone filter has a set number of particles, so it takes a poor step again with the guide."""
         ess = self.inner.least_ess(moved.inner) if weights.ess else 0.0
         if (
             self.settings.proposal == "auto"
@@ -365,7 +365,7 @@ class NestedSampler:
 
     @cached_property
     def _stratified(self) -> tuple[Array, Array]:
-        """Rows of uniforms, and of normals, that each have one value in every quantile: one shuffle, rotated."""
+        """Rows of uniforms and of normals, each with one value in every quantile: one shuffle, rotated."""
         count, rng = self.settings.particles, generator(self.settings.key(0, EXPORT) + 1)
         uniforms = np.tile(rng.permutation((np.arange(count) + rng.uniform(1e-9, 1, count)) / count), 2)
         return tuple(

@@ -61,7 +61,7 @@ class GuidedBelief(Belief):
         )
 
     def _laplace(self, stage: int, normals: list[Scalar]) -> tuple[list[Scalar], list[list[Scalar]]]:
-        """Return the draws' posterior mode and the Cholesky factor of its precision, by finite differences."""
+        """Return the draws' posterior mode and its precision's Cholesky factor, by finite differences."""
         tape, size = self.tape, len(normals)
         mode, gaps = [tape.zero] * size, [tape.constant(0.3)] * size
 

@@ -169,7 +169,7 @@ class ExactPart:
         return slots[:, :, None], total  # type: ignore[return-value]
 
     def pick(self, state: Array, owners: Indices, uniforms: Array) -> Array:
-        """Return the slots of one particle from each of the filters ``owners``, which are in increasing order."""
+        """Return the slots of one particle from each of the filters ``owners``, in increasing order."""
         return state[:, :, 0].take(owners, axis=1)
 
     def trail(
@@ -183,7 +183,7 @@ class ExactPart:
         owners: Indices,
         uniforms: Array,
     ) -> list[Array]:
-        """Run the steps, and return the slots of one particle's ancestors, from the state before them onwards."""
+        """Run the steps, and return the slots of a particle's ancestors, from the state before them on."""
         states = [state]
         for step in range(first, last):
             states.append(ExactPart.advance(self, theta, states[-1], record, step, step + 1, keys, 1)[0])
@@ -201,7 +201,7 @@ class ExactPart:
     def smooth(
         self, theta: Array, trail: list[Array], record: Record, first: int, noise: Callable[[int, int], Array]
     ) -> list[Array]:
-        """Draw the part's rows backwards along a :meth:`trail`. ``noise(step, size)`` gives standard normals."""
+        """Draw the rows backwards along a :meth:`trail`. ``noise(step, size)`` gives standard normals."""
         last = first + len(trail) - 2
         later_noise = noise(last, self.noise_size(last))
         rows, path = self.draw(last, trail[-1][None], later_noise[None])[0], []
@@ -288,7 +288,7 @@ class SampledPart(ExactPart):
 def trace_back(
     runs: Sequence[tuple[Array, Array]], start: Array, owners: Indices, chosen: Indices
 ) -> list[Array]:
-    """Return the slots of the ``chosen`` particles' ancestors, from the ``start`` state through ``runs`` of steps."""
+    """Return the slots of the ``chosen`` particles' ancestors, from ``start`` through ``runs`` of steps."""
     slots = []
     for trail, parents in reversed(runs):
         found, chosen = follow_parents(trail, parents, owners, chosen)

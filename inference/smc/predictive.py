@@ -64,7 +64,7 @@ def forecast(
     future: Sequence[StepData],
     rng: np.random.Generator,
 ) -> dict[str, Array]:
-    """Simulate from ``state`` the steps whose data is ``future``. Each result has the model's axes, then draws."""
+    """Simulate the steps whose data is ``future``. Each result has the model's axes, then draws."""
     names = [name for name in space.reported if space.variables[name].time_axis is not None]
     results: dict[str, list[Array]] = {name: [] for name in (*names, *space.stages[-1].predictions)}
     for now, data in enumerate(future, start=first):

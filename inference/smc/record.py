@@ -1,4 +1,4 @@
-"""What it takes to run an inner filter again, exactly: the past steps' data, and each filter's random keys."""
+"""What it takes to run an inner filter again, exactly: the past steps' data, and its random keys."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -72,7 +72,7 @@ class Record(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """Each filter's key in each *epoch*. Resampling begins a new one, so that the copies of a filter part ways."""
+    """Each filter's key in each *epoch*. Resampling begins a new one, so that copies part ways."""
 
     firsts: tuple[int, ...]  # each epoch's first step; the first epoch also has all the steps before
     table: Indices  # (epochs, filters)

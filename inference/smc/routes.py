@@ -101,11 +101,12 @@ def _describe_unit(structure: Structure, unit: Unit, sampling: str) -> str:
         )
     if linear:
         size = f"{len(linear)} dimension{'s' * (len(linear) > 1)}"
+        given = " given the rest" * unit.sampled
         how = (
             f"is a Gaussian walk under another likelihood, so a Kalman filter of {size} proposes its "
             "paths, with exact weights"
             if unit.approximated
-            else f"is linear and Gaussian{' given the rest' * unit.sampled}, so a Kalman filter of {size} marginalises it"
+            else f"is linear and Gaussian{given}, so a Kalman filter of {size} marginalises it"
         )
         parts.append(f"{_names(structure, linear)} {how}")
     if unit.sampled:

@@ -150,7 +150,7 @@ def _store_predictions(space: StateSpace, run: Run, first: int, found: dict[str,
 def path_values(
     space: StateSpace, first: int, path: Sequence[Array], segments: Sequence[Array]
 ) -> dict[str, Array]:
-    """Return the named variables along a path that begins at step ``first``, with the model's axes and draws."""
+    """Return the named variables along a path from step ``first``, with the model's axes and draws."""
     settled, size = max(len(space.stages) - 1 - first, 0), max(_BATCH_VALUES // max(path[-1].size, 1), 1)
     starts = [*range(min(settled, len(path))), *range(settled, len(path), size)]
     batches = [

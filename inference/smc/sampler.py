@@ -48,7 +48,7 @@ class FilterSettings:
         return derive_key(self.seed, step * _STREAMS + stream)
 
     def rng(self, step: int, stream: int = EXPORT) -> np.random.Generator:
-        """Return a generator. Results are drawn from their own, and leave the filter's random numbers alone."""
+        """Return a generator. Results have their own, which leaves the filter's random numbers alone."""
         return generator(self.key(step, stream))
 
 
@@ -91,7 +91,7 @@ class SamplerState(Protocol):
 
 
 class Sampler[State: SamplerState](Protocol):
-    """One way to filter. A *past* is the latest states, as many as ``memory`` asks for, with the present last."""
+    """One way to filter. A *past* is the latest states, as many as ``memory`` asks, the present last."""
 
     @property
     def space(self) -> StateSpace: ...
@@ -123,7 +123,7 @@ class Sampler[State: SamplerState](Protocol):
     def paths(
         self, past: Sequence[State], steps: int, draws: int, rng: np.random.Generator
     ) -> tuple[list[Array], list[Array]]:
-        """Return equally weighted paths through the last ``steps``, as each one's (width, draws) and segment."""
+        """Draw paths through the last ``steps``. Return each step's (width, draws), and its segment."""
 
     def outline(self) -> str:
         """Describe how a state is laid out."""

@@ -49,7 +49,7 @@ def fit_site(heights: Callable[[Array], Array], mean: Array, covariance: Array) 
 
 
 def _differences(heights: Callable[[Array], Array], point: Array, steps: Array) -> tuple[Array, Array] | None:
-    """Return the slope and the negative second derivative over the columns of ``steps``, if they are finite."""
+    """Return the slope and the negative Hessian over the columns of ``steps``, if they are finite."""
     size = len(point)
     i, j = np.triu_indices(size, 1)
     corners = [first * steps[:, i] + second * steps[:, j] for first in (1, -1) for second in (1, -1)]

@@ -200,7 +200,7 @@ class Axes:
             return False
 
     def clocks(self, variable: Variable) -> list[tuple[int, Any]]:
-        """Return the axes that have a clock, with it. Where lengths alone leave a doubt, the likeliest is first."""
+        """Return the axes that have a clock, with it. If there are several, the likeliest is first."""
         found = [(a, clock) for a in range(variable.ndim) if (clock := self.clock(variable, a)) is not None]
         return sorted(found, key=lambda pair: not self.recurs(variable, pair[0])) if len(found) > 1 else found
 

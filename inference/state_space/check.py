@@ -50,7 +50,7 @@ class _Beginning(Concrete):
 
 
 def check_densities(unrolled: UnrolledModel, points: dict[str, Array], by_step: dict[str, Array]) -> None:
-    """Score simulated paths by the model's own densities, and compare those ``by_step``, variable by variable."""
+    """Score simulated paths by the model's own densities, and compare each variable's ``by_step``."""
     model, steps, audited = unrolled.model, unrolled.axes.steps, len(next(iter(by_step.values())))
     priors = _priors(unrolled, points, by_step, audited)
     data = {}

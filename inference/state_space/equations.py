@@ -14,7 +14,7 @@ from .space import StateSpace
 
 @dataclass(frozen=True)
 class StepEquations:
-    """One stage. Each list of scalars has one for every row of a state, and ``theta`` stands in its own rows."""
+    """One stage. Each list has a scalar for every row of a state, and ``theta`` stands in its own rows."""
 
     before: list[Scalar]  # inputs: the last state, or nothing at step 0
     present: list[Scalar]  # inputs: the new state
@@ -74,9 +74,10 @@ class Equations:
 
     def definitions(self) -> list[tuple[int, int]]:
         """Return for each row of each stage its bits, which include any twin's, and those of its formula."""
-        return [
-            (support(self.steps[k].present[row] for k in ([stage] if stage < self.layout(stage + 1) else [-2, -1])),
-             step.state[row].support)
-            for stage, step in enumerate(self.steps)
-            for row in self.rows(stage)
-        ]  # fmt: skip
+        found = []
+        for stage, step in enumerate(self.steps):
+            twins = [step] if stage < len(self.steps) - 2 else self.steps[-2:]
+            found += [
+                (support(x.present[row] for x in twins), step.state[row].support) for row in self.rows(stage)
+            ]
+        return found

@@ -17,7 +17,7 @@ _TRANSFORMS = {"log": transforms.log, "logodds": transforms.logodds, "ordered": 
 
 
 def without_named_tensors(model: Any) -> Any:
-    """Return ``model``, or if it has tensors with named dimensions, a copy with the same names and density."""
+    """Return ``model``, or if its tensors have named dimensions, a copy with the same names and density."""
     if not any(hasattr(v.type, "dims") for v in ancestors(list(model.named_vars.values()))):
         return model
     from pytensor.xtensor import as_xtensor  # which warns that it is experimental

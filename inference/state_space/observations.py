@@ -101,7 +101,7 @@ def is_recursive(distribution: Variable) -> bool:
 
 
 def restricting_transforms(model: Any) -> dict[Variable, Any]:
-    """Return the transforms other than a distribution's own. In PyMC, they rule out what they cannot reach."""
+    """Return the transforms other than a distribution's own. In PyMC they rule out what they cannot reach."""
 
     def identity(transform: Any) -> Any:
         return type(transform), getattr(getattr(transform, "args_fn", None), "__code__", None)
@@ -134,8 +134,10 @@ def likelihood_term(observation: Observation, value: Variable, named: Container[
         try:
             return log_densities({variable: at.astype(variable.dtype)}, given)[0]
         except (NotImplementedError, RuntimeError, UserWarning) as error:
-            message = f"Cannot filter {observation.name!r}: PyMC finds no log density for it. Give it a logp, or observe it with noise."
-            raise UnfilterableModelError(message) from error
+            raise UnfilterableModelError(
+                f"Cannot filter {observation.name!r}: PyMC finds no log density for it. "
+                "Give it a logp, or observe it with noise."
+            ) from error
 
     if is_recursive(distribution):
         return density(distribution, value)

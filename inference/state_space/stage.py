@@ -191,7 +191,7 @@ class Stage:
         return self._programs[function]
 
     def conditional_programs(self) -> tuple[Program, Program, Program] | None:
-        """Return the programs for the bootstrap, the transition's density and the likelihood, if it has all."""
+        """Return the programs for the bootstrap, the transition's density and the likelihood."""
         widths = [self.transition.particle_inputs[0].type.shape[0], self.width]
         density = self.transition_density and self._program(self.transition_density, widths)
         move, likelihood = self.bootstrap_program, self._likelihood_program

@@ -172,7 +172,7 @@ def _units(equations: Equations) -> list[Unit]:
 
 
 def _marginalised(equations: Equations, unit: Unit, linear: set[Scalar]) -> Unit:
-    """Prefer what leaves nothing to sample, and then the Kalman filter, since discrete states suit particles."""
+    """Prefer what leaves nothing to sample, and then Kalman, since discrete states suit particles."""
     steps = equations.steps
     formulas = [
         x for k, rows in enumerate(unit.rows) for r in rows for x in (steps[k].present[r], steps[k].state[r])
@@ -194,7 +194,7 @@ def _marginalised(equations: Equations, unit: Unit, linear: set[Scalar]) -> Unit
 
 
 def curved(unit: Unit, stage: int, linear: frozenset[Scalar]) -> list[list[Summand]]:
-    """Return the summands of each of a stage's terms that depend on ``linear``, and are not Gaussian in it."""
+    """Return the summands of each of a stage's terms that read ``linear`` and are not Gaussian in it."""
     bits = support(linear)
     parts = [[part for value in term for part in summands(value, bits)] for term in unit.terms[stage]]
     return [[x for x in term if x.body.support & bits and not is_gaussian(x, linear)] for term in parts]

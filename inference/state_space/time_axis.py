@@ -17,7 +17,7 @@ from .observations import find_observations
 
 
 def find_time(model: Any, time_dim: str) -> Axes:
-    """Return the model's axes. With no dimension ``time``, time is what its paths and observations run along."""
+    """Return the model's axes. With no dimension ``time``, it is what paths and observations run along."""
     concrete = Concrete()
     if time_dim in model.dim_lengths:
         return Axes(model, time_dim, int(concrete.value(model.dim_lengths[time_dim])), concrete)

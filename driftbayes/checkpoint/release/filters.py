@@ -1,4 +1,4 @@
-"""A ``ParticleFilter`` of version 0.1.0: its pickle held the derived steps, and its checkpoint their response."""
+"""A ``ParticleFilter`` of version 0.1.0: its pickle held the steps, and its checkpoint their response."""
 
 from typing import Any
 

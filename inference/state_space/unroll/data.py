@@ -49,7 +49,7 @@ def read(unroller: Unroller, data: Variable, axis: int, at: At) -> Variable:
 
 
 def constant(unroller: Unroller, variable: Variable, axis: int, at: At) -> Variable:
-    """An array written into the graph goes on for ever if it soon stops changing, and else ends with the data."""
+    """An array in the graph goes on for ever if it soon stops changing, and else ends with the data."""
     values = np.moveaxis(unroller.concrete.value(variable), axis, 0)
     changing = np.flatnonzero((values != values[-1]).reshape(len(values), -1).any(axis=1))
     settled = int(changing.max(initial=-1)) + 1

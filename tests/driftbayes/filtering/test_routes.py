@@ -1,4 +1,4 @@
-"""Each route to the exact posterior: against closed forms and grids, by calibration, and through checkpoints."""
+"""Each route to the exact posterior: against closed forms and grids, by calibration, and in checkpoints."""
 
 import itertools
 import pickle

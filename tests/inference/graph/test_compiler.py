@@ -58,6 +58,7 @@ FORMS = {
     "repeated index, counted once": lambda x: pt.inc_subtensor(x[[0, 0, 1]], x, ignore_duplicates=True),
     "repeated index": lambda x: x[[0, 0, 1]].inc(x),
     "mask": lambda x: x[x > 0].set(2.0),
+    "blocks": lambda x: pt.linalg.block_diag(matrix(x), x[None]),
     "upper Cholesky": lambda x: pt.linalg.cholesky(matrix(x), lower=False),
     "solve by a root": lambda x: pt.linalg.cho_solve((pt.linalg.cholesky(matrix(x)), True), x),
     "bits": lambda x: ((4 * x).astype("int64") & 5) ^ (index(x) | 2) ^ ~index(x),

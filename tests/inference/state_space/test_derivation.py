@@ -205,7 +205,7 @@ every_form = pytest.mark.parametrize("declare", FILTERABLE, ids=lambda declare: 
 
 
 def importance_sampled_evidence(model, count):
-    """Return the log evidence and its error, from whole paths of the model's own graph. Nothing is derived."""
+    """Return the log evidence and its error, from whole paths of the model's own graph."""
     terms = [potential.sum() for potential in model.potentials]
     for observed in model.observed_RVs:
         stand_ins = {variable: variable.type() for variable in model.free_RVs}
@@ -221,7 +221,7 @@ def importance_sampled_evidence(model, count):
 @pytest.mark.filterwarnings("ignore:Scan return signature")
 @every_form
 def test_every_sampler_gives_the_models_own_evidence(declare):
-    """Building runs the check of the joint density. The errors are small enough to show a bias of a quarter."""
+    """Building runs the check of the joint density. The errors would show a bias of a quarter."""
     space, is_slow = state_space.StateSpace.from_model(model := build(declare)), declare is learned_covariance
     exact, error = importance_sampled_evidence(
         model, 10_000 if is_slow else 200_000
@@ -269,7 +269,7 @@ def test_the_compiled_steps_are_the_interpreters(declare):
                 stage.evaluate(report, segment, state), expected, rtol=1e-10, atol=1e-12
             )
         if now:
-            assert stage.bootstrap_program is not None
+            assert (stage.bootstrap_program is None) == (declare is truncated_counts)  # an incomplete gamma
             moved, heights = stage.bootstrap(before, segment, key=now)
             np.testing.assert_allclose(heights, stage.interpreted_likelihood(moved, segment), rtol=1e-10)
 
