@@ -52,6 +52,7 @@ def softmax_gp(
     feature_names: Sequence[Hashable] | None = None,
     projection: Projection | None = None,
     sample_weight: ArrayLike | None = None,
+    classes: Sequence[Hashable] = (),
 ) -> pm.Model:
     """Declare one latent Gaussian process for each class, under a softmax likelihood.
 
@@ -75,6 +76,8 @@ def softmax_gp(
         Use these principal components as the features. ``kernel`` and ``columns`` then refer to them.
     sample_weight : array-like of shape (n_rows,), optional
         How many times each row counts in the likelihood. By default, once.
+    classes : sequence, default ()
+        Classes that come first, in this order, and have a latent function even if no row shows them.
 
     Returns
     -------
@@ -97,7 +100,7 @@ def softmax_gp(
     counts = np.ones(len(X)) if sample_weight is None else np.asarray(sample_weight, dtype=np.float64)
     if counts.shape != (len(X),) or not (np.isfinite(counts) & (counts >= 0)).all():
         raise ValueError("sample_weight must have one finite number for each row, and none below zero.")
-    codes, classes = encode_labels(y, len(X))
+    codes, classes = encode_labels(y, len(X), classes)
     if len(classes) < 2:
         raise ValueError(f"At least two classes are needed, but the labels show {len(classes)}.")
     rows = np.flatnonzero(codes != UNLABELLED)

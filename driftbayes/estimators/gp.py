@@ -44,8 +44,9 @@ _FARTHEST = 12.0
 """Standardised values are cut off here, so that one wild row cannot swamp an unbounded kernel."""
 _FARTHEST_RAW = 1e100
 """Other values are cut off here, so that their squares do not overflow."""
-_FEWEST_TO_JUDGE = 20
-"""Fewer held-out rows cannot tell a good classifier from a useless one."""
+_FEWEST_TO_JUDGE, _FEWEST_IF_WIDE = 20, 10
+"""Fewer held-out rows cannot tell a good classifier from a useless one. A wide table is judged sooner, since
+some of its features separate so few rows by chance."""
 
 
 class NoSkillWarning(UserWarning):
@@ -423,6 +424,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
             feature_names=encoding_of(self).matrix_names.tolist(),
             projection=prior.projection,
             sample_weight=labels.weights,
+            classes=self.classes_.tolist(),
         )
 
     def to_datatree(self, member: str | None = None) -> xr.DataTree:
@@ -603,7 +605,9 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
 
     def _warn_of_no_skill(self) -> None:
         found = self._fit.pool.validation
-        if found is not None and found.pooled.rows >= _FEWEST_TO_JUDGE and found.lead <= 1:
+        if found is None or found.lead > 1:
+            return
+        if found.pooled.rows >= (_FEWEST_IF_WIDE if len(found.members) > 1 else _FEWEST_TO_JUDGE):
             ours, majority = found.pooled, found.majority
             warn(
                 f"The classifier is not clearly better than the majority class. On {ours.rows} held-out rows "

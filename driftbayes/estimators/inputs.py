@@ -20,7 +20,7 @@ the matrix back to ``check_features``. ``encoding_of(estimator)`` is the :class:
 - A checkpoint holds it by ``write_columns`` and ``read_columns`` of ``checkpoint/estimator.py``.
 
 Doubtful input gives an :class:`InputWarning` that names the value: an unseen category, -1 among text labels,
-or a repeated extreme value such as -9999.
+a repeated extreme value such as -9999, or weights that add up to very few rows.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -43,6 +43,8 @@ from driftbayes.models import UNLABELLED, encode_labels
 from .columns import Encoding, names_of, warn
 
 _HEAVIEST = 1_000_000
+_LIGHTEST = 0.1
+"""Weights with a smaller mean were probably scaled to add up to 1."""
 _CODES = frozenset(float("9" * digits + ending) for digits in range(2, 10) for ending in ("", ".9", ".99"))
 """With either sign, the numbers that usually stand for a missing value."""
 
@@ -228,7 +230,13 @@ def check_weights(
             f"Rows of zero weight are left out, which leaves {'only one class' if left else 'no class'}. "
             "At least two are needed."
         )
-    return weights * factors[codes]
+    weights = weights * factors[codes]
+    if weights.sum() < _LIGHTEST * (n_rows := np.count_nonzero(weights)):
+        warn(
+            f"The weights of {n_rows:,} rows add up to {weights.sum():.3g}, so they count as that many rows, "
+            "and the probabilities will be timid. If the weights are relative, divide them by their mean."
+        )
+    return weights
 
 
 def _checked_sizes(weights: NDArray[np.float64], name: str) -> NDArray[np.float64]:

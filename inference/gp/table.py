@@ -10,6 +10,7 @@ from driftbayes.models import MEMBERS, kernels
 
 from ..numerics.arrays import Array
 from . import pooling
+from .copies import merge_copies
 from .covariance import Hyperparameters
 from .evidence import Labels
 from .fit import fit_latent
@@ -70,7 +71,8 @@ def fit_table(
     """Fit ``X``, which has first guesses at its ``missing`` entries. Better ones replace them in place."""
     rivals: dict[str, OnComponents] = {}
     if options.default:
-        at, rounds = Problem(form, X, labels, rng).choose_features()
+        distinct, counted = merge_copies(X, labels)
+        at, rounds = Problem(form, X[distinct], counted, rng).choose_features()
         prior = Prior(form, at)
         _complete(X, missing, X, [prior])
 
@@ -84,14 +86,14 @@ def fit_table(
                 del rivals["dense"]  # the search has kept nearly every feature, under the same kernel
             X[:] = impute(X, missing, X)
         learners: dict[str, Learner] = {options.name: choose_again, **rivals}
-        verdict = _validate(learners, X, labels, options, rng.spawn(1)[0])
+        verdict = _validate(learners, X[distinct], counted, options, rng.spawn(1)[0])
     else:
         prior = _learn(form, X, labels, options, rng)
         _complete(X, missing, X, [prior])
         verdict = Verdict.alone(options.name, labels.n_classes)
 
     def fit_member(name: str) -> Member:
-        own = rivals[name](X, labels, rng, final=True) if name in rivals else prior
+        own = rivals[name](X[distinct], counted, rng, final=True) if name in rivals else prior
         posterior, log_evidence = fit_latent(
             own.covariance,
             own.hyperparameters,
@@ -118,7 +120,8 @@ def validate_kernel(
     learners: dict[str, Learner] = {
         options.name: lambda X, labels, rng: _learn(form, X, labels, options, rng)
     }
-    return _validate(learners, X, labels, options, rng).validation
+    distinct, counted = merge_copies(X, labels)
+    return _validate(learners, X[distinct], counted, options, rng).validation
 
 
 def _learn(

@@ -12,6 +12,7 @@ from sklearn.metrics import balanced_accuracy_score, log_loss
 import driftbayes as db
 from driftbayes.inference import gp
 from driftbayes.inference.gp import pooling
+from driftbayes.inference.gp.copies import merge_copies
 from driftbayes.models import kernels
 
 SEEDS = range(3)
@@ -83,6 +84,34 @@ def test_the_score_is_honest_about_choosing_among_noise_and_the_fit_says_so():
     # The best of 600 noise features classifies about 75% of the rows that it was chosen on.
     assert np.mean(accuracies, axis=0).max() < 0.5 + 3 * 0.5 / np.sqrt(6 * 40)
     assert warned >= 4  # by chance, about one fit in ten leads by a standard error
+
+
+@pytest.mark.filterwarnings("ignore::driftbayes.NoSkillWarning")
+@pytest.mark.parametrize("kernel", [None, "linear"])
+def test_copies_of_a_row_are_not_held_out_from_each_other(kernel):
+    X, y = np.random.default_rng(0).normal(size=(230, 200)), np.arange(30) % 2
+    fitted = db.GPClassifier(kernel, random_state=0).fit(np.tile(X[:30], (3, 1)), np.tile(y, 3))
+    scores = fitted.cv_scores_.iloc[0]
+    assert scores["rows"] == 30
+    assert scores["accuracy"] < 0.5 + 3 * 0.5 / np.sqrt(30)
+    if kernel is None:
+        assert fitted.predict_proba(X[30:]).max(axis=1).mean() < 0.65
+
+
+def test_copies_become_weights_but_rows_that_agree_by_chance_do_not():
+    X = np.random.default_rng(0).normal(size=(40, 60))[[*range(40), 0, 0, 1]]
+    labels = gp.Labels(np.r_[np.arange(40) % 2, 0, 0, 0], 2, weights=np.full(43, 2.0))
+    rows, merged = merge_copies(X, labels)
+    assert rows.tolist() == [*range(40), 42]  # the last has another label
+    assert merged.weights.tolist() == [6] + [2] * 40
+    for chance in X[:, :5], (X > 0).astype(float):
+        assert merge_copies(chance, labels)[1] is labels
+
+
+def test_a_wide_table_of_very_few_rows_is_judged_too():
+    X = np.random.default_rng(0).normal(size=(6, 100)).repeat(2, axis=0)  # each row has both labels
+    with pytest.warns(db.NoSkillWarning, match="On 12 held-out rows"):
+        db.GPClassifier(inference="laplace", random_state=0).fit(X, [0, 1] * 6)
 
 
 def test_a_single_kernel_is_scored_on_request_and_keeps_the_score(tmp_path):
@@ -248,6 +277,15 @@ def test_a_class_of_no_weight_is_left_out():
     X, y, _ = overlapping(n_rows=18)
     fitted = db.GPClassifier(class_weight={0: 0}, inference="laplace", random_state=0).fit(X, y)
     assert set(fitted.predict(X)) == {1, 2}
+    model = fitted.to_pymc()  # NUTS must sample the latent functions that were fitted
+    assert model.coords["class"] == (0, 1, 2)
+    assert model.rvs_to_values[model["label"]].data.tolist() == y[y != 0].tolist()
+
+
+def test_weights_that_add_up_to_one_are_questioned():
+    X, y, _ = overlapping(n_rows=18)
+    with pytest.warns(db.InputWarning, match="18 rows add up to 1,"):
+        db.GPClassifier(learn_kernel=False, inference="laplace").fit(X, y, np.full(18, 1 / 18))
 
 
 @pytest.mark.parametrize(
