@@ -1,5 +1,6 @@
 """``driftbayes gp``."""
 
+import warnings
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -129,7 +130,8 @@ def gp(
     test = None
     if predict is not None and any(value is not None for value in queries.labels):
         baselines = _baselines(classifier, rows) if report else {}
-        test = _Test(f"the labelled rows of {predict.name}", queries.labels, probabilities, baselines)
+        labels = _labels(queries, classifier)
+        test = _Test(f"the labelled rows of {predict.name}", labels, probabilities, baselines)
     elif report is not None and training is not None:
         test = _cross_validate(classifier, training, seed)
     _conclude(classifier, test, report, (model or train or Path()).name)
@@ -165,6 +167,21 @@ def _frame(rows: "Chunk", classifier: Any) -> Any:
     return rows.frame.set_axis(list(encoding_of(classifier).names or ()), axis=1)
 
 
+def _labels(rows: "Chunk", classifier: Any) -> Any:
+    """Return the labels as the classifier's own, although a file gives True as text and "1" as a number."""
+    import numpy as np
+    import pyarrow as pa
+
+    from driftbayes.tables.values import parse_labels
+
+    classes = classifier.classes_.tolist()
+    read = parse_labels(pa.array([str(label) for label in classes]), lambda _: False)
+    own = dict(zip(read, classes, strict=True)) | {label: label for label in classes} | {None: None}
+    for truth in (label for label in classes if isinstance(label, bool)):
+        own |= {str(truth).lower(): truth, str(truth).upper(): truth}
+    return np.array([own.get(label, label) for label in rows.labels], dtype=object)
+
+
 def _describe(classifier: Any) -> None:
     import numpy as np
 
@@ -187,9 +204,11 @@ def _describe(classifier: Any) -> None:
 
 
 def _baselines(classifier: Any, rows: Any) -> dict[str, Any]:
+    from driftbayes import InputWarning
     from driftbayes.estimators.baselines import baseline_probabilities
 
-    with progress("Fitting logistic regression"):
+    warned_already = warnings.catch_warnings(action="ignore", category=InputWarning)
+    with warned_already, progress("Fitting logistic regression"):
         return baseline_probabilities(classifier, rows)
 
 

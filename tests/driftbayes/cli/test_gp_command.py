@@ -131,4 +131,17 @@ def test_categorical_columns_are_remembered_by_a_saved_model(tables):
     assert "cross-validation: accuracy 100.0%" in fitted.stderr
     assert run("--model", "model.ckpt").stdout == fitted.stdout
     table.assign(ward=9).to_csv("train.csv", index=False)
-    assert "'9'. They are treated as missing" in run("--model", "model.ckpt").stderr
+    said = run("--model", "model.ckpt", "--report", "r.html").stderr
+    assert said.count("'9'. They are treated as missing") == 1
+
+
+@pytest.mark.parametrize(
+    ("classes", "written"),
+    [([False, True], ["False", "True"]), ([False, True], ["FALSE", "TRUE"]), (["0", "1"], ["0", "1"])],
+)
+def test_labels_in_a_file_are_matched_to_classes_from_python(tables, classes, written):
+    X, codes = tables[0][["b"]].round(), (tables[0]["b"].round() > 0).astype(int)
+    fitted = db.GPClassifier("linear", inference="laplace", random_state=0).fit(X, np.take(classes, codes))
+    fitted.save("model.ckpt")
+    X.assign(label=np.take(written, codes)).to_csv("train.csv", index=False)
+    assert "accuracy 100.0%, log-loss" in run("--model", "model.ckpt").stderr
