@@ -31,10 +31,11 @@ def evolve(
     fullness = min(max(data.worth.sum(), 1) / c.FULL_BATCH, 1.0)
     proposer = parent if fullness == 1 else parent.child(-c.SMALL_BATCH_COST * math.log(fullness))
     if rng is not None and len(data.x) and (fullness == 1 or rng.random() < fullness):
+        structure = parent.structure
         present = {
             hypothesis.dynamics
             for hypothesis in hypotheses
-            if hypothesis.log_weight > -c.CONTENDER_GAP and hypothesis.structure == parent.structure
+            if hypothesis.log_weight > -c.CONTENDER_GAP and hypothesis.structure == structure
         }
         moves = proposals.dynamics_moves(parent, pins)
         switched = (

@@ -55,9 +55,17 @@ class Hypothesis(NamedTuple):
     def structure(self) -> Hashable:
         return self.shape, self.moments.owner.tobytes()
 
-    def child(self, cost: float, **changes: Shape | Dynamics | Moments) -> "Hypothesis":
+    def child(
+        self,
+        cost: float,
+        shape: Shape | None = None,
+        dynamics: Dynamics | None = None,
+        moments: Moments | None = None,
+    ) -> "Hypothesis":
         """Return a changed copy, less probable by ``cost`` nats."""
-        return self._replace(log_weight=self.log_weight - cost, **changes)  # type: ignore[arg-type]
+        return Hypothesis(
+            shape or self.shape, dynamics or self.dynamics, moments or self.moments, self.log_weight - cost
+        )
 
 
 class Outcome(NamedTuple):

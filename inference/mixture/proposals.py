@@ -204,7 +204,7 @@ def _split(moments: Moments, k: int) -> Moments:
     lengths, axes = np.linalg.eigh(moments.covariance[k])
     offset = c.SPLIT_OFFSET * np.sqrt(lengths[-1]) * axes[:, -1]
     halves = [k, k + 1]
-    parted = moments.select(np.insert(np.arange(count), k, k))
+    parted = moments.select(np.array([*range(k + 1), *range(k, count)]))
     parted = parted._replace(weight_rows=min(moments.weight_rows, c.SPLIT_WEIGHT_ROWS * count))
     parted.weight[halves] /= 2
     parted.motion[halves] += [offset, -offset]
@@ -213,7 +213,8 @@ def _split(moments: Moments, k: int) -> Moments:
         moments.covariance_rows[k] / 2, c.SPLIT_COVARIANCE_ROWS * len(offset)
     )
     parted.spread[halves, halves] += c.SPLIT_MEAN_VARIANCE
-    parted.spread[np.add(halves, count + 1), np.add(halves, count + 1)] += c.SPLIT_VELOCITY_VARIANCE
+    velocities = [k + count + 1, k + count + 2]
+    parted.spread[velocities, velocities] += c.SPLIT_VELOCITY_VARIANCE
     return parted
 
 
