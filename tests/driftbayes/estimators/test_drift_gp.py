@@ -13,6 +13,8 @@ from driftbayes.checkpoint import CheckpointError
 from driftbayes.inference.gp.online.belief import Basis, Belief
 from driftbayes.limits import LimitError
 
+pytestmark = pytest.mark.filterwarnings("ignore::driftbayes.DriftWarning")
+
 
 def quadrants(rng, angle=0.0, rows=150):
     """Opposite quadrants share a class, so no line and no pair of Gaussians separates the classes."""
