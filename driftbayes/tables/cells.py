@@ -145,8 +145,7 @@ def _delimited(name: str, text: _Lines, wanted: Wanted, progress: Callable[[], f
 
     lines: Iterator[str] = chain(top[start:], source, end())
     if delimiter == " ":
-        aligned = "  " in top[start - 1]
-        lines, delimiter = _with_tabs(name, enumerate(lines, start + 1), len(header), aligned), "\t"
+        lines, delimiter = _with_tabs(name, enumerate(lines, start + 1), len(header), top[start - 1]), "\t"
 
     def quoted(arrived: list[str], done: int) -> tuple[list[int], list[list[str]]]:
         """Return the rows, and the lines at which they end. A quoted cell may run on past ``arrived``."""
@@ -182,11 +181,21 @@ def _split(lines: Iterable[str], delimiter: str) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 
-def _with_tabs(name: str, lines: Iterable[tuple[int, str]], width: int, aligned: bool) -> Iterator[str]:
+def _with_tabs(name: str, lines: Iterable[tuple[int, str]], width: int, header: str) -> Iterator[str]:
     """Put a tab in place of each run of spaces between cells."""
+    aligned = "  " in header
+    margin = len(header.rsplit(maxsplit=1)[0])  # nothing but the last column has stood beyond it
     for number, line in lines:
-        words, singly = _WORD.findall(line), line.rstrip("\n").split(" ")
-        if not aligned and len(words) < width == len(singly) and singly[: len(words)] != words:
+        words = _WORD.findall(line)
+        before_last = line.rstrip().removesuffix(words[-1]) if words else ""
+        if len(words) >= width:
+            margin, has_hole = max(margin, len(before_last.rstrip())), False
+        elif aligned:
+            has_hole = len(before_last) > margin and "   " in before_last
+        else:
+            singly = line.rstrip("\n").split(" ")
+            has_hole = width == len(singly) and singly[: len(words)] != words
+        if has_hole:
             raise TableError(
                 f"{name}, line {number}: among spaces, an empty cell cannot be told from padding. Write NA "
                 "in each empty cell, or separate the columns with commas or tabs."

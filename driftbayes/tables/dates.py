@@ -20,6 +20,11 @@ _CLOCK = (
 _DATE = r"(\d{8}|\d+[-/.]\w+[-/.]\d+)"
 _WITH_COLONS = (
     ("[\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]", " "),
+    ("\N{MINUS SIGN}", "-"),
+    (r"(?:上午|午前|오전) ?([\d:]+)", r" \1 am"),
+    (r"(?:下午|午後|오후) ?([\d:]+)", r" \1 pm"),
+    (r" (\d\d?) ?([ap]\.?m)\b", r" \1:00 \2"),
+    (r"^(\d{8})(\d{6})\.?(\d+)$", r"\1 \2.\3"),
     (r"^(\d{8})(\d\d|\d{4}|\d{6})$", r"\1 \2"),
     (rf"^{_DATE}[t_ ](\d\d)\.?(\d\d)\.?(\d\d)([.,z+-].*)?$", r"\1 \2:\3:\4\5"),
     (rf"^{_DATE}[t_ ](\d\d)\.?(\d\d)([z+-].*)?$", r"\1 \2:\3\4"),
@@ -27,11 +32,11 @@ _WITH_COLONS = (
 )
 """Rewritings that give every time of day its colons."""
 _BARE = (
-    (r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*|\bat\b|\bof\b", " "),
+    (r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*|\bat\b|\bof\b|\(\pL\)", " "),
     (r"(\d)(st|nd|rd|th|t)\b", r"\1"),
     (r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*", r" \1 "),
     (r"^\s*(\d{4})(\d\d)(\d\d)\s*$", r"\1 \2 \3"),
-    (r"[^a-z0-9]+", " "),
+    (r"([^\pL0-9]|[年月日時时分秒년월일시분초])+", " "),  # any other word may change the meaning
 )
 """Rewritings that leave a date's fields with single spaces between them."""
 _ORDERS = (
@@ -104,12 +109,17 @@ def in_format(cells: list[str], form: str) -> Seconds:
     """Return seconds since 1970, or NaN. The hour 24 is the next day's midnight."""
     if form == "clock only":
         return np.where(np.array(cells) == "", in_format(["1900"], "%Y"), np.nan)
+    if "%d" in form and "%M" in form and not re.search("%[mbBHI]", form):
+        raise TableError(f"--time-format {form!r} has %M, which is the minute. The month is %m.")
     try:
         moments = pd.to_datetime(cells, format=form, utc=True, errors="coerce")
     except (ValueError, re.error) as error:
         raise TableError(f"--time-format {form!r} is not in the codes of strptime: {error}.") from error
     seconds = (moments - pd.Timestamp(0, unit="s", tz="UTC")).total_seconds().to_numpy(copy=True)
     seconds[np.isin(cells, ["now", "today"])] = np.nan  # pandas reads these whatever the format
+    if "%H" in form and "%p" in form:  # strptime would read 1 PM as 1:00
+        halves = in_format(cells, form.replace("%H", "%I"))
+        seconds = np.where(np.isnan(halves), seconds, halves)
     if "%H" in form and len(failed := np.flatnonzero(np.isnan(seconds))):
         seconds[failed] = in_format([cells[index] for index in failed], form.replace("%H", "24")) + _DAY
     return seconds
@@ -150,6 +160,10 @@ def _take_apart(cells: pa.Array) -> tuple[pa.Array, Seconds, NDArray[np.bool_]]:
     hour, minute, second = number("hour"), number("minute"), number("second")
     elapsed = ~_has(dates, r"\S").to_numpy(zero_copy_only=False)  # a stopwatch goes past 24 hours
     valid = np.where(flag("half"), hour <= 12, (hour <= 24) | elapsed) & (minute < 60) & (second < 61)
+    # Neither a span such as 22:00-23:00, nor a time before zero, nor a cell of mere signs is a time of day.
+    valid &= number("zone_hour") <= np.where(flag("sign", "-"), 12, 14)
+    valid &= ~_has(dates, r"\d:\d\d|^-\s*$").to_numpy(zero_copy_only=False)
+    valid &= flag("hour") | _has(dates, r"\d").to_numpy(zero_copy_only=False)
     hour = np.where(flag("half"), hour % 12 + 12 * flag("half", "p"), hour)
     offset = (3600 * number("zone_hour") + 60 * number("zone_minute")) * np.where(flag("sign", "-"), -1, 1)
     return (

@@ -22,12 +22,13 @@ from .cells import Source, open_cells
 from .chunk import Chunk
 from .columns import Columns, split_names
 from .times import TimeParser
-from .values import Notation, NumberParser, TableError, parse_labels, parse_names, quote
+from .values import ERROR_CELL, Notation, NumberParser, TableError, parse_labels, parse_names, quote
 
 _BOOKKEEPING = {"", "id", "index", "row", "unnamed: 0", "time", "timestamp", "date", "step", "batch"}
 _COUNTER_ROWS = 20  # so many whole numbers that only go up are not measurements
 _UNIT_ROWS = 3
 _LIKE_A_NUMBER = re.compile(r"(?!1 ?/|10\^)[-+\N{MINUS SIGN}<>=.,\s]*\d")  # but 1/s and 10^9/L are units
+_FAILED_READING = re.compile("[<>\N{LESS-THAN OR EQUAL TO}\N{GREATER-THAN OR EQUAL TO}]|" + ERROR_CELL)
 _LIKE_A_TIME = re.compile(r"[A-Za-z ,.+-]*\d")
 
 
@@ -93,9 +94,7 @@ class TableReader:
         """Whether the first row has text, but no number, no time, and no label that other rows have."""
         row = [cell or "" for cell in block.row(0)]
         cells = [row[position] for position in self._numeric]
-        if not cells or any(
-            _LIKE_A_NUMBER.match(cell) or cell.startswith(("<", "#D", "#V")) for cell in cells
-        ):
+        if not cells or any(_LIKE_A_NUMBER.match(cell) or _FAILED_READING.match(cell) for cell in cells):
             return False
         values, text = self._numbers(pa.array(cells, pa.string()))
         if not np.isnan(values).all() or any(_LIKE_A_TIME.match(row[position]) for position in self._time):
@@ -161,6 +160,11 @@ class TableReader:
             X, categories = self._with_categories(block, X)
         for position in self._unnamed:
             bad[:, position] = text(position) != ""
+        labels = np.full(rows, None)
+        if self._label is not None:
+            labels = parse_labels(column(self._label), self._numbers.is_missing_code)
+            errors = pc.match_substring_regex(column(self._label), f"^{ERROR_CELL}$")
+            bad[:, self._label] = errors.to_numpy(zero_copy_only=False) & ~pd.isna(labels)
         streams = None if self._stream is None else parse_names(column(self._stream))
         if streams is not None and (streams == "").any() and not self.labels_alone:
             raise TableError(self._describe(block, int(np.argmax(streams == "")), self._stream))
@@ -174,9 +178,6 @@ class TableReader:
                 raise TableError(self._describe(block, row, int(bad[row].argmax())))
             if streams[row] not in self.faults:
                 self.faults[streams[row]] = self._describe(block, row, int(bad[row].argmax()))
-        labels = np.full(rows, None)
-        if self._label is not None:
-            labels = parse_labels(column(self._label), self._numbers.is_missing_code)
         if streams is None:  # before any time goes into fitting the first few hundred
             check_limit("classes", len(set(labels.tolist()) - {None}))
         stamps = parse_names(stamps) if stamps is not None and self.keep_stamps else None
@@ -225,6 +226,10 @@ class TableReader:
             problem = "the line ends before this column. Complete it or remove it"
         elif position == self._stream:
             problem = "the cell is empty. Every row needs the name of its stream"
+        elif position == self._label:
+            problem = (
+                f"{quote(cell)} is a spreadsheet's error, not a class. Correct it, or pass it to --missing"
+            )
         elif position in self._time:
             cell = self._stamps(block)[row].as_py()
             problem = f"{quote(cell) if cell else 'the cell'} {self.times.explain(cell)}"

@@ -16,11 +16,11 @@ from .values import Notation, NumberParser, TableError
 
 _NUMBER = r"^[+-]?[\d ,]*([.,]\d*)?([eE][+-]?\d+)?$"
 _STAMP = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
-_STAMP_CLOCK = r"(([01]\d|2[0-4])([0-5]\d){0,2})?$"
+_STAMP_CLOCK = r"(([01]\d|2[0-4])([0-5]\d([0-5]\d(\d{3}|\.\d+)?)?)?)?$"
 _OTHER_STAMPS = {
     6: ("%y%m%d", "%Y%m", "%H%M%S"),
     7: ("%Y%j",),
-    8: ("%y%m%d%H",),
+    8: ("%y%m%d%H", "%m%d%Y"),
     10: ("%y%m%d%H%M",),
     12: ("%y%m%d%H%M%S",),
 }

@@ -31,6 +31,8 @@ _MISSING = (
 _NO_LABEL = frozenset(["", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>", "NULL", "null"])
 _WHOLE = re.compile(r"(0|-?[1-9]\d{0,17})(?:[.,]0+)?", re.ASCII)
 _EITHER_WAY = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # 1,234 is about one, or about a thousand
+_ONE_CODE_OR_TWO = re.compile(r"-?\d+,\d{1,3}")
+ERROR_CELL = r"#(DIV/0!|VALUE!|REF!|NUM!|NULL!|NAME\?|SPILL!|CALC!)"
 _BEYOND = "^[<>\N{LESS-THAN OR EQUAL TO}\N{GREATER-THAN OR EQUAL TO}]=? *"
 _SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}'\N{RIGHT SINGLE QUOTATION MARK}"
 _THOUSANDS = {".": f"[,{_SPACES}]", ",": f"[.{_SPACES}]"}
@@ -83,9 +85,9 @@ class NumberParser:
     ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
         """Return the values, with NaN where one is missing, and which cells are not finite numbers."""
         if self._notation.missing:
-            cells = pc.if_else(
-                pc.is_in(pc.utf8_lower(cells), pa.array(self._codes(), pa.string())), "", cells
-            )
+            # What a code such as -99,9 means is known only once the cells have shown their decimal mark.
+            texts = pa.array(self._codes(undecided=False), pa.string())
+            cells = pc.if_else(pc.is_in(pc.utf8_lower(cells), texts), "", cells)
         if typed is None:
             values, refused = self._read(cells)
         else:
@@ -100,13 +102,14 @@ class NumberParser:
         """Whether a cell is one of the user's codes, by its text or by its value."""
         return any(cell.lower() == code or _value(cell) == _value(code) for code in self._codes())
 
-    def _codes(self) -> list[str]:
+    def _codes(self, undecided: bool = True) -> list[str]:
         """Return the codes for a missing value. ``-99,9`` is one if the file has decimal commas."""
         commas = self._decimal == "," or (self._decimal is None and self._comma_is_likely)
         return [
             part.strip().lower()
             for code in self._notation.missing
-            for part in ([code] if commas and re.fullmatch(r"-?\d+,\d+", code) else code.split(","))
+            if undecided or not _ONE_CODE_OR_TWO.fullmatch(code)
+            for part in ([code] if commas and _ONE_CODE_OR_TWO.fullmatch(code) else code.split(","))
         ]
 
     def _read(self, cells: pa.Array) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:

@@ -378,3 +378,33 @@ def test_a_spoilt_file_raises_only_our_errors(read, name):
         except TableError:
             refused += 1
     assert refused
+
+
+@pytest.mark.parametrize(
+    ("content", "code", "expected"),
+    [
+        ("a\tb\tlabel\n-99,9\t9\tx\n1,5\t-99\ty\n", "-99,9", [[np.nan, 9], [1.5, -99]]),
+        ("a,b,label\n-99,9,x\n1.5,2,y\n", "-99,9", [[np.nan, np.nan], [1.5, 2]]),
+        ("a;b;label\n-9999;9999;x\n1,5;2;y\n", "-9999,9999", [[np.nan, np.nan], [1.5, 2]]),
+    ],
+)
+def test_a_comma_in_a_missing_code_follows_the_file(read, content, code, expected):
+    np.testing.assert_array_equal(read(content, notation=Notation(missing=(code,))).X, expected)
+
+
+@pytest.mark.parametrize("row", ["#REF!,#NUM!,", "\N{LESS-THAN OR EQUAL TO}LOD,,", "1,2,#REF!"])
+def test_failed_cells_are_neither_units_nor_classes(read, row):
+    with pytest.raises(TableError, match="line 2"):
+        read(f"a,b,label\n{row}\n1,2,x\n")
+
+
+def test_an_error_cell_may_stand_for_no_label(read):
+    table = read("a,label\n1,#REF!\n2,x\n", notation=Notation(missing=("#REF!",)))
+    assert table.labels.tolist() == [None, "x"]
+
+
+def test_a_hole_in_aligned_columns_does_not_shift_the_rest(read):
+    top = "    a     b  label\n  1.5   2.5      1\n"
+    assert read(top + "  3.5   4.5\n").labels.tolist() == [1, None]
+    with pytest.raises(TableError, match=r"line 3.*empty cell"):
+        read(top + "        4.5      0\n")

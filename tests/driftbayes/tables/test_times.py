@@ -148,3 +148,47 @@ def test_the_hour_that_repeats(tmp_path, monkeypatch, zone, day, gap, each, bloc
 def test_the_cause_is_named(tmp_path, written, notation, message):
     with pytest.raises(TableError, match=message):
         read(tmp_path, written, **notation)
+
+
+def times_of(tmp_path, *stamps, **notation):
+    (tmp_path / "t.csv").write_text("t;x;label\n" + "".join(f"{stamp};1;a\n" for stamp in stamps), "utf-8")
+    return read_table(tmp_path / "t.csv", Columns(time="t"), Notation(**notation)).times
+
+
+@pytest.mark.parametrize(
+    ("stamp", "time_format"),
+    [
+        ("2025/1/31 下午 11:00", None),
+        ("2025年1月31日(金) 午後11:00", None),
+        ("2025. 1. 31. 오후 11:00:00", None),
+        ("Jan 31, 2025 11 PM", None),
+        ("2025-01-31 21:30 \N{MINUS SIGN}01:30", None),
+        ("20250131230000000", None),
+        ("20250131230000.0", None),
+        ("31/01/2025 11:00 PM", "%d/%m/%Y %H:%M %p"),
+        ("31/01/2025 23:00 PM", "%d/%m/%Y %H:%M %p"),
+    ],
+)
+def test_an_hour_before_midnight_is_not_misread(tmp_path, stamp, time_format):
+    assert times_of(tmp_path, stamp, time_format=time_format) == pd.Timestamp("2025-01-31 23:00").timestamp()
+
+
+@pytest.mark.parametrize(
+    "stamps",
+    [
+        ["31/1/2025 11:00 \N{GREEK SMALL LETTER MU}\N{GREEK SMALL LETTER MU}"],
+        ["2025-01-31 22:00-23:00"],
+        ["2025-01-31 08:00\N{EN DASH}09:00"],
+        ["--", "10:00", "11:00"],
+        ["-00:10", "00:20"],
+        ["01312025", "02012025", "02022025"],
+    ],
+)
+def test_no_part_of_a_time_is_dropped_in_silence(tmp_path, stamps):
+    with pytest.raises(TableError, match="line 2"):
+        times_of(tmp_path, *stamps)
+
+
+def test_the_minute_is_not_taken_for_the_month(tmp_path):
+    with pytest.raises(TableError, match="The month is %m"):
+        times_of(tmp_path, "31/01/2025", time_format="%d/%M/%Y")
