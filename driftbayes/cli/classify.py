@@ -82,7 +82,7 @@ def classify(
     Writes one line per row, in order, with its class probabilities after the update on its time step.
     """
     from driftbayes.operations.run import Run
-    from driftbayes.operations.state import open_state
+    from driftbayes.operations.state import files_of, open_state
     from driftbayes.operations.steps import Schedule
     from driftbayes.tables import check_output, open_table
 
@@ -97,9 +97,10 @@ def classify(
     if out is None and sys.stdout is None:  # before a state takes its answers for delivered
         raise ValueError("Standard output is closed. Name a file with --out.")
     schedule = Schedule.from_options(time, every, batch_size)
-    check_output(out, stream, state)
+    own = [] if state is None else files_of(state)
+    check_output(out, stream, *own)
     check_output(state, stream)
-    check_output(report, stream, state, out)
+    check_output(report, stream, out, *own)
     lasting = {"--method": method.value, "--seed": seed, "--stream-id": stream_id, "--id": id}
     lasting |= {
         "--time": ",".join(time) if time else None,

@@ -139,8 +139,12 @@ class Feeder:
             # Of its copies, the one to keep is the first that has a label.
             copies = fields.iloc[np.argsort(described["label"] == 0, kind="stable")].duplicated().sort_index()
             once = ~copies.to_numpy() | (described["id"] == 0)
-            self.repeated_rows += int(np.count_nonzero(~once))
-            rows, described = rows[once], described[once]
+            # An identifier that stands for many rows at once, such as a sensor's name, proves no copy.
+            if fields[once & (described["id"] != 0)].duplicated(["id", "time"]).mean() < 0.25:
+                self.repeated_rows += int(np.count_nonzero(~once))
+                rows, described = rows[once], described[once]
+        if rows.times is None:  # the copies may then be in different steps
+            self.seen = self.seen.catch_up(described)
         try:
             found = find_repeats(described, self.seen, known_until, searching, source.exact_repeats)
         except DoubtfulRows as doubt:
@@ -201,6 +205,8 @@ class Feeder:
         """Give the classifier the labels that are new to the recent rows at ``found``."""
         recent, labels, window = self.seen.recent, label_keys(rows.labels), self.classifier.label_window
         fresh = (labels != 0) & ((found < 0) | (labels != recent["label"][np.maximum(found, 0)]))
+        # Of several labels for one row the last counts, or a list with a correction would flip it each night.
+        fresh &= (found < 0) | ~pd.Index(np.where(labels != 0, found, NEW)).duplicated(keep="last")
         steps = np.where(found < 0, -np.inf, recent["step"][np.maximum(found, 0)])
         late = fresh & (steps < self.classifier.step_ - window)
         if late.any():

@@ -96,6 +96,8 @@ def _by_id(rows: Rows, seen: Seen, timed: bool) -> Matches:
 
 def _are_other_rows(now: Rows, then: Rows) -> bool:
     """Whether rows have nothing in common with their namesakes: neither values, nor times of their own."""
+    has_values = ~np.isnan(now["values"]).all(axis=1)  # late labels may come in rows that are otherwise blank
+    now, then = now[has_values], then[has_values]
     if len(now) < _ENOUGH or _mostly(now["content"] == then["content"]):
         return False
     own_times = 2 * len(np.unique(now["time"])) > len(now) and _mostly(now["time"] == then["time"])
@@ -123,7 +125,10 @@ class _Column:
     def __init__(self, new: NDArray[np.float64], old: NDArray[np.float64]) -> None:
         self.decimals = min(_decimals(new), _decimals(old))
         with np.errstate(over="ignore", invalid="ignore"):
-            self.new, self.old = new.round(self.decimals), old.round(self.decimals)
+            if digits := _significant_digits(new, self.decimals) or _significant_digits(old, self.decimals):
+                self.new, self.old = _to_digits(new, digits), _to_digits(old, digits)
+            else:
+                self.new, self.old = new.round(self.decimals), old.round(self.decimals)
             both = np.nan_to_num(np.concatenate([self.new, self.old]))
             spread = np.subtract(*np.quantile(both, [0.9, 0.1]))
         grain = 10.0**-self.decimals
@@ -137,6 +142,22 @@ def _decimals(values: NDArray[np.float64]) -> int:
     return next(
         (d for d in range(_MOST_DECIMALS) if np.sum(values.round(d) == values) >= enough), _MOST_DECIMALS
     )
+
+
+def _significant_digits(values: NDArray[np.float64], decimals: int) -> int | None:
+    """Return the digits to which values are written, if that leaves the larger ones under ``decimals``."""
+    values = np.unique(values[np.isfinite(values)][:200])
+    if len(values) < 2 * _ENOUGH:
+        return None
+    digits = next((d for d in range(2, 9) if (_to_digits(values, d) == values).all()), None)
+    return digits if digits and np.abs(values).max() > 10.0 ** (digits - decimals) else None
+
+
+def _to_digits(values: NDArray[np.float64], digits: int) -> NDArray[np.float64]:
+    sizes = np.abs(np.where(np.isfinite(values) & (values != 0), values, 1.0))
+    decimals = np.minimum(digits - 1 - np.floor(np.log10(sizes)), 22)  # higher powers of ten are not exact
+    up, down = 10.0 ** np.maximum(decimals, 0), 10.0 ** np.maximum(-decimals, 0)
+    return np.round(values * up / down) * down / up
 
 
 def _collisions(*sides: NDArray[np.generic]) -> float:

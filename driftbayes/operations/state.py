@@ -218,6 +218,11 @@ def _relative(out: Path, state: Path) -> str:
         return str(out.resolve())
 
 
+def files_of(path: Path) -> list[Path]:
+    """Return the state at ``path``, and the files that may lie beside it."""
+    return [path, *(Path(f"{path.resolve()}.{name}") for name in ("journal", "lock", "started", "previous"))]
+
+
 def locked(path: Path) -> Any:
     """Return a context in which no other run uses the state at ``path``."""
     try:

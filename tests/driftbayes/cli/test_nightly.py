@@ -251,3 +251,43 @@ def test_a_state_remembers_which_columns_are_categorical(feed):
     for rows in nights:
         answers = expected.update(rows[["a", "b", "line"]].astype({"line": "category"}), rows["label"])
     np.testing.assert_allclose(pd.read_csv("out.csv")[ROWS:][["p_bad", "p_ok"]], answers, atol=1e-6)
+
+
+@pytest.mark.parametrize("again", [30, 7])
+def test_rows_twice_in_one_file_are_known_by_id_across_steps(feed, again):
+    said = feed(night(0), night(1), night(1, labelled=True).tail(again), night(2), options=WAYS["id"])
+    assert pd.read_csv("out.csv")["sample"].tolist() == [*pd.concat(map(night, range(3)))["sample"]]
+    assert "Used new labels" in said
+
+
+def test_equal_readings_of_one_sensor_are_not_copies(feed):
+    feed(*(night(n).round(0).assign(sample=["A", "B"] * 15) for n in range(3)), options=WAYS["id"])
+    assert len(pd.read_csv("out.csv")) == 3 * ROWS
+
+
+@pytest.mark.parametrize("scale", [1, 10_000])
+def test_a_night_rounded_to_significant_digits_is_recognised(feed, scale):
+    first, second = (night(n).assign(a=lambda rows: scale * rows["a"]) for n in range(2))
+    feed(first, second, options=WAYS["neither"])
+    second[["a", "b"]] = second[["a", "b"]].map(lambda value: float(f"{value:.3g}"))
+    feed(second.sample(frac=1, random_state=0), options=WAYS["neither"])
+    assert len(pd.read_csv("out.csv")) == 2 * ROWS
+
+
+def test_late_labels_may_come_with_blank_features(feed):
+    feed(night(0), night(1), options=WAYS["id"])
+    assert "Used new labels" in feed(night(1, labelled=True).assign(a=np.nan, b=np.nan), options=WAYS["id"])
+    assert len(pd.read_csv("out.csv")) == 2 * ROWS
+
+
+def test_the_last_of_two_labels_for_a_row_stands_however_often_they_come(feed):
+    feed(night(0), night(1))
+    labels = [night(1)[["sample"]].head(1).assign(label=label) for label in ("ok", "bad")]
+    assert "Used new labels" in feed(*labels)
+    assert "Used new labels" not in feed(*labels)
+    assert "Used new labels" not in feed(labels[1])
+
+
+@pytest.mark.parametrize("option", ["--out state.started", "--out state.journal", "--report state.previous"])
+def test_nothing_else_is_written_to_the_files_beside_a_state(feed, option):
+    assert "two purposes" in feed(night(0), options=f"{WAYS['id']} {option}", status=1)
