@@ -14,7 +14,7 @@ type Seconds = NDArray[np.float64]
 
 _DAY = 86_400
 _CLOCK = (
-    r"(?P<hour>\d+):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?\s*(?P<half>[ap]\.?m\b\.?)?"
+    r"(?P<hour>\d+):(?P<minute>\d\d?)(?::(?P<second>\d\d?(?:[.,]\d+)?))?\s*(?P<half>[ap]\.?m\b\.?)?"
     r"\s*(?P<utc>z\b|utc|gmt)?(?:(?P<sign>[+-])(?P<zone_hour>\d\d?):?(?P<zone_minute>\d\d)?\b)?"
 )
 _DATE = r"(\d{8}|\d+[-/.]\w+[-/.]\d+)"
@@ -23,12 +23,15 @@ _WITH_COLONS = (
     ("\N{MINUS SIGN}", "-"),
     (r"(?:上午|午前|오전) ?([\d:]+)", r" \1 am"),
     (r"(?:下午|午後|오후) ?([\d:]+)", r" \1 pm"),
+    (r"(\d)h ?(\d\d)m(?:in)? ?(\d\d)s?\b", r"\1:\2:\3"),
+    (r"(\d)h ?(\d\d)(?:m|min)?\b", r"\1:\2"),
+    (r"(\d)h$", r"\1:00"),
     (r" (\d\d?) ?([ap]\.?m)\b", r" \1:00 \2"),
     (r"^(\d{8})(\d{6})\.?(\d+)$", r"\1 \2.\3"),
     (r"^(\d{8})(\d\d|\d{4}|\d{6})$", r"\1 \2"),
     (rf"^{_DATE}[t_ ](\d\d)\.?(\d\d)\.?(\d\d)([.,z+-].*)?$", r"\1 \2:\3:\4\5"),
     (rf"^{_DATE}[t_ ](\d\d)\.?(\d\d)([z+-].*)?$", r"\1 \2:\3\4"),
-    (rf"^{_DATE}[t_ ](\d\d?)( ?[ap]m|z)?$", r"\1 \2:00\3"),
+    (rf"^{_DATE}[t_ ](\d\d?)( ?[ap]m|z|[+-]\d\d:\d\d)?$", r"\1 \2:00\3"),
 )
 """Rewritings that give every time of day its colons."""
 _BARE = (
@@ -142,7 +145,7 @@ def _bare(dates: pa.Array) -> list[str]:
 def _take_apart(cells: pa.Array) -> tuple[pa.Array, Seconds, NDArray[np.bool_]]:
     """Return each cell without its time of day, that time less any offset, and whether it had an offset."""
     cells = pc.utf8_lower(cells)
-    if not pc.all(_has(cells, r"^[ -~]*\d:\d\d[ -~]*$")).as_py():
+    if not pc.all(_has(cells, r"^([ -~]*[ t])?\d+:\d[ -~]*$")).as_py():
         cells = _rewritten(cells, _WITH_COLONS)
     found = pc.extract_regex(cells, _CLOCK)
 
@@ -162,7 +165,7 @@ def _take_apart(cells: pa.Array) -> tuple[pa.Array, Seconds, NDArray[np.bool_]]:
     valid = np.where(flag("half"), hour <= 12, (hour <= 24) | elapsed) & (minute < 60) & (second < 61)
     # Neither a span such as 22:00-23:00, nor a time before zero, nor a cell of mere signs is a time of day.
     valid &= number("zone_hour") <= np.where(flag("sign", "-"), 12, 14)
-    valid &= ~_has(dates, r"\d:\d\d|^-\s*$").to_numpy(zero_copy_only=False)
+    valid &= ~_has(dates, r"\d:\d|^-\s*$").to_numpy(zero_copy_only=False)
     valid &= flag("hour") | _has(dates, r"\d").to_numpy(zero_copy_only=False)
     hour = np.where(flag("half"), hour % 12 + 12 * flag("half", "p"), hour)
     offset = (3600 * number("zone_hour") + 60 * number("zone_minute")) * np.where(flag("sign", "-"), -1, 1)
@@ -177,7 +180,7 @@ def _as_format(cell: str, order: str) -> str:
     """Return the ``--time-format`` that reads ``cell`` with its date in ``order``."""
 
     def clock(found: re.Match[str]) -> str:
-        seconds = re.sub(r"\d+$", "%f", re.sub(r"^\d\d", ":%S", found["second"] or ""))
+        seconds = re.sub(r"\d+$", "%f", re.sub(r"^\d+", ":%S", found["second"] or ""))
         codes = ("%I" if found["half"] else "%H") + ":%M" + seconds
         rest = found[0][found.end("second" if found["second"] else "minute") - found.start() :]
         return codes + re.sub(r"[+-][\d:]+|Z", "%z", re.sub(r"(?i)[ap]m", "%p", rest))
