@@ -18,10 +18,16 @@ class Batch(NamedTuple):
     Attributes
     ----------
     X : array-like of shape (rows, features)
+        With NaN for a missing value.
     y : array-like of shape (rows,), optional
         Labels: absent, partial or complete.
-    dt : float
+    dt : float, default 1.0
         Time since the batch before. The first batch's is not used.
+
+    Examples
+    --------
+    >>> db.Batch([[0.0], [4.0]], dt=2.0).y is None
+    True
     """
 
     X: Any
@@ -31,17 +37,51 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """Every row of a stream in one table."""
+    """Every row of a stream in one table, as :func:`stack_batches` returns it.
 
-    x: NDArray[np.float64]  # (row, feature)
-    label: NDArray[np.int64]  # (row,) position in classes, or UNLABELLED
-    step: NDArray[np.int64]  # (row,)
-    dt: NDArray[np.float64]  # (time,) time since the step before; 0 at the first
+    Attributes
+    ----------
+    x : ndarray of shape (row, feature)
+        With NaN for a missing value.
+    label : ndarray of shape (row,)
+        A position in ``classes``, or ``UNLABELLED``.
+    step : ndarray of shape (row,)
+        The number of each row's batch.
+    dt : ndarray of shape (time,)
+        Time since the step before, and 0 at the first.
+    classes, features : list
+        Their names.
+
+    Examples
+    --------
+    >>> rows = db.models.stack_batches([([[0.0], [4.0]], ["a", "b"]), [[0.5]]])
+    >>> rows.step.tolist()
+    [0, 0, 1]
+    """
+
+    x: NDArray[np.float64]
+    label: NDArray[np.int64]
+    step: NDArray[np.int64]
+    dt: NDArray[np.float64]
     classes: list[Hashable]
     features: list[Hashable]
 
     def first_labelled(self) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-        """Return each class's rows, and their labels, from the first step at which it is labelled."""
+        """Return each class's rows, and their labels, from the first step at which it is labelled.
+
+        Returns
+        -------
+        x : ndarray of shape (rows, feature)
+            Those rows.
+        label : ndarray of shape (rows,)
+            Their positions in ``classes``.
+
+        Examples
+        --------
+        >>> rows = db.models.stack_batches([([[0.0], [4.0]], ["a", "b"]), [[0.5]]])
+        >>> rows.first_labelled()[1].tolist()
+        [0, 1]
+        """
         keep = np.zeros(len(self.x), dtype=bool)
         for code, name in enumerate(self.classes):
             own = self.label == code
@@ -52,9 +92,25 @@ class Rows:
 
 
 def stack_batches(batches: Iterable[Any] | Rows, classes: Sequence[Hashable] = ()) -> Rows:
-    """Stack batches, each a :class:`Batch`, a tuple of its fields, or just ``X``.
+    """Check a stream's batches, and stack them in one table.
 
-    DataFrame columns are matched by name. ``classes`` fixes the order of the classes that it lists.
+    Parameters
+    ----------
+    batches : iterable or Rows
+        Each a :class:`Batch`, a tuple of its fields, or just ``X``. DataFrame columns are matched by name.
+    classes : sequence, optional
+        Fixes the order of the classes that it lists.
+
+    Returns
+    -------
+    Rows
+        With each row's step and label.
+
+    Examples
+    --------
+    >>> rows = db.models.stack_batches([([[0.0], [4.0]], ["a", "b"]), [[0.5]]])
+    >>> rows.label.tolist()
+    [0, 1, -1]
     """
     if isinstance(batches, Rows):
         return batches

@@ -40,20 +40,20 @@ def drifting_gaussians(
     ----------
     batches : iterable
         One for each time step: ``X``, ``(X, y)`` or ``(X, y, dt)``; see :class:`Batch`.
-    mean_drift, variance_drift, velocity_drift, share_drift : float or None
+    mean_drift, variance_drift, velocity_drift, share_drift : float or None, default None, None, 0 and 0
         Standard deviations of one unit of time's step: of a mean and of its velocity (in within-class
         standard deviations), of a log-variance, and of a log class share. None gives the scale a prior. With
         0 a mean or a variance is an unknown constant, there is no velocity, and the class shares are the
         first labelled rows'.
-    common_drift : float
+    common_drift : float, default 0
         The share, from 0 to 1, of the variance of the means' and velocities' steps that all classes have in
         common.
-    covariance : {"diagonal", "spherical", "full", "pooled"}
+    covariance : {"diagonal", "spherical", "full", "pooled"}, default "diagonal"
         A variance for each class and feature, or one shared by a class's features; or correlated features,
         with a drifting covariance matrix for each class, or one for all.
-    components : int or sequence of int
+    components : int or sequence of int, default 1
         Mixture components in each class. With more than one, the dimension ``class`` becomes ``component``.
-    tail_df : float
+    tail_df : float, default inf
         If finite, rows are Student-t with these degrees of freedom.
     start : Mixture, optional
         The centre of the priors at time 0, in place of the labelled rows' moments and ``components``.
@@ -68,7 +68,7 @@ def drifting_gaussians(
     Examples
     --------
     >>> stream = db.simulate.rotating(steps=10, random_seed=0)
-    >>> model = drifting_gaussians(stream.batches(), mean_drift=0.3)
+    >>> model = db.models.drifting_gaussians(stream.batches(), mean_drift=0.3)
     """
     rows = stack_batches(batches)
     _check(rows, covariance, common_drift, tail_df)

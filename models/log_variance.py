@@ -26,9 +26,9 @@ def log_variance_walk(
     ----------
     residuals : array-like of shape (values,)
         One feature of one class, less its mean. An odd last value is left out.
-    walk_variance : float
+    walk_variance : float, default 3e-4
         The variance of a step between pairs. The paper's is 1.
-    initial_mean, initial_variance : float
+    initial_mean, initial_variance : float, default 0 and 10
         The prior of the first pair's log-variance.
 
     Returns
@@ -38,7 +38,7 @@ def log_variance_walk(
 
     Examples
     --------
-    >>> model = log_variance_walk(np.random.default_rng(0).normal(0, 2, size=200))
+    >>> model = db.models.log_variance_walk(np.random.default_rng(0).normal(0, 2, size=200))
     """
     values = np.asarray(residuals, dtype=float)
     if values.ndim != 1 or values.size < 4 or not np.isfinite(values).all():

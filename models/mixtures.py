@@ -18,12 +18,30 @@ _VARIANCE_FLOOR = 1e-6  # as a share of the feature's variance over all classes
 
 @dataclass(frozen=True)
 class Mixture:
-    """Gaussian components, each of which belongs to one class."""
+    """Gaussian components, each of which belongs to one class.
 
-    owner: NDArray[np.int64]  # (component,) its class
-    weight: NDArray[np.float64]  # (component,) summing to one over all classes
-    mean: NDArray[np.float64]  # (component, feature)
-    covariance: NDArray[np.float64]  # (component, feature, feature)
+    Attributes
+    ----------
+    owner : ndarray of shape (component,)
+        Each one's class.
+    weight : ndarray of shape (component,)
+        Summing to one over all classes.
+    mean : ndarray of shape (component, feature)
+        Their centres.
+    covariance : ndarray of shape (component, feature, feature)
+        Their spreads.
+
+    Examples
+    --------
+    >>> one = db.models.Mixture(np.array([0]), np.ones(1), np.zeros((1, 2)), np.eye(2)[None])
+    >>> one.average_covariance.shape
+    (2, 2)
+    """
+
+    owner: NDArray[np.int64]
+    weight: NDArray[np.float64]
+    mean: NDArray[np.float64]
+    covariance: NDArray[np.float64]
 
     @property
     def average_covariance(self) -> NDArray[np.float64]:
@@ -50,8 +68,22 @@ def describe_groups(
     membership : ndarray of shape (row, group)
         Each row's share in each group.
     owner : ndarray of shape (group,)
+        Each group's class.
     covariance : {"spherical", "diagonal", "pooled", "full"}
-    shrinkage : float
+        As for :func:`drifting_gaussians`.
+    shrinkage : float, default 1.0
+        The imaginary rows for each feature.
+
+    Returns
+    -------
+    Mixture
+        With a component for each group.
+
+    Examples
+    --------
+    >>> x, membership = np.array([[0.0], [2.0], [5.0], [7.0]]), np.eye(2).repeat(2, axis=0)
+    >>> db.models.describe_groups(x, membership, np.arange(2), "diagonal").mean.tolist()
+    [[1.0], [6.0]]
     """
     present = ~np.isnan(x)
     features = x.shape[1]
@@ -89,7 +121,29 @@ def describe_groups(
 def slice_classes(
     x: NDArray[np.float64], label: NDArray[np.int64], components: Sequence[int]
 ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-    """Cut each class into equal slices along its longest axis; return ``membership`` and ``owner``."""
+    """Cut each class into equal slices along its longest axis.
+
+    Parameters
+    ----------
+    x : ndarray of shape (row, feature)
+        May have missing values.
+    label : ndarray of shape (row,)
+        Each row's class, counting from 0.
+    components : sequence of int
+        How many slices each class is to have.
+
+    Returns
+    -------
+    membership : ndarray of shape (row, group)
+        For :func:`describe_groups`.
+    owner : ndarray of shape (group,)
+        Each slice's class.
+
+    Examples
+    --------
+    >>> db.models.slice_classes(np.arange(6.0)[:, None], np.array([0, 0, 0, 0, 1, 1]), [2, 1])[1].tolist()
+    [0, 0, 1]
+    """
     owner = np.repeat(np.arange(len(components)), components)
     membership = np.zeros((len(x), len(owner)))
     for code, count in enumerate(components):

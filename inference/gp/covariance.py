@@ -14,8 +14,8 @@ from scipy.linalg import LinAlgError, cholesky, eigvalsh
 
 from driftbayes.models import kernels
 
+from ..graph.functions import interpret
 from ..numerics.arrays import Array
-from .evaluation import interpret
 
 
 class IndefiniteKernelError(ValueError):

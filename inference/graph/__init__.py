@@ -1,6 +1,6 @@
 """Running a PyTensor graph on many particles. Nothing here knows of time.
 
-``interpreter``  runs any graph as NumPy calls, by the ``rules``; ``concrete`` asks it for single values
+``interpreter``  runs any graph as NumPy calls, by the ``rules``; ``concrete`` and ``functions`` use it
 ``tracing``      runs it on ``scalars`` instead, which writes it out in the compiler's ``operations``
 ``algebra``      finds what form such a formula has
 ``program``      turns formulas into instructions for the ``machine``

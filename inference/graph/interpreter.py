@@ -4,6 +4,7 @@ A value that differs between particles gets one extra axis, *last*; see :mod:`.r
 no rule is run particle by particle, which is slow and always possible.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -23,7 +24,7 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from ..numerics.arrays import Array
 from .nodes import Variable, can_inline, perform, stabilised
-from .rules import Rule, draw, gather, numpy_rule, spread
+from .rules import Rule, draw, gather, numpy_rule, plain_rule, spread
 
 _OPERANDS = {
     **dict.fromkeys(
@@ -93,7 +94,7 @@ class Plan:
         iterations: int | None = None,
     ) -> None:
         self._inputs, self._iterations = [*particle_inputs, *data_inputs], iterations
-        self._outputs = _inline_composites(outputs)
+        self._outputs = inline_composites(outputs)
         self._batched = set(particle_inputs)
         self._constants = {output: output.data for output in self._outputs if isinstance(output, Constant)}
         self._generators: set[Variable] = set()
@@ -105,8 +106,24 @@ class Plan:
         for node, _ in self._calls:
             if not reached.isdisjoint(node.inputs):
                 reached.update(node.outputs)
-        self._first = [(node, call) for node, call in self._calls if node.outputs[0] not in reached]
-        self._calls = [(node, call) for node, call in self._calls if node.outputs[0] in reached]
+        first = [(node, call) for node, call in self._calls if node.outputs[0] not in reached]
+        rest = [(node, call) for node, call in self._calls if node.outputs[0] in reached]
+        # Values live in a list, and are dropped after their last use: freed memory is still in the cache.
+        places: dict[Variable, int] = defaultdict(lambda: len(places))
+        self._given, self._wanted = ([places[x] for x in ends] for ends in (self._inputs, self._outputs))
+        last_use = {x: node for node, _ in (*first, *rest) for x in node.inputs} | dict.fromkeys(
+            self._outputs
+        )
+        self._first, self._rest = (
+            [
+                (call, *([places[x] for x in part] for part in (node.inputs, node.outputs, finished)))
+                for node, call in calls
+                for finished in [[x for x in node.inputs if last_use[x] is node]]
+            ]
+            for calls in (first, rest)
+        )
+        self._random = [places[generator] for generator in self._generators]
+        self._initial = [self._constants.get(variable) for variable in places]
         self._start = lru_cache(maxsize=2)(self._start_afresh)
 
     @property
@@ -116,13 +133,19 @@ class Plan:
 
     def run(self, arguments: Sequence[Any], count: int, seed: int = 0) -> list[Array]:
         """Return the outputs for ``count`` particles."""
-        values = self._start(count, seed) if self._first else self._constants
-        values = values | dict(zip(self._inputs, map(np.asarray, arguments), strict=True))
-        self._perform(self._calls, values, count, seed % 2**64)
+        results = self.values([np.asarray(argument) for argument in arguments], count, seed)
         return [
-            spread(values[x] if x in self._batched else np.asarray(values[x])[..., None], count)
-            for x in self._outputs
+            spread(result if x in self._batched else np.asarray(result)[..., None], count)
+            for x, result in zip(self._outputs, results, strict=True)
         ]
+
+    def values(self, arguments: Sequence[Any], count: int, seed: int = 0) -> list[Any]:
+        """Return the outputs, with a particle axis only where they differ between particles."""
+        values = (self._start(count, seed) if self._first else self._initial).copy()
+        for place, argument in zip(self._given, arguments, strict=True):
+            values[place] = argument
+        self._perform(self._rest, values, count, seed % 2**64)
+        return [values[place] for place in self._wanted]
 
     def rule(self, node: Any) -> Rule | None:
         """Return the code for a node whose operands all have a particle axis."""
@@ -182,16 +205,18 @@ class Plan:
         else:
             self._calls.append((node, plain_call(node, self._iterations)))
 
-    def _perform(
-        self, calls: list[tuple[Any, Rule]], values: dict[Variable, Any], count: int, seed: Any
-    ) -> None:
-        if self._generators:
-            values |= dict.fromkeys(self._generators, np.random.default_rng(seed))
-        for node, call in calls:
-            values.update(zip(node.outputs, call(count, *[values[x] for x in node.inputs]), strict=True))
+    def _perform(self, calls: list[Any], values: list[Any], count: int, seed: Any) -> None:
+        rng = np.random.default_rng(seed) if self._random else None
+        for place in self._random:
+            values[place] = rng
+        for call, reads, writes, finished in calls:
+            for place, value in zip(writes, call(count, *[values[read] for read in reads]), strict=True):
+                values[place] = value
+            for place in finished:
+                values[place] = None
 
-    def _start_afresh(self, count: int, seed: int) -> dict[Variable, Any]:
-        values = dict(self._constants)
+    def _start_afresh(self, count: int, seed: int) -> list[Any]:
+        values = self._initial.copy()
         self._perform(self._first, values, count, [seed % 2**64, 1])
         return values
 
@@ -203,6 +228,8 @@ def plain_call(node: Any, iterations: int | None = None) -> Rule:
         return lambda _, *inputs: [result[..., 0] for result in loop(1, *inputs)]
     if isinstance(node.op, IfElse):
         return lambda _, condition, *both: both[: len(both) // 2] if condition else both[len(both) // 2 :]
+    if (quick := plain_rule(node)) is not None:
+        return quick
     # PyTensor's own Python code for these is slow, or raises an error where one particle should die.
     if isinstance(node.op, CheckAndRaise | Blockwise | Elemwise | CAReduce | DimShuffle) and (
         rule := numpy_rule(node)
@@ -275,7 +302,8 @@ def _is_masked_assignment(node: Any) -> bool:
     )
 
 
-def _inline_composites(outputs: Sequence[Variable]) -> list[Variable]:
+def inline_composites(outputs: Sequence[Variable]) -> list[Variable]:
+    """Return ``outputs`` in terms of plain operations."""
     done: dict[Variable, Variable] = {}
     for node in toposort(outputs):
         inputs = [done.get(parent, parent) for parent in node.inputs]
@@ -289,7 +317,7 @@ def _inline_composites(outputs: Sequence[Variable]) -> list[Variable]:
                 x.dtype
             )
         elif can_inline(node.op):
-            done.update(zip(node.outputs, _inline_composites(node.op.fgraph.bind(inputs)), strict=True))
+            done.update(zip(node.outputs, inline_composites(node.op.fgraph.bind(inputs)), strict=True))
         elif any(new is not old for new, old in zip(inputs, node.inputs, strict=True)):
             done.update(
                 zip(node.outputs, node.clone_with_new_inputs(inputs, strict=False).outputs, strict=True)

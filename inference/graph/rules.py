@@ -22,7 +22,7 @@ from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.solvers.general import Solve
 from pytensor.tensor.linalg.solvers.psd import CholeskySolve
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
-from pytensor.tensor.math import Dot
+from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.utils import import_func_from_string
 
@@ -69,15 +69,43 @@ def _assign(op: Any, write: Rule, x: Array, y: Array, *indices: Any) -> Array:
     return result
 
 
+def _clip(x: Array, low: Array, high: Array) -> Array:
+    """NumPy's differs from PyTensor's where the bounds cross."""
+    return (
+        np.clip(x, low, high) if np.all(low <= high) else np.where(x < low, low, np.where(x > high, high, x))
+    )
+
+
 _SCALAR_FUNCTIONS: dict[type, Rule] = {
     ps.Switch: np.where,
     ps.Second: lambda x, y: np.broadcast_to(y, np.broadcast_shapes(x.shape, y.shape)),
     ps.Identity: lambda x: x,
-    ps.Clip: lambda x, low, high: np.where(x < low, low, np.where(x > high, high, x)),
+    ps.Clip: _clip,
     ps.Reciprocal: lambda x: 1 / x,
     ps.Softplus: lambda x: np.logaddexp(0, x),
     ps.Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
 }
+
+
+def plain_rule(node: Any) -> Rule | None:
+    """Return ``(count, *inputs) -> outputs`` for the commonest nodes, where they have no particle axis."""
+    op, is_float = (
+        node.op,
+        all(getattr(x.type, "dtype", "") == "float64" for x in (*node.inputs, *node.outputs)),
+    )
+    if isinstance(op, DimShuffle) and not op.drop:
+        expanded = tuple(None if axis == "x" else slice(None) for axis in op.new_order)
+        return lambda _, x: [np.asarray(x).transpose(op.shuffle)[expanded]]
+    if isinstance(op, Sum) and is_float:
+        return lambda _, x: [np.add.reduce(x, axis=op.axis)]
+    if isinstance(op, Elemwise) and is_float:
+        function: Any = getattr(np, (getattr(op.scalar_op, "nfunc_spec", None) or [""])[0], None)
+        if function in (np.add, np.multiply) and len(node.inputs) > 2:
+            order = np.argsort([-sum(x.broadcastable) for x in node.inputs], kind="stable").tolist()
+            return lambda _, *xs: [reduce(function, [xs[place] for place in order])]  # the smallest first
+        if getattr(function, "nin", None) == len(node.inputs):
+            return lambda _, *xs: [function(*xs)]
+    return None
 
 
 def numpy_rule(node: Any) -> Rule | None:

@@ -13,7 +13,7 @@ from .beliefs import Belief
 
 MOST_GUIDED_DRAWS = 4
 _PRIOR_SHARE = 0.2  # of the draws, which bounds the weights however poor the quadratic is
-_ITERATIONS = 3
+_ITERATIONS = 6
 _WIDENING = 1.15
 _LONGEST_STEP = 6.0  # prior SDs
 

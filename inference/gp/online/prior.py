@@ -14,8 +14,8 @@ from scipy.special import stdtrit
 
 from driftbayes.models import drifting_softmax_gp, kernels
 
+from ...graph.functions import as_numpy
 from ...numerics.arrays import Array
-from ..evaluation import as_numpy
 
 _LEAP_SHARE = 0.1875  # of the particles, for each drift rate, leap upwards in case the stream has jumped
 _LEAP_LENGTH = 5.0

@@ -10,11 +10,11 @@ from scipy import stats
 from scipy.integrate import trapezoid
 from scipy.special import expit, log_expit, logsumexp, softmax
 
-from driftbayes.inference.gp.evaluation import as_numpy
 from driftbayes.inference.gp.online import Prior, inducing
 from driftbayes.inference.gp.online.belief import Basis, Belief
 from driftbayes.inference.gp.online.prior import Walk
 from driftbayes.inference.gp.online.softmax import expected_softmax, sigmoid_moments
+from driftbayes.inference.graph.functions import as_numpy
 from driftbayes.models import drifting_softmax_gp, kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:The recursion limit")  # PyTensor raises it on import
