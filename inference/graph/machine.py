@@ -120,7 +120,7 @@ def execute(
 
 
 compiled = njit(cache=True, nogil=True, error_model="numpy")
-_LANE_GAP = 0x61C8864680B583EB  # odd and large, so that the lanes' streams lie far apart
+_LANE_GAP = 0x5851F42D4C957F2D  # odd and large, so that the lanes' streams lie far apart
 
 
 @njit(cache=True, nogil=True, inline="always")
@@ -141,7 +141,7 @@ def fill_keys(keys: Indices, key: int, block: int) -> None:
     """Give each lane of one block a stream, all from one key."""
     base = counter_rng.derive_key(key, block)
     for lane in range(keys.size):
-        keys[lane] = base ^ (lane * _LANE_GAP)
+        keys[lane] = base + lane * _LANE_GAP
 
 
 @compiled

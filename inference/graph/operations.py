@@ -54,6 +54,7 @@ FORMULAS = {
     # The compiler's own
     "Copy": "a",
     "Both": "b if a != 0.0 else 0.0",
+    "UnlessNaN": "b if a == a else -np.inf",
     "MulAdd": "a * b + c",
     "MulSub": "c - a * b",
 }

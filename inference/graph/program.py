@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..numerics.arrays import Array, Indices
-from ..numerics.threads import share
+from ..numerics.threads import LEAST_SHARED, share
 from . import machine
 from .operations import DRAWS, RANDOM
 from .scalars import Fold, Scalar, support
@@ -74,7 +74,7 @@ class Program:
         lanes = inputs.shape[1]
         outputs, blocks = np.empty((self.outputs, lanes)), -(-lanes // self.width)
         given = machine.address(), self.code, theta, inputs, outputs, values, starts, keys, step
-        if threads == 1:
+        if threads == 1 or self.cost * lanes * starts.size < LEAST_SHARED:
             machine.run_lanes(*given, 0, blocks)
         else:
             share(partial(machine.run_lanes, *given), blocks, threads, self.cost * lanes * starts.size)

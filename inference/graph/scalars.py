@@ -191,6 +191,10 @@ class Tape:
                         return y - x.operands[0]
                     if operation == "Mul" and (x is self.zero or x.equals(-1)):
                         return x if x is self.zero else -y
+                    if operation == "Mul" and not x.support and (scaled := _scaled(y)):
+                        return (x * scaled[0]) * scaled[1]
+                if operation == "Mul" and a.operation == b.operation == "Exp":
+                    return (a.operands[0] + b.operands[0]).exp()
                 if operation == "Mul" and a is b:
                     return self.apply("Sqr", a)
             case "Sub" if b is self.zero or a is self.zero:
@@ -199,6 +203,16 @@ class Tape:
                 return a + b.operands[0]
             case "Neg" if a.operation == "Neg":
                 return a.operands[0]
+            case "Neg" if scaled := _scaled(a):
+                return -scaled[0] * scaled[1]
+            case "Sqr" if a.operation == "Exp":
+                return (2.0 * a.operands[0]).exp()
+            case "Log" if a.operation == "Mul" and (powers := [x for x in a.operands if x.operation == "Exp"]):
+                return powers[0].operands[0] + a.operands[a.operands[0] is powers[0]].log()
+            case "LT" | "LE" if self.zero in operands and "Neg" in (a.operation, b.operation):
+                return self.apply(operation, -b, -a)
+            case "TrueDiv" if b.operation == "Constant" and abs(math.frexp(b.value)[0]) == 0.5:
+                return a * (1 / b.value)  # which for a power of 2 is exact
             case "TrueDiv" if a is self.zero or b is self.one:
                 return a
             case "TrueDiv" if b.operation == "Exp":
@@ -231,6 +245,15 @@ class Tape:
         whole = reduce(Scalar.__mul__, [base] * int(abs(power)), self.one)
         result = whole * base.sqrt() if power % 1 else whole
         return result if power >= 0 else 1.0 / result
+
+
+def _scaled(scalar: Scalar) -> tuple[Scalar, Scalar] | None:
+    """Return the constant and the rest, if ``scalar`` is such a product."""
+    if scalar.operation == "Neg":
+        return scalar.tape.constant(-1.0), scalar.operands[0]
+    if scalar.operation == "Mul" and not all(x.support for x in scalar.operands):
+        return min(scalar.operands, key=lambda x: x.support), max(scalar.operands, key=lambda x: x.support)
+    return None
 
 
 def support(scalars: Iterable[Scalar]) -> int:

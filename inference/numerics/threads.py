@@ -13,6 +13,7 @@ import numba
 from threadpoolctl import ThreadpoolController
 
 _WORTH_A_THREAD = 5e6  # operations; starting and joining threads takes about as long as a tenth of these
+LEAST_SHARED = 2e6  # the same for threads that are already waiting
 
 
 def map_in_threads[Item, Result](
@@ -36,7 +37,7 @@ def share(work: Callable[[int, int], None], size: int, threads: int, operations:
     Threads take ranges as they come free, so that one with no core to run on holds nothing up. They outlast
     the call, which makes this pay for shorter work than :func:`map_in_threads` does.
     """
-    threads = min(threads, size, int(5 * operations / _WORTH_A_THREAD))
+    threads = min(threads, size, int(2 * operations / LEAST_SHARED))
     if threads < 2:
         return work(0, size)
     count = min(4 * threads, size)

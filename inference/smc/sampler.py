@@ -45,7 +45,8 @@ class FilterSettings:
         return Resampling(self.resampling, self.ess_threshold)
 
     def key(self, step: int, stream: int) -> int:
-        return derive_key(self.seed, step * _STREAMS + stream)
+        """Return a key. Whatever draws from it scrambles it first, so keys need only lie far apart."""
+        return (self.seed + (step * _STREAMS + stream) * 0x2545F4914F6CDD1D) % 2**62
 
     def rng(self, step: int, stream: int = EXPORT) -> np.random.Generator:
         """Return a generator. Results have their own, which leaves the filter's random numbers alone."""
@@ -137,7 +138,7 @@ class Sampler[State: SamplerState](Protocol):
 
 def is_collapse(ess: float, particles: int) -> bool:
     """Whether ``ess`` is below 10 or 0.1% of the particles, and also below a tenth of them."""
-    return ess < min(max(10, particles / 1000), particles / 10)
+    return (ess < 10 or 1000 * ess < particles) and 10 * ess < particles
 
 
 def collapse(ess: float, particles: int, proposal: str) -> str:

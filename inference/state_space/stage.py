@@ -24,6 +24,8 @@ from ..numerics.counter_rng import normal_noise
 from ..numerics.threads import one_blas_thread
 from .feeds import StepData
 
+_ONE_KEY = np.zeros(1, np.int64)  # the step's number then serves as the key, and costs no array
+
 _CACHE_SIZED = 2**16
 """Data values times particles in one interpreted pass, so that its temporaries stay in the cache."""
 
@@ -224,7 +226,7 @@ class Stage:
     def bootstrap(self, before: Array, segment: Array, key: int, threads: int = 1) -> tuple[Array, Array]:
         """Draw the next state from the prior, and return it with its log likelihood."""
         if program := self.bootstrap_program:
-            moved = program(before, before, segment, ONE_STEP, np.array([key]), 0, threads)
+            moved = program(before, before, segment, ONE_STEP, _ONE_KEY, key, threads)
             return moved[:-1], moved[-1]
         noise = normal_noise(key, self.transition_noise, before.shape[1])
         state = self.evaluate(self.transition, segment, before, noise, key=key)
@@ -273,5 +275,5 @@ def guarded(log_weight: Scalar, state: Sequence[Scalar]) -> Scalar:
     """A move with an invalid parameter is fatal, even where nothing is observed."""
     for value in state:
         if value.operands:
-            log_weight = value.matches(value).choose(log_weight, -math.inf)
+            log_weight = value.tape.apply("UnlessNaN", value, log_weight)
     return log_weight

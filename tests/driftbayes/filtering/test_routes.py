@@ -249,7 +249,8 @@ def test_the_likelihood_takes_an_integrated_parameter_if_given_and_names_what_is
 
 @every_route
 def test_checkpoints_pickles_threads_and_looking_change_nothing(declare, tmp_path, monkeypatch):
-    monkeypatch.setattr("driftbayes.inference.numerics.threads._WORTH_A_THREAD", 1.0)
+    for module in "numerics.threads", "graph.program":
+        monkeypatch.setattr(f"driftbayes.inference.{module}.LEAST_SHARED", 1.0)
     model = build(declare)
     whole, broken = (
         db.ParticleFilter(model, particles=600, history=2, threads=n, random_seed=1) for n in (1, 3)
