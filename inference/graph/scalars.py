@@ -207,7 +207,9 @@ class Tape:
                 return -scaled[0] * scaled[1]
             case "Sqr" if a.operation == "Exp":
                 return (2.0 * a.operands[0]).exp()
-            case "Log" if a.operation == "Mul" and (powers := [x for x in a.operands if x.operation == "Exp"]):
+            case "Log" if a.operation == "Mul" and (
+                powers := [x for x in a.operands if x.operation == "Exp"]
+            ):
                 return powers[0].operands[0] + a.operands[a.operands[0] is powers[0]].log()
             case "LT" | "LE" if self.zero in operands and "Neg" in (a.operation, b.operation):
                 return self.apply(operation, -b, -a)

@@ -128,16 +128,8 @@ class InnerFilter:
             parts.append(np.repeat(slots, filters, axis=1))
         return tuple(parts)
 
-    def recorded(self, theta: Array, state: InnerState, weights: Array, step: int, segment: Array) -> Array:
-        """Return what the record must hold of a step."""
-        return (
-            self.laplace.with_sites(self.values(theta), state[0], weights, step, segment)
-            if self.laplace
-            else segment
-        )
-
     def segment(self, record: Record, step: int) -> Array:
-        """Undo :meth:`recorded`."""
+        """Return a step's data without the sites that the record may hold before them."""
         return record.segment(step)[self.laplace.site_size(step) if self.laplace else 0 :]
 
     def advance(

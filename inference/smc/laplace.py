@@ -6,15 +6,16 @@ from that Gaussian posterior, and is weighted by the ratio of the true likelihoo
 the sites only shape a proposal, and one that has seen all the data, where a particle's sees one step.
 
 A filter draws its path again at every step from the same random numbers, so most of its weight cancels.
-Steps more than ``REDRAWN_STEPS`` old keep the ratio that they last had, which bounds the cost.
+Once new data no longer move the path's older half, that keeps the ratio which it last had, to bound the cost.
+Until then its sites are fitted again from time to time, since the first fit knew little.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
 
-from ..graph.program import DataInputs, Program
+from ..graph.program import ONE_STEP, DataInputs, Program
 from ..graph.scalars import Scalar, replace, support
 from ..numerics.arrays import Array, Indices
 from ..numerics.counter_rng import derive_keys, keyed_normals
@@ -25,10 +26,14 @@ from .beliefs import Belief, Rows
 from .kalman import Gaussian, GaussianBelief
 from .parts import ExactPart
 from .record import Keys, Record
-from .sites import fit_site
+from .sites import fit_site, site_over
 
-REDRAWN_STEPS = 16
-"""At least this many of the latest steps are drawn again, and fewer than twice as many."""
+SHORTEST_TRAIL, LONGEST_TRAIL = 32, 256
+"""Steps that are drawn again. Whether the older half has settled is asked at each doubling between these."""
+
+_TRAIL_VALUES = 2**25
+_SETTLED, _UNSETTLED = 0.1, 0.5  # how far the trail's last quarter still moves its older half's log ratio
+_PILOTS = 32
 
 
 class SiteBelief(GaussianBelief):
@@ -89,22 +94,21 @@ class SiteBelief(GaussianBelief):
 class LaplacePart(ExactPart):
     """Its state is the present slots, earlier steps' live slots from the latest back, and the log ratio.
 
-    The record's segments begin with the step's sites.
+    The record's segments begin with how many old steps are then dropped from the trail, and the step's sites.
     """
 
     def __init__(self, beliefs: Sequence[Belief]) -> None:
         super().__init__(beliefs)
+        self._dropped = self.equations.tape.input()
         self._sited = [belief for belief in beliefs if isinstance(belief, SiteBelief)]
         self._ratio, self._likelihood = cache(self._ratio_program), cache(self._likelihood_program)
 
     def data(self, stage: int) -> DataInputs:
-        plain = super().data(stage)
-        return DataInputs(
-            [*(x for belief in self._sited for x in belief.sites[stage]), *plain.fixed], plain.rows
-        )
+        plain, sites = super().data(stage), [x for belief in self._sited for x in belief.sites[stage]]
+        return DataInputs([self._dropped, *sites, *plain.fixed], plain.rows)
 
     def site_size(self, step: int) -> int:
-        return sum(len(belief.sites[self.stage(step)]) for belief in self._sited)
+        return 1 + sum(len(belief.sites[self.stage(step)]) for belief in self._sited)
 
     def keyed_noise(self, keys: Indices, step: int, size: int) -> Array:
         return keyed_normals(derive_keys(keys, step), size)
@@ -124,22 +128,29 @@ class LaplacePart(ExactPart):
         inputs = [*self.equations.theta, *(present[row] for row in rows)]
         return Program([], inputs, super().data(stage), [belief.log_likelihood(stage, {})])
 
-    def with_sites(self, theta: Array, state: Array, weights: Array, step: int, segment: Array) -> Array:
-        """Fit this step's sites to the filters' predictions, and put them before its segment."""
-        stage, sites, start = self.stage(step), [], np.zeros(1, np.int64)
-        few = np.argsort(-weights, kind="stable")[:: max(len(weights) // 32, 1)]
-        theta, weights, flat = (
-            theta.take(few, axis=1),
-            weights[few],
-            np.r_[np.zeros(self.site_size(step)), segment],
-        )
-        predicted = self.program(stage, True)(theta, state[:, :, 0].take(few, axis=1), flat, start, few)
+    def with_sites(
+        self, theta: Array, state: Array, weights: Array, record: Record, keys: Keys, segment: Array
+    ) -> tuple[Array, str]:
+        """Fit the next step's sites to the filters' predictions, and put them before its segment.
+
+        Also say why they are not to be trusted, if they are not.
+        """
+        step, stage, filters = record.last, self.stage(record.last), len(weights)
+        few = np.argsort(-weights, kind="stable")[:: max(filters // _PILOTS, 1)]
+        theta, weights, state = theta.take(few, axis=1), weights[few], state.take(few, axis=1)
+        flat = np.r_[np.zeros(self.site_size(step)), segment]
+        predicted = self.program(stage, True)(theta, state[:, :, 0], flat, ONE_STEP, few)
         alive = np.flatnonzero(np.isfinite(predicted).all(axis=0) & (weights > 0))
         if not alive.size:
-            return flat
-        theta, weights, slots = theta[:, alive], weights[alive] / weights[alive].sum(), predicted[:-1, alive]
-        middle = np.argsort(np.argsort(theta, axis=1), axis=1) - (len(alive) - 1) / 2
-        central = np.abs(middle).sum(axis=0).argmin()
+            return flat, ""
+        trail = self._unpacked(state.take(alive, axis=1), step)
+        theta, weights, slots = (
+            theta.take(alive, axis=1),
+            weights[alive] / weights[alive].sum(),
+            predicted[:-1, alive],
+        )
+        dropped, trouble = self._to_drop(theta, trail, record, keys.take(few[alive]), filters)
+        sites, central = [], _central(theta)
         for belief, own in zip(self.beliefs, map(np.array, self.by_belief(stage, slots)), strict=True):
             if isinstance(belief, SiteBelief) and belief.signals[stage]:
                 known, size = len(belief.sampled[stage]), len(belief.linear[stage])
@@ -147,20 +158,92 @@ class LaplacePart(ExactPart):
                 lower = np.zeros((size, size))
                 lower[np.tril_indices(size)] = own[known + size :][: size * (size + 1) // 2] @ weights
                 means = own[known:][places]
-                covariance = (lower + np.tril(lower, -1).T)[np.ix_(places, places)]
-                covariance += np.cov(means, aweights=weights, ddof=0)
-                given, program = (
-                    np.r_[theta[:, central], own[:known, central]],
-                    self._likelihood(stage, belief),
+                covariance = (lower + np.tril(lower, -1).T)[np.ix_(places, places)] + np.cov(
+                    means, aweights=weights, ddof=0
                 )
+                heights = self._heights(
+                    stage, belief, np.r_[theta[:, central], own[:known, central]], segment
+                )
+                site, has_other_modes = fit_site(heights, means @ weights, covariance)
+                sites.append(site)
+                if has_other_modes:
+                    trouble = (
+                        "the likelihood has more than one mode where the state may be, and the "
+                        "proposal follows one, "
+                        "so the others are lost. Use proposal='bootstrap', which samples the whole state."
+                    )
+        return np.concatenate([[dropped], *sites, segment]), trouble
 
-                def heights(points: Array, given: Array = given, program: Program = program) -> Array:
-                    inputs = np.concatenate([np.repeat(given[:, None], points.shape[1], axis=1), points])
-                    return program(inputs, np.ascontiguousarray(inputs), segment)[0]
+    def _heights(
+        self, stage: int, belief: SiteBelief, given: Array, segment: Array
+    ) -> Callable[[Array], Array]:
+        def heights(points: Array) -> Array:
+            inputs = np.ascontiguousarray(
+                np.concatenate([np.repeat(given[:, None], points.shape[1], axis=1), points])
+            )
+            return self._likelihood(stage, belief)(inputs, inputs, segment)[0]
 
-                centre, slope, root = fit_site(heights, means @ weights, covariance)
-                sites += [centre, slope, root[np.triu_indices(len(root))]]
-        return np.concatenate([*sites, segment])
+        return heights
+
+    def _to_drop(
+        self, theta: Array, trail: list[Array], record: Record, keys: Keys, filters: int
+    ) -> tuple[int, str]:
+        length = len(trail)
+        is_full = length >= LONGEST_TRAIL or sum(map(len, trail)) * filters > _TRAIL_VALUES
+        if length < 4 or not (is_full or (length >= SHORTEST_TRAIL and length.bit_count() == 1)):
+            return 0, ""
+        then, now = (
+            self._ratios(theta, trail[: length - back], record, record.last - 1 - back, keys, 1)[
+                -(length // 2) :
+            ].sum(axis=0)
+            for back in (length // 4, 0)
+        )
+        with np.errstate(invalid="ignore"):
+            change = float(np.median(np.abs(now - then)))
+        trouble = (
+            f"new data still move the state of {length // 2} steps ago, further back than its path "
+            "can be drawn again, "
+            "so the posterior is approximate. Try fewer particles or narrower priors, or "
+            "sample_particle_mcmc."
+        )
+        return length // 2 * (is_full or change < _SETTLED), trouble * (is_full and not change < _UNSETTLED)
+
+    def refitted(self, theta: Array, path: Sequence[Array], record: Record) -> Record:
+        """Return the record with the last steps' sites fitted to ``path``, which is draws of the model's states."""
+        first, central = record.last - len(path), _central(theta)
+        segments = [record.segment(step) for step in range(record.first, record.last)]
+        for step, states in enumerate(path, start=first):
+            stage, old = self.stage(step), record.segment(step)
+            plain, sites = (
+                old[self.site_size(step) :],
+                np.split(old[1:], np.cumsum([len(b.sites[stage]) for b in self._sited])),
+            )
+            for place, belief in enumerate(self._sited):
+                if belief.signals[stage]:
+                    heights = self._heights(
+                        stage, belief, np.r_[theta[:, central], states[belief.sampled[stage], central]], plain
+                    )
+                    site = site_over(heights, states[belief.signals[stage]])
+                    sites[place] = sites[place] if site is None else site
+            segments[step - record.first] = np.concatenate([old[:1], *sites])
+        return Record.of(record.first, segments)
+
+    def trail_length(self, state: Array, steps: int) -> int:
+        return len(self._unpacked(state, steps))
+
+    def ratio_spread(self, state: Array) -> float:
+        """Return the SD of the filters' log ratios along their trails, which is small if the sites are good."""
+        return float(np.std(state[-1]))
+
+    def _unpacked(self, state: Array, steps: int) -> list[Array]:
+        """Return the slots of each step in the trail, the oldest first."""
+        trail, place = list[Array](), 0
+        while place < len(state) - 1:
+            stage = self.stage(steps - 1 - len(trail))
+            size = self.live[stage] if trail else self.size(stage)
+            trail.append(state[place : place + size, :, 0])
+            place += size
+        return trail[::-1]
 
     def initial(self, filters: int, particles: int) -> Array:
         return np.zeros((1, filters, 1))
@@ -170,27 +253,20 @@ class LaplacePart(ExactPart):
     ) -> tuple[Array, Array]:
         if first == last:
             return state, np.zeros(state.shape[1])
-        trail, place, flat = list[Array](), 0, state[:, :, 0]
-        while place < len(flat) - 1:
-            stage = self.stage(first - 1 - len(trail))
-            size = self.live[stage] if trail else self.size(stage)
-            trail.insert(0, flat[place : place + size])
-            place += size
+        trail, flat = self._unpacked(state, first), state[:, :, 0]
         total, ratio = -flat[-1], flat[-1]
         for step in range(first, last):
-            stage, is_cut = self.stage(step), len(trail) + 1 == 2 * REDRAWN_STEPS
-            program = self.program(stage, step == last - 1 or is_cut)
+            stage, dropped = self.stage(step), min(int(record.segment(step)[0]), len(trail))
+            program = self.program(stage, step == last - 1)
             before = trail[-1] if trail else flat
             moved = program(
                 theta, before, record.values, record.starts(step, step + 1), keys.at(step), step, threads
             )
             trail.append(moved[:-1])
             total = total + moved[-1]
-            if is_cut or step == last - 1:
-                ratios = self._ratios(theta, trail, record, step, keys, threads)
-                ratio = ratios[: REDRAWN_STEPS if is_cut else None].sum(axis=0)
-                if is_cut:
-                    total, trail = total + ratios[REDRAWN_STEPS:].sum(axis=0), trail[REDRAWN_STEPS:]
+            if dropped or step == last - 1:
+                ratios, trail = self._ratios(theta, trail, record, step, keys, threads), trail[dropped:]
+                ratio, total = ratios[: len(trail)].sum(axis=0), total + ratios[len(trail) :].sum(axis=0)
         earlier = [slots[: self.live[self.stage(last - 2 - age)]] for age, slots in enumerate(trail[-2::-1])]
         return np.concatenate([trail[-1], *earlier, ratio[None]])[:, :, None], total + ratio
 
@@ -199,7 +275,9 @@ class LaplacePart(ExactPart):
     ) -> Array:
         """Draw each filter's path through the trail, and return its log ratios, the latest first."""
         noise, ratios = self.keyed_noise(keys.at(last), last, self.noise_size(last)), []
-        rows = self.draw(last, trail[-1][None], noise[None])[0]
+        # The rows that the likelihood reads are drawn first, and from the live slots alone.
+        slots = np.pad(trail[-1], [(0, self.size(self.stage(last)) - len(trail[-1])), (0, 0)])
+        rows = self.draw(last, slots[None], noise[None])[0]
         for age in range(len(trail)):
             step, inputs, goes_back = last - age, rows, age < len(trail) - 1
             if goes_back:
@@ -210,3 +288,10 @@ class LaplacePart(ExactPart):
             rows = found[:-1]
             ratios.append(found[-1])
         return np.array(ratios)
+
+
+def _central(theta: Array) -> int:
+    """Return the column whose ranks are nearest the middle."""
+    return int(
+        np.abs(np.argsort(np.argsort(theta, axis=1), axis=1) - (theta.shape[1] - 1) / 2).sum(axis=0).argmin()
+    )

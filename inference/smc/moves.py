@@ -39,6 +39,7 @@ def rejuvenate(target: Target, population: Population, rng: np.random.Generator)
     )
     most = 15 + 3 * size if target.inner.is_random else 30 + 10 * size
     began, moved, proposal = _ranks(population.theta), np.zeros(count, bool), _Proposal(rng)
+    distinct = np.unique(population.theta, axis=1).shape[1] if size else count
     density, refreshed = target.log_prior(population.theta) + target.log_likelihood(population), 0.5
     for sweep in range(most):
         theta, log_ratio = proposal.draw(population.theta, refit=sweep % 5 == 0)
@@ -57,6 +58,9 @@ def rejuvenate(target: Target, population: Population, rng: np.random.Generator)
             proposal.learn(previous, population.theta, accepted)
         refreshed = float(np.clip(refreshed * (1.5 if accepted.mean() > 0.35 else 0.6), 0.02, 1.0))
         memory = float(np.max((began * _ranks(population.theta)).mean(axis=1), initial=1 - moved.mean()))
+        # Copies of a single value have no ranks to forget.
+        is_one_point = (np.ptp(population.theta, axis=1) <= 1e-6 * np.abs(population.theta).max(axis=1)).any()
+        memory = 1.0 if is_one_point and distinct == 1 else memory
         if memory < enough:
             break
     return Moved(population, memory, sweep + 1)
@@ -183,3 +187,14 @@ def refiltered(target: Target, theta: Array, firsts: tuple[int, ...], rng: np.ra
         gain = target.log_likelihood(second) - target.log_likelihood(first)
     better = np.flatnonzero(np.log(rng.random(theta.shape[1])) < gain)
     return first.replacing(better, second.take(better))
+
+
+def with_better_sites(
+    target: Target, population: Population, rng: np.random.Generator
+) -> tuple[Target, Population]:
+    """Fit the sites again to equally weighted particles, and keep them if they make the weights much steadier."""
+    laplace, better = target.inner.laplace, target.with_better_sites(population, rng)
+    assert laplace is not None
+    new = refiltered(better, population.theta, population.keys.firsts, rng)
+    is_better = laplace.ratio_spread(new.inner[0]) < 0.7 * laplace.ratio_spread(population.inner[0])
+    return (better, new) if is_better else (target, population)

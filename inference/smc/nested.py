@@ -24,9 +24,8 @@ from ..state_space.space import StateSpace
 from . import loop
 from .fitted_mixture import FittedMixture
 from .inner import Effort, InnerFilter, take
-from .laplace import REDRAWN_STEPS
 from .loop import Weights
-from .moves import LEAST_PARTICLES, MOST_PARTICLES, choose_effort, refiltered, rejuvenate
+from .moves import LEAST_PARTICLES, MOST_PARTICLES, choose_effort, refiltered, rejuvenate, with_better_sites
 from .population import Origin, Population, Target
 from .record import Keys, Record
 from .sampler import (
@@ -51,6 +50,7 @@ _RECORD_VALUES = 2**23
 _TEMPER_BELOW, _TEMPER_TO = 0.15, 0.35  # shares of the particles
 _MOST_TEMPERATURES = 60
 _HOPELESS_VARIANCE = 5.0
+_POOR_SITES = 0.7  # the SD of the log ratios
 _STUCK = 0.85  # the rank correlation between particles before and after all their moves
 
 
@@ -146,10 +146,10 @@ class NestedSampler:
     def start(self, theta: Array | None = None) -> NestedState:
         """Return the filter before any data, with draws from the prior unless ``theta`` is given."""
         settings, prior, rng = self.settings, self.inner.prior, self.settings.rng(0, MOVE)
+        allowed = 1.0
         if theta is None:
             with one_blas_thread():
-                theta = prior.draw(self.filters, rng)
-            theta[:, ~np.isfinite(theta).all(axis=0)] = np.nan
+                theta, allowed = prior.draw_valid(self.filters, rng)
         theta = np.ascontiguousarray(
             theta + prior.discrete[:, None] * rng.uniform(-0.49999, 0.49999, theta.shape)
         )
@@ -157,10 +157,8 @@ class NestedSampler:
         effort = Effort(inner_particles if self.inner.sampled else 1, settings.proposal == "guided")
         zeros, keys = np.zeros(self.filters), Keys.fresh(self.filters, rng)
         population = Population(theta, zeros, zeros, self.inner.initial(self.filters, effort), {}, keys)
-        # A draw that its transform rules out has no weight, and its share of the prior is lost, as in PyMC.
-        weights = Weights(
-            np.where(np.isnan(theta).any(axis=0), -np.inf, 0.0), math.log(self.filters), self.filters
-        )
+        # The share of the prior that a transform rules out is lost to the evidence, as in PyMC.
+        weights = Weights(np.zeros(self.filters), math.log(self.filters / allowed), self.filters)
         return NestedState(0, 0.0, (), population, weights, Record.of(0, []), Origin(), effort)
 
     def step(self, state: NestedState, data: StepData, threads: int = 1) -> tuple[NestedState, StepInfo]:
@@ -171,10 +169,12 @@ class NestedSampler:
             state = self._forgetting(state, threads)
         population, weights, effort = state.population, state.weights, state.effort
         segment = recorded = self.space.stage(now).segment(recent)
-        if self.inner.laplace:
+        doubt = ""
+        if laplace := self.inner.laplace:
+            theta, slots = self.inner.values(population.theta), population.inner[0]
             with one_blas_thread():
-                recorded = self.inner.recorded(
-                    population.theta, population.inner, weights.normalised, now, segment
+                recorded, doubt = laplace.with_sites(
+                    theta, slots, weights.normalised, state.record, population.keys, segment
                 )
         record = state.record.appended(recorded)
         moved, after = self._propagated(state, record, effort, threads)
@@ -208,11 +208,11 @@ class NestedSampler:
         if self.filters > 1 and self.settings.resampler.is_due(after.ess, self.filters):
             with one_blas_thread():
                 new, increment, ess = self._rejuvenated(new, weights, threads)
-            return new._replace(log_evidence=state.log_evidence + increment), StepInfo(
-                ess, increment, True, guided
-            )
+            return new._replace(
+                log_evidence=state.log_evidence + increment, trouble=doubt or new.trouble
+            ), StepInfo(ess, increment, True, guided)
         ess = self.ess(new) if self.filters > 1 or self.inner.sampled else float(self.settings.particles)
-        if trouble := collapse(ess, self.settings.particles, self.settings.proposal):
+        if trouble := doubt or collapse(ess, self.settings.particles, self.settings.proposal):
             new = new._replace(trouble=trouble)
         return new, StepInfo(ess, after.log_total, False, guided)
 
@@ -282,8 +282,7 @@ class NestedSampler:
                 weights, trouble = state.weights, state.trouble
             if power == 1:
                 break
-        if temperatures == _MOST_TEMPERATURES:
-            trouble = collapse(least, count, self.settings.proposal) or trouble
+        trouble = collapse(least, count, self.settings.proposal) or trouble
         return state._replace(trouble=trouble), increment, least
 
     def moved(self, state: NestedState, power: float, rng: np.random.Generator, threads: int) -> NestedState:
@@ -309,6 +308,12 @@ class NestedSampler:
                     "wild observation, "
                     "or try a likelihood with heavier tails or a state of fewer dimensions."
                 )
+        elif (
+            power == 1
+            and self.inner.laplace
+            and self.inner.laplace.ratio_spread(population.inner[0]) > _POOR_SITES
+        ):
+            target, population = with_better_sites(target, population, rng)
         population, memory, sweeps = rejuvenate(target, population, rng)
         if memory > _STUCK and not trouble:
             trouble = (
@@ -319,7 +324,13 @@ class NestedSampler:
             )
         if power == 1 and self.inner.is_random:
             population = population._replace(keys=population.keys.branching(state.steps, rng))
-        return state._replace(population=population, weights=weights, effort=target.effort, trouble=trouble)
+        return state._replace(
+            population=population,
+            weights=weights,
+            record=target.record,
+            effort=target.effort,
+            trouble=trouble,
+        )
 
     def _forgetting(self, state: NestedState, threads: int) -> NestedState:
         """Replace the record, but for its last steps, by a prior fitted to the present posterior."""
@@ -330,7 +341,7 @@ class NestedSampler:
         with one_blas_thread():
             if self.filters > 1:
                 state = self.moved(state, 1.0, rng, threads)
-            population, target = state.population, self.target(state, threads)
+            population, target, record = state.population, self.target(state, threads), state.record
             if self._has_theta:
                 fits = [FittedMixture.fit(population.theta, rng, components) for components in (1, 4)]
                 scores = [fit.log_density(population.theta).mean() for fit in fits]
@@ -342,7 +353,9 @@ class NestedSampler:
             start, _ = self.inner.advance(
                 typical.theta, target.start(1), record, steps, typical.keys, state.effort
             )
-        kept = record.since(max(first - 2 * REDRAWN_STEPS * (self.inner.laplace is not None), record.first))
+        kept = record.since(
+            first - (self.inner.laplace.trail_length(start[0], first) if self.inner.laplace else 0)
+        )
         population = population._replace(
             log_likelihood=np.zeros(self.filters),
             marks={steps: mark for steps, mark in population.marks.items() if steps > first},

@@ -19,6 +19,7 @@ from .record import Keys, Record
 from .sampler import MOVE, FilterSettings
 
 _BATCH_PARTICLES = 2**21
+_PILOTS = 200  # filters to whose paths the sites are fitted
 
 
 def _own_record(inner: InnerFilter, theta: Array, rng: np.random.Generator) -> Record:
@@ -27,8 +28,15 @@ def _own_record(inner: InnerFilter, theta: Array, rng: np.random.Generator) -> R
         return Record.of(0, [space.own_segment(step) for step in range(space.steps)])
     record, state, weights = Record.of(0, []), inner.initial(theta.shape[1], effort), np.ones(theta.shape[1])
     for step in range(space.steps):
-        record = record.appended(inner.recorded(theta, state, weights, step, space.own_segment(step)))
+        segment, _ = inner.laplace.with_sites(
+            inner.values(theta), state[0], weights, record, keys, space.own_segment(step)
+        )
+        record = record.appended(segment)
         state, _ = inner.advance(theta, state, record, range(step, step + 1), keys, effort)
+        if step >= 3 and ((step + 1).bit_count() == 1 or step == space.steps - 1):
+            target = Target(inner, Origin(), record, effort)
+            record = target.with_better_sites(target.run(theta, keys), rng).record
+            state = replace(target, record=record).run(theta, keys).inner
     return record
 
 
@@ -55,7 +63,13 @@ def log_likelihood(
     with one_blas_thread():
         if inner.is_random and not inner.sampled:  # each filter is a single path, so average many
             singles = [theta[:, [column]] for column in range(theta.shape[1])]
-            paths = [run(np.repeat(x, effort.particles, axis=1), _own_record(inner, x, rng)) for x in singles]
+            paths = [
+                run(
+                    np.repeat(x, effort.particles, axis=1),
+                    _own_record(inner, np.repeat(x, _PILOTS, axis=1), rng),
+                )
+                for x in singles
+            ]
             return logsumexp(paths, axis=1) - np.log(effort.particles)
         record = _own_record(inner, theta, rng)
         batches = -(-theta.shape[1] * (effort.particles if inner.sampled else 100) // _BATCH_PARTICLES)
@@ -79,7 +93,7 @@ def from_posterior(
     state = sampler.start(theta[:, np.sort(np.resize(rng.permutation(theta.shape[1]), sampler.filters))])
     theta, firsts = state.population.theta, tuple(range(0, space.steps, 8)) if inner.laplace else (0,)
     with one_blas_thread():
-        record = _own_record(inner, theta[:, :: max(sampler.filters // 32, 1)].copy(), rng)
+        record = _own_record(inner, theta[:, :: max(sampler.filters // _PILOTS, 1)].copy(), rng)
         span = sampler.settings.history + 1
         marks = tuple(
             m for m in (space.steps // span * span - span, space.steps // span * span) if m > 0 and span > 1

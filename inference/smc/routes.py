@@ -125,4 +125,5 @@ def _names(structure: Structure, rows: list[int]) -> str:
         key[0] for key, entry in zip(stage.path_keys, entries, strict=True) if support(entry.flat) & bits
     ]
     names += [p.name for p in equations.space.prior.parameters if set(p.rows) & set(rows)]
-    return ", ".join(map(repr, dict.fromkeys(names))) or "the recursion"
+    found = [repr(name) for name in dict.fromkeys(names)]
+    return f"the part with {', '.join(found)}" if found[1:] else "".join(found) or "what it remembers"

@@ -165,6 +165,9 @@ def path_values(
             if axis is None
             else np.moveaxis(np.concatenate([b[name] for b in batches]), 0, axis)
         )
+    if len(path) == space.steps and not first and not set(space.free) <= set(values):
+        # Those with an entry more or less than the steps, such as a moving average's shocks
+        values = space.free_values(path) | values
     return values
 
 

@@ -11,16 +11,13 @@ _MOST_ITERATIONS = 60
 _WIDE = 3**0.5  # SDs; differences over this distance are Gauss-Hermite averages over the posterior
 
 
-def fit_site(heights: Callable[[Array], Array], mean: Array, covariance: Array) -> tuple[Array, Array, Array]:
-    """Return the centre, slope and upper root of a quadratic for the log likelihood ``heights(points)``.
+def fit_site(heights: Callable[[Array], Array], mean: Array, covariance: Array) -> tuple[Array, bool]:
+    """Return a quadratic for the log likelihood ``heights(points)``, and whether that has other modes.
 
     Newton's method finds the mode of its product with the prediction N(``mean``, ``covariance``). The slope
     and curvature are then averaged over that posterior, which leaves the least variance in the weights.
     """
-    scale = np.sqrt(np.maximum(covariance.diagonal(), 1e-300))
-    variances, directions = np.linalg.eigh(covariance / np.outer(scale, scale))
-    sd = np.sqrt(np.maximum(variances, 1e-12))
-    basis, whiten = scale[:, None] * directions * sd, (directions / sd).T / scale
+    basis, whiten = _whitening(covariance)
 
     def standard(points: Array) -> Array:
         """In these coordinates the prediction is standard normal."""
@@ -45,7 +42,43 @@ def fit_site(heights: Callable[[Array], Array], mean: Array, covariance: Array) 
             scores = standard(tried) - (tried**2).sum(axis=0) / 2
             point = centre + direction if is_at_mode else tried[:, scores.argmax()]
             is_at_mode = is_at_mode or not scores.max() > scores[-1] + 1e-3
-    return mean + basis @ centre, whiten.T @ slope, np.linalg.qr(root @ whiten, mode="r")
+        # Look for a dip on the way from the better of some predicted points to the mode.
+        predicted = np.random.default_rng(0).standard_normal((size, 64))
+        scores = standard(predicted)
+        best = np.argsort(-scores)[:16]
+        between = [
+            standard(predicted[:, best] + share * (centre[:, None] - predicted[:, best]))
+            for share in (0.25, 0.5, 0.75)
+        ]
+    return _packed(mean + basis @ centre, whiten.T @ slope, root @ whiten), bool(
+        (between < scores[best] - 1).any()
+    )
+
+
+def site_over(heights: Callable[[Array], Array], draws: Array) -> Array | None:
+    """Return the quadratic whose slope and curvature are averages over the columns of ``draws``, if finite."""
+    mean, (basis, whiten) = draws.mean(axis=1), _whitening(np.atleast_2d(np.cov(draws)))
+    with np.errstate(all="ignore"):
+        found = _differences(
+            lambda x: heights(mean[:, None] + basis @ x), np.zeros(len(mean)), _WIDE * np.eye(len(mean))
+        )
+    if found is None:
+        return None
+    values, vectors = np.linalg.eigh(found[1])
+    return _packed(mean, whiten.T @ found[0], (vectors * np.sqrt(np.clip(values, 0.0, 1e14))).T @ whiten)
+
+
+def _whitening(covariance: Array) -> tuple[Array, Array]:
+    """Return a root of the covariance, and its inverse."""
+    scale = np.sqrt(np.maximum(covariance.diagonal(), 1e-200))
+    variances, directions = np.linalg.eigh(covariance / np.outer(scale, scale))
+    sd = np.sqrt(np.maximum(variances, 1e-12))
+    return scale[:, None] * directions * sd, (directions / sd).T / scale
+
+
+def _packed(centre: Array, slope: Array, root: Array) -> Array:
+    """Lay a site out as ``SiteBelief`` reads it, with its root made upper triangular."""
+    return np.concatenate([centre, slope, np.linalg.qr(root, mode="r")[np.triu_indices(len(root))]])
 
 
 def _differences(heights: Callable[[Array], Array], point: Array, steps: Array) -> tuple[Array, Array] | None:

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..errors import UnfilterableModelError
 from ..graph.interpreter import BatchedFunction
 from ..numerics.arrays import Array, Indices
+
+_MOST_DRAWN = 10**8  # numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +62,27 @@ class Prior:
             noise, seed = rng.standard_normal((parameter.noise_size, count)), int(rng.integers(2**63))
             statics[parameter.rows] = parameter.draw(statics, noise, seed=seed)[0]
         return statics[self.rows]
+
+    def draw_valid(self, count: int, rng: np.random.Generator) -> tuple[Array, float]:
+        """Return draws that no transform rules out, and the share of the prior that is such."""
+        found, tried, size = list[Array](), 0, count
+        while sum(part.shape[1] for part in found) < count:
+            if tried * len(self.rows) > _MOST_DRAWN:
+                raise UnfilterableModelError(
+                    "Cannot filter "
+                    f"{[p.name for p in self.parameters if p.transformed] or self.names}: almost no "
+                    "draw of their prior is finite and allowed by their transforms. Declare a "
+                    "distribution with "
+                    "that support, such as a cumulative sum of positive gaps for ordered values."
+                )
+            theta, tried, size = (
+                self.draw(size, rng),
+                tried + size,
+                min(4 * size, max(2**20 // max(len(self.rows), 1), count)),
+            )
+            found.append(theta[:, np.isfinite(theta).all(axis=0)])
+        theta = np.hstack(found)
+        return theta[:, :count], theta.shape[1] / tried
 
     def log_density(self, theta: Array) -> Array:
         """Return the log prior of each column, with ``-inf`` where it is not valid."""

@@ -22,6 +22,9 @@ from .space import StateSpace
 LARGEST_KALMAN = 150
 """Entries of a unit's linear state. The covariance is written out entry by entry."""
 
+MOST_SAMPLED_EFFECTS = 10
+"""Past this many parameters, normal effects beside any Gaussian walk are better integrated out with it."""
+
 MOST_PARTICLE_DIMENSIONS = 2
 """Past this, particles need too many of themselves, and a Gaussian walk has a better proposal."""
 
@@ -223,4 +226,5 @@ def _needs_more_than_particles(structure: Structure, unit: Unit) -> bool:
     lasting = [row for row in remembered if row < structure.equations.space.prior.width]
     read = support(x for term in unit.terms[-1] for x in term)
     moving, effects = len(remembered) - len(lasting), any(step.present[row].support & read for row in lasting)
-    return moving > MOST_PARTICLE_DIMENSIONS or (moving > 0 and effects)
+    many_effects = sum(len(p.rows) for p in structure.equations.space.prior.parameters) > MOST_SAMPLED_EFFECTS
+    return moving > MOST_PARTICLE_DIMENSIONS or (moving > 0 and effects and many_effects)

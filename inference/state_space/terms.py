@@ -80,7 +80,7 @@ def _timed(
     if clock is TIME and (length := axes.concrete.shape(density)[axis]) != axes.steps:
         raise UnfilterableModelError(
             f"Cannot filter {name!r}: it has {length} entries for {axes.steps} steps. "
-            "Give it one for each step, with NaN where nothing is observed."
+            "Give it one for each step, with NaN where nothing is observed, or in a Potential with zeros."
         )
     if clock is not None and clock is not TIME:
         steps = None if clock.owner or clock.ndim != 1 else axes.concrete.value(clock)

@@ -27,6 +27,8 @@ def find_time(model: Any, time_dim: str) -> Axes:
             "Declare it in the model's coords, and name it in the dims of what varies in time."
         )
     axes = Axes(model, time_dim, steps := _count_steps(model, concrete), concrete)
+    if steps == 1 and any(_recursions(model.basic_RVs, concrete)):
+        _refuse("any axis, since there is only one step")
     uses = [
         (dim, variable, axis)
         for variable, dims in axes.dims.items()

@@ -367,8 +367,7 @@ def test_past_the_window_memory_is_flat_and_the_posterior_holds(monkeypatch):
 @pytest.mark.parametrize("declare", [particles, sites], ids=lambda declare: declare.__name__)
 def test_the_other_routes_go_past_their_windows(declare, monkeypatch):
     monkeypatch.setattr(nested, "SAMPLED_WINDOW", 64)
-    monkeypatch.setattr(laplace, "REDRAWN_STEPS", 4)
-    monkeypatch.setattr(nested, "REDRAWN_STEPS", 4)
+    monkeypatch.setattr(laplace, "SHORTEST_TRAIL", 8)
     found = []
     for window in 0, 200:
         pf = db.ParticleFilter(build(declare), particles=400, history=1, random_seed=window)
@@ -381,6 +380,57 @@ def test_the_other_routes_go_past_their_windows(declare, monkeypatch):
     assert abs(found[0][0] - found[1][0]) < 4 * found[1][1] * np.sqrt(
         3 / 100
     )  # at least 100 effective draws, thrice
+
+
+def test_sites_are_right_for_a_state_that_never_forgets_a_vague_start():
+    """The walks all but stand still, so the oracle is a logistic regression, by importance sampling."""
+    rng = np.random.default_rng(2)
+    x = rng.normal(size=(70, 3))
+    y = rng.random(70) < special.expit(x @ [1.0, -1.5, 0.5])
+    with pm.Model() as model:
+        h = pm.GaussianRandomWalk("h", sigma=1e-4, init_dist=pm.Normal.dist(0, 5), shape=(3, 70))
+        pm.Bernoulli("y", logit_p=(h.T * x).sum(axis=1), observed=y)
+    proposal = stats.multivariate_t([1.0, -1.5, 0.5], 0.4 * np.eye(3), df=5)
+    draws = proposal.rvs(200_000, random_state=rng)
+    heights = special.log_expit((2 * y - 1) * (draws @ x.T)).sum(axis=1) - proposal.logpdf(draws)
+    heights += stats.norm(0, 5).logpdf(draws).sum(axis=1)
+    pf = db.ParticleFilter(model, particles=400, random_seed=0)
+    assert "proposes its paths" in pf.describe()
+    tree = pf.run(replicates=6, predictive=False)
+    assert_agrees(tree["posterior"]["h"].mean("draw").values[..., 0], special.softmax(heights) @ draws)
+    errors = tree["filter_stats"]["log_evidence"].values - special.logsumexp(heights, b=1 / len(draws))
+    assert_agrees(np.exp(errors), 1.0)
+    assert errors.std() < 0.5
+
+
+def test_sites_say_when_they_follow_one_mode_of_two():
+    with pm.Model(coords=COORDS) as model:
+        pm.Normal("y", walk(0.1, ("unit", "time")).sum(axis=0) ** 2, 0.5, observed=np.full(T, 4.0))
+    with pytest.warns(db.CollapseWarning, match="more than one mode"):
+        db.ParticleFilter(model, particles=200, random_seed=0).run()
+
+
+def test_ordered_parameters_fill_the_particles_and_lose_their_share_of_the_prior():
+    with pm.Model(coords=COORDS) as model:
+        cuts = pm.Normal(
+            "cuts", shape=6, transform=pm.distributions.transforms.ordered, initval=np.arange(6.0)
+        )
+        pm.Normal("y", cuts.sum(), observed=Y[:, 0], dims="time")
+    tree = db.ParticleFilter(model, random_seed=0).run(replicates=4)
+    exact = gaussian(np.full((T, T), 6.0), Y[:, 0], np.eye(T))[0] - special.gammaln(7)
+    assert_agrees(np.exp(tree["filter_stats"]["log_evidence"].values - exact), 1.0)
+    assert (tree["posterior"]["cuts"].std("draw") > 0.1).all()
+
+
+def test_smoothed_results_hold_a_variable_that_is_longer_than_time():
+    with pm.Model(coords=COORDS) as model:
+        shocks = pm.Normal("shocks", shape=T + 1)
+        pm.Normal(
+            "y", pm.Deterministic("h", shocks[1:] + 0.5 * shocks[:-1], dims="time"), 0.3, observed=Y[:, 0]
+        )
+    posterior = db.ParticleFilter(model, random_seed=0).run(smooth=True)["posterior"]
+    shocks = posterior["shocks"].to_numpy()
+    np.testing.assert_allclose(shocks[..., 1:] + 0.5 * shocks[..., :-1], posterior["h"], atol=1e-6)
 
 
 def test_the_kernel_says_when_it_has_degenerated():
