@@ -97,6 +97,9 @@ _STATES = {
             first=INT,
             scored_from=INT,
             state=Maybe(_INNER),
+            centre=Maybe(Array("rows")),
+            slopes=Maybe(Array(None, "rows")),
+            bounds=Maybe(Array(None, "rows")),
             prior=Maybe(
                 Struct(
                     smc.FittedMixture,

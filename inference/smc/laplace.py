@@ -209,7 +209,7 @@ class LaplacePart(ExactPart):
         return length // 2 * (is_full or change < _SETTLED), trouble * (is_full and not change < _UNSETTLED)
 
     def refitted(self, theta: Array, path: Sequence[Array], record: Record) -> Record:
-        """Return the record with the last steps' sites fitted to ``path``, which is draws of the model's states."""
+        """Return the record with the last steps' sites fitted to ``path``: draws of the model's states."""
         first, central = record.last - len(path), _central(theta)
         segments = [record.segment(step) for step in range(record.first, record.last)]
         for step, states in enumerate(path, start=first):
@@ -232,7 +232,7 @@ class LaplacePart(ExactPart):
         return len(self._unpacked(state, steps))
 
     def ratio_spread(self, state: Array) -> float:
-        """Return the SD of the filters' log ratios along their trails, which is small if the sites are good."""
+        """Return the SD of the filters' log ratios along their trails, which good sites keep small."""
         return float(np.std(state[-1]))
 
     def _unpacked(self, state: Array, steps: int) -> list[Array]:

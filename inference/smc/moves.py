@@ -192,7 +192,7 @@ def refiltered(target: Target, theta: Array, firsts: tuple[int, ...], rng: np.ra
 def with_better_sites(
     target: Target, population: Population, rng: np.random.Generator
 ) -> tuple[Target, Population]:
-    """Fit the sites again to equally weighted particles, and keep them if they make the weights much steadier."""
+    """Fit the sites again to equally weighted particles, and keep them if they steady the weights."""
     laplace, better = target.inner.laplace, target.with_better_sites(population, rng)
     assert laplace is not None
     new = refiltered(better, population.theta, population.keys.firsts, rng)

@@ -134,6 +134,7 @@ class NestedSampler:
             and all(origin.first < steps <= state.steps for steps in population.marks)
             and all(self.inner.fits(*x) for x in inners)
             and (self.inner.fits(origin.first, origin.state, 1) if origin.state else origin.first == 0)
+            and (origin.slopes is None or len(origin.slopes) == len(origin.state[0] if origin.state else ()))
             and self.inner.reads_within(record)
             and 1 <= state.effort.particles <= max(self.settings.particles, MOST_PARTICLES)
         )
@@ -334,34 +335,22 @@ class NestedSampler:
 
     def _forgetting(self, state: NestedState, threads: int) -> NestedState:
         """Replace the record, but for its last steps, by a prior fitted to the present posterior."""
-        now, record, rng, prior = state.steps, state.record, self.settings.rng(state.steps, MOVE), None
+        now, record, rng = state.steps, state.record, self.settings.rng(state.steps, MOVE)
         first = now - min(self._burn_in, max((now - record.first) // 2, self.settings.history + 1))
         if first <= state.origin.first:
             return state
         with one_blas_thread():
             if self.filters > 1:
                 state = self.moved(state, 1.0, rng, threads)
-            population, target, record = state.population, self.target(state, threads), state.record
-            if self._has_theta:
-                fits = [FittedMixture.fit(population.theta, rng, components) for components in (1, 4)]
-                scores = [fit.log_density(population.theta).mean() for fit in fits]
-                prior = fits[int(scores[1] > scores[0] + 0.1)]
-            typical = population.take(
-                np.array([prior.log_density(population.theta).argmax() if prior else 0])
-            )
-            steps = range(state.origin.first, first)
-            start, _ = self.inner.advance(
-                typical.theta, target.start(1), record, steps, typical.keys, state.effort
-            )
-        kept = record.since(
-            first - (self.inner.laplace.trail_length(start[0], first) if self.inner.laplace else 0)
-        )
+            population, origin = state.population, self.target(state, threads).origin_at(first, state.population, rng)
+        laplace = self.inner.laplace
+        kept = state.record.since(first - (laplace.trail_length(origin.state[0], first) if laplace and origin.state else 0))
         population = population._replace(
             log_likelihood=np.zeros(self.filters),
             marks={steps: mark for steps, mark in population.marks.items() if steps > first},
             keys=population.keys.since(kept.first),
         )
-        return state._replace(population=population, record=kept, origin=Origin(first, now, start, prior))
+        return state._replace(population=population, record=kept, origin=origin)
 
     # The posterior
 
@@ -422,7 +411,7 @@ class NestedSampler:
     ) -> list[Array]:
         population, target = state.population, self.target(state)
         since = max((steps for steps in population.marks if steps <= first), default=state.origin.first)
-        theta, keys, start = population.theta, population.keys, lambda some: target.start(len(some))
+        theta, keys, start = population.theta, population.keys, lambda some: target.start(theta[:, some])
         if since in population.marks:
             start = lambda some: take(population.marks[since], some)  # noqa: E731
         elif self.filters == 1 and self.inner.sampled and state.steps - since > self.settings.history + 1:

@@ -46,14 +46,18 @@ class Population(NamedTuple):
 class Origin(NamedTuple):
     """Where a filter that is run again begins: at step 0, until the stream outgrows the record.
 
-    After that it begins from one typical filter's ``state``, at step ``first``. It forgets that state over
-    the steps up to ``scored_from``, whose likelihood and that of all before them is in the fitted ``prior``.
+    After that it begins at step ``first``, from the ``state`` of a filter at the typical parameters ``centre``.
+    It forgets that state over the steps up to ``scored_from``, whose likelihood and that of all before them is in
+    the fitted ``prior``. Some states never forget, so an exact one follows the parameters by its ``slopes``.
     """
 
     first: int = 0
     scored_from: int = 0
     state: InnerState | None = None
     prior: FittedMixture | None = None
+    centre: Array | None = None  # (rows of theta,)
+    slopes: Array | None = None  # (slots, rows of theta)
+    bounds: Array | None = None  # (2, rows of theta) the cells that discrete rows still occupied
 
 
 @dataclass(frozen=True)
@@ -70,24 +74,51 @@ class Target:
 
     def log_prior(self, theta: Array) -> Array:
         density = self.inner.prior.log_density(self.inner.values(theta))
-        if self.origin.prior is None:
+        prior, bounds = self.origin.prior, self.origin.bounds
+        if prior is None or bounds is None:
             return density
-        return np.where(density > -np.inf, self.origin.prior.log_density(theta), density)
+        is_allowed = (density > -np.inf) & ((bounds[0] <= theta.T) & (theta.T <= bounds[1])).all(axis=1)
+        return np.where(is_allowed, prior.log_density(theta), -np.inf)
 
     def log_likelihood(self, population: Population) -> Array:
         with np.errstate(invalid="ignore"):
             tempered = population.log_likelihood - (self.power < 1 and (1 - self.power) * population.latest)
         return np.where(np.isfinite(tempered), tempered, -np.inf)
 
-    def start(self, filters: int) -> InnerState:
-        if self.origin.state is None:
+    def start(self, theta: Array) -> InnerState:
+        origin, filters = self.origin, theta.shape[1]
+        if origin.state is None:
             return self.inner.initial(filters, self.effort)
-        return self.inner.resized(self.origin.state, filters, self.effort)
+        state = self.inner.resized(origin.state, filters, self.effort)
+        if origin.slopes is None or origin.centre is None:
+            return state
+        return (state[0] + np.einsum("sr,fr->sf", origin.slopes, theta.T - origin.centre)[:, :, None],)
+
+    def origin_at(self, first: int, population: Population, rng: np.random.Generator) -> Origin:
+        """Return the origin that stands for the record up to now, from equally weighted particles."""
+        inner, theta, now = self.inner, population.theta, self.record.last
+        if not len(theta):
+            return Origin(first, now, self._state_at(first, theta[:, :1], population.keys.take(np.zeros(1, np.int64))))
+        fits = [FittedMixture.fit(theta, rng, components) for components in (1, 4)]
+        prior = fits[int(fits[1].log_density(theta).mean() > fits[0].log_density(theta).mean() + 0.1)]
+        typical, discrete = prior.log_density(theta).argmax(), inner.prior.discrete
+        centre, gaps, slopes = theta[:, typical].copy(), 0.5 * theta.std(axis=1) + 1e-12, None
+        if not inner.is_random:
+            nudged = centre[:, None] + np.c_[np.diag(gaps), -np.diag(gaps)] * ~discrete[:, None]
+            up, down = np.split(self._state_at(first, nudged, Keys.fresh(2 * len(gaps), rng))[0][:, :, 0], 2, axis=1)
+            slopes = np.nan_to_num((up - down) / (2 * gaps), posinf=0.0, neginf=0.0)
+        cells = np.rint([theta.min(axis=1), theta.max(axis=1)]) + np.array([[-0.5], [0.5]])
+        state = self._state_at(first, centre[:, None], population.keys.take(np.array([typical])))
+        return Origin(first, now, state, prior, centre, slopes, np.where(discrete, cells, [[-np.inf], [np.inf]]))
+
+    def _state_at(self, step: int, theta: Array, keys: Keys) -> InnerState:
+        theta, steps = np.ascontiguousarray(theta), range(self.origin.first, step)
+        return self.inner.advance(theta, self.start(theta), self.record, steps, keys, self.effort)[0]
 
     def run(self, theta: Array, keys: Keys) -> Population:
         """Filter the recorded steps afresh for each column of ``theta``."""
         theta, origin, last = np.ascontiguousarray(theta), self.origin, self.record.last
-        state, total, marks = self.start(theta.shape[1]), np.zeros(theta.shape[1]), {}
+        state, total, marks = self.start(theta), np.zeros(theta.shape[1]), {}
         stops = {origin.first, origin.scored_from, *self.marks, last - (self.power < 1), last}
         part = total
         for first, stop in pairwise(sorted(stops)):
@@ -110,7 +141,7 @@ class Target:
         )
         path = self.inner.paths(
             population.theta,
-            lambda some: self.start(len(some)),
+            lambda some: self.start(population.theta[:, some]),
             self.record,
             steps,
             population.keys,

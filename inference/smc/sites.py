@@ -56,7 +56,7 @@ def fit_site(heights: Callable[[Array], Array], mean: Array, covariance: Array) 
 
 
 def site_over(heights: Callable[[Array], Array], draws: Array) -> Array | None:
-    """Return the quadratic whose slope and curvature are averages over the columns of ``draws``, if finite."""
+    """Return the quadratic with the mean slope and curvature over the columns of ``draws``, if finite."""
     mean, (basis, whiten) = draws.mean(axis=1), _whitening(np.atleast_2d(np.cov(draws)))
     with np.errstate(all="ignore"):
         found = _differences(

@@ -382,6 +382,20 @@ def test_the_other_routes_go_past_their_windows(declare, monkeypatch):
     )  # at least 100 effective draws, thrice
 
 
+def test_past_the_window_a_state_still_depends_on_its_parameters_and_a_discrete_one_stays_put(monkeypatch):
+    monkeypatch.setattr(nested, "EXACT_WINDOW", 256)
+    day, rng = np.arange(600), np.random.default_rng(4)
+    y = 0.01 * day + 9 * (day >= 20) + rng.normal(size=600)
+    with pm.Model() as model:
+        slope, change = pm.Uniform("slope", -1, 1), pm.DiscreteUniform("change", 15, 25)
+        h = pm.GaussianRandomWalk("h", mu=slope, sigma=1e-6, init_dist=pm.Normal.dist(0, 10), shape=600)
+        pm.Normal("y", h + 9 * (day >= change), observed=y)
+    posterior = db.ParticleFilter(model, random_seed=0).run(replicates=6, predictive=False)["posterior"]
+    assert (posterior["change"] == 20).all()
+    assert_agrees(posterior["slope"].mean("draw").values, stats.linregress(day, y - 9 * (day >= 20)).slope)
+    assert_agrees(posterior["slope"].var("draw").values, 1 / (600 * day.var()))
+
+
 def test_sites_are_right_for_a_state_that_never_forgets_a_vague_start():
     """The walks all but stand still, so the oracle is a logistic regression, by importance sampling."""
     rng = np.random.default_rng(2)
