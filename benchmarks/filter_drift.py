@@ -45,7 +45,9 @@ def nuts(model, steps):
         "warnings.",
         flush=True,
     )
-    report = db.validate_filter(model, steps=steps, var_names=names, draws=600, tune=300, random_seed=0)
+    report = db.validate_filter(
+        model, steps=steps, var_names=names, replicates=4, draws=600, tune=300, random_seed=0
+    )
     print(report, *(f"{step}: {tree.attrs}" for step, tree in report.references.items()), sep="\n")
     last = max(report.references)
     update, refit = seconds / (last + 1), report.references[last].attrs["sampling_time"]

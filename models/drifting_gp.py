@@ -29,6 +29,7 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike, NDArray
 from pytensor.graph.replace import vectorize_graph
@@ -81,7 +82,7 @@ def drifting_softmax_gp(
     -------
     pm.Model
         With ``probability`` by (row, class), ``drift`` and ``level_drift`` by time, ``relevance`` by
-        (time, feature), and the observed ``label`` by ``labelled_row``.
+        (time, feature), and the observed ``label`` by ``labelled_row``, with its data ``x`` and ``step``.
 
     Examples
     --------
@@ -90,12 +91,12 @@ def drifting_softmax_gp(
     """
     rows = stack_batches(batches)
     _check(rows, drift)
-    X, inducing = _place(rows, inducing_points, standardize)
-    form = KernelForm.of(kernel, X.shape[1])
+    centre, scale, inducing = _place(rows, inducing_points, standardize)
+    form = KernelForm.of(kernel, rows.x.shape[1])
     labelled = np.flatnonzero(rows.label != UNLABELLED)
     coords = {
         "time": rows.dt.cumsum(),
-        "row": np.arange(len(X)),
+        "row": np.arange(len(rows.x)),
         "labelled_row": labelled,
         "class": rows.classes,
         "contrast": np.arange(len(rows.classes) - 1),
@@ -111,10 +112,7 @@ def drifting_softmax_gp(
         value_sd = pt.switch(first, model["amplitude"], model["drift"] * root_dt)
         level_sd = pt.switch(first, pm.Data("level_sd", _LEVEL_SD), model["level_drift"] * root_dt)
 
-        place = np.arange(len(X)) - np.searchsorted(rows.step, rows.step)  # of each row in its batch
-        padded = np.zeros((len(rows.dt), place.max() + 1, X.shape[1]))
-        padded[rows.step, place] = X
-        root, basis = _interpolation(model, form, inducing, padded, learn_kernel)
+        covariance = _Covariance(model, form, inducing, learn_kernel)
 
         # Adding one function to every class leaves the softmax as it was, so only contrasts are declared.
         value_step = pm.Normal("value_step", dims=("time", "inducing", "contrast"))
@@ -123,13 +121,21 @@ def drifting_softmax_gp(
         damping = pm.Deterministic(
             "damping", (1 + walked / pm.Data("ceiling", _CEILING) ** 2) ** -0.5, dims="time"
         )
-        left = _remembered(-pt.log(damping)) * damping  # at each time, of each time's step
-        value = pt.tensordot(left * value_sd, root @ value_step, axes=1)
-        level = (left * level_sd) @ level_step
-        latent = (level[:, None] + basis @ value)[rows.step, place] @ helmert(len(rows.classes))
+        value = _autoregression(
+            damping[:, None, None], (damping * value_sd)[:, None, None] * (covariance.root @ value_step)
+        )
+        level = _autoregression(damping[:, None], (damping * level_sd)[:, None] * level_step)
+        weights = pt.linalg.cho_solve((covariance.root, True), value, b_ndim=2)
 
-        pm.Deterministic("probability", pt.special.softmax(latent, axis=1), dims=("row", "class"))
-        pm.Categorical("label", logit_p=latent[labelled], observed=rows.label[labelled], dims="labelled_row")
+        def latent(x: Any, step: Any) -> Any:
+            bent = covariance.to_inducing((x - centre) / scale, step)[:, :, None] * weights[step]
+            return (level[step] + bent.sum(axis=1)) @ helmert(len(rows.classes))
+
+        probability = pt.special.softmax(latent(pt.as_tensor(rows.x), rows.step), axis=1)
+        pm.Deterministic("probability", probability, dims=("row", "class"))
+        x = pm.Data("x", rows.x[labelled], dims=("labelled_row", "feature"))
+        step = pm.Data("step", rows.step[labelled], dims="labelled_row")
+        pm.Categorical("label", logit_p=latent(x, step), observed=rows.label[labelled], dims="labelled_row")
     return model
 
 
@@ -180,44 +186,48 @@ def _scores(model: pm.Model, kinds: dict[str, tuple[float, float]], dt: Any) -> 
     step = pm.StudentT("score_step", nu=tail_df, dims=("time", "hyperparameter"))
 
     step_scale = pt.switch(pt.eq(dt[:, None], 0), 1.0, pt.sqrt(-pt.expm1(-2 * dt[:, None] / memory)))
-    remembered = _remembered(dt[:, None] / memory)
-    return pm.Deterministic(
-        "score", (remembered * (step_scale * step)).sum(axis=1), dims=("time", "hyperparameter")
-    )
+    score = _autoregression(pt.exp(-dt[:, None] / memory), step_scale * step)
+    return pm.Deterministic("score", score, dims=("time", "hyperparameter"))
 
 
-def _remembered(decay: Any) -> Any:
-    """Return ``exp(-decay[s+1] - ... - decay[t])`` by (t, s, ...), or zero where ``s`` is after ``t``."""
-    total, step = decay.cumsum(axis=0), pt.arange(decay.shape[0])
-    past = pt.shape_padright(step[:, None] >= step, decay.ndim - 1)
-    return past * pt.exp(past * (total - total[:, None]))
+def _autoregression(kept: Any, added: Any) -> Any:
+    """Return ``path[t] = kept[t] path[t-1] + added[t]``, which starts from zero."""
+    start = pt.zeros(tuple(added.shape)[1:])
+    return pytensor.scan(lambda a, b, last: a * last + b, [kept, added], [start], return_updates=False)
 
 
-def _interpolation(
-    model: pm.Model, form: KernelForm, inducing: NDArray[np.float64], X: NDArray[np.float64], learned: bool
-) -> tuple[Any, Any]:
-    """Return, by time, the Cholesky factor of ``K`` and the weights ``k(X, Z) K⁻¹``."""
-    rows = pt.tensor(shape=X.shape[1:])
-    by_time = {rows: pt.as_tensor(X)}
-    relevance, parameters = pt.as_tensor(np.ones(form.n_features)), None
-    if learned:
-        relevance = pt.tensor(shape=(form.n_features,))
-        by_time[relevance] = pt.specify_shape(model["relevance"], (len(X), form.n_features))
-        if form.parameters:
-            parameters = pt.tensor(shape=(None,))
-            by_time[parameters] = model["parameters"]
-    covariance = form.covariance(model["kernel_unit"], relevance, parameters, np.arange(form.n_features))
-    nugget = pm.Data("nugget", _NUGGET)
-    K = covariance(inducing)
-    root = pt.linalg.cholesky(K + nugget * pt.diagonal(K).mean() * np.eye(len(inducing)))
-    basis = pt.linalg.cho_solve((root, True), covariance(inducing, rows)).T
-    return tuple(vectorize_graph([root, basis], by_time))
+class _Covariance:
+    """The kernel at each step. ``root`` is the Cholesky factor of ``K``, by time if the kernel is learned."""
+
+    def __init__(
+        self, model: pm.Model, form: KernelForm, inducing: NDArray[np.float64], learned: bool
+    ) -> None:
+        self._row, self._by_time = pt.tensor(shape=(form.n_features,)), {}
+        relevance, parameters = pt.as_tensor(np.ones(form.n_features)), None
+        if learned:
+            relevance = pt.tensor(shape=(form.n_features,))
+            self._by_time[relevance] = pt.specify_shape(model["relevance"], (None, form.n_features))
+            if form.parameters:
+                parameters = pt.tensor(shape=(None,))
+                self._by_time[parameters] = model["parameters"]
+        covariance = form.covariance(model["kernel_unit"], relevance, parameters, np.arange(form.n_features))
+        K, nugget = covariance(inducing), pm.Data("nugget", _NUGGET)
+        root = pt.linalg.cholesky(K + nugget * pt.diagonal(K).mean() * np.eye(len(inducing)))
+        self.root = vectorize_graph(root, self._by_time) if learned else root
+        self._cross = covariance(inducing, self._row[None])[:, 0]
+
+    def to_inducing(self, x: Any, step: Any) -> Any:
+        """Return ``k[step[i]](x[i], Z)`` for each row ``i``."""
+        by_row = {unknown: values[step] for unknown, values in self._by_time.items()}
+        return vectorize_graph(
+            self._cross, by_row | {self._row: pt.specify_shape(x, (None, *self._row.type.shape))}
+        )
 
 
 def _place(
     rows: Rows, inducing_points: ArrayLike | None, standardize: bool
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Return the rows and the inducing points as the kernel sees them."""
+) -> tuple[Any, Any, NDArray[np.float64]]:
+    """Return the features' centres and scales, and the inducing points as the kernel sees them."""
     first = rows.x[rows.step == rows.step[0]]
     spread = first.std(axis=0)
     centre, scale = (first.mean(axis=0), np.where(spread > 0, spread, 1.0)) if standardize else (0.0, 1.0)
@@ -227,11 +237,11 @@ def _place(
         while len(chosen) < _MOST_INDUCING and nearest.any():
             chosen.append(int(nearest.argmax()))
             nearest = np.minimum(nearest, np.square(X - X[chosen[-1]]).sum(axis=1))
-        return X, X[chosen]
+        return centre, scale, X[chosen]
     inducing = np.asarray(inducing_points, dtype=np.float64)
     if inducing.shape[1:] != X.shape[1:] or not inducing.size or not np.isfinite(inducing).all():
         raise ValueError(f"inducing_points must be finite, with shape (points, {X.shape[1]}).")
-    return X, (inducing - centre) / scale
+    return centre, scale, (inducing - centre) / scale
 
 
 def _check(rows: Rows, drift: float | None) -> None:

@@ -19,17 +19,6 @@ import driftbayes as db
 FOLDER = Path(__file__).parents[1] / "docs" / "api"
 api = SimpleNamespace(**runpy.run_path(str(FOLDER / "generate.py")))
 
-# Modules whose docstrings are not complete yet. `pytest --runxfail` shows what each lacks.
-UNFINISHED = (
-    "driftbayes.estimators.drift",
-    "driftbayes.filtering",
-    "driftbayes.models.batches",
-    "driftbayes.models.gaussians",
-    "driftbayes.models.log_variance",
-    "driftbayes.models.mixtures",
-    "driftbayes.models.walks",
-)
-
 
 def public():
     """Return each documented thing once, though several classes may inherit it."""
@@ -50,13 +39,7 @@ def definition(entry):
 
 
 def cases(entries):
-    unfinished = pytest.mark.xfail(reason="unfinished docstring")
-    return [
-        pytest.param(
-            entry, id=entry.name, marks=[unfinished] * definition(entry).__module__.startswith(UNFINISHED)
-        )
-        for entry in entries
-    ]
+    return [pytest.param(entry, id=entry.name) for entry in entries]
 
 
 def documented(doc, *titles):

@@ -97,6 +97,7 @@ LAYERS = [
     "mixture",
     "gp",
     "kalman_particle",
+    "accounts",
 ]
 
 

@@ -135,7 +135,8 @@ def check_gibbs(space: StateSpace) -> None:
     if any(stage.conditional_programs() is None for stage in space.stages):
         raise UnfilterableModelError(
             "Particle Gibbs needs each step's density given the last, and this model's has none that "
-            "can be compiled, as when it keeps lags, takes sub-steps or has more states than draws. Use method='pmmh'."
+            "can be compiled, as when it keeps lags, takes sub-steps or has more states than draws. "
+            "Use method='pmmh'."
         )
 
 

@@ -88,6 +88,13 @@ def sample_pmmh(
     # A state's own keys give the very filter whose estimate was accepted, so its path is exact too.
     steps, keys = range(pilot.steps), Keys(firsts, np.ascontiguousarray(tables))
     path = inner.paths(
-        thetas, lambda some: target.start(thetas[:, some]), pilot.record, steps, keys, pilot.effort, owners, rng
+        thetas,
+        lambda some: target.start(thetas[:, some]),
+        pilot.record,
+        steps,
+        keys,
+        pilot.effort,
+        owners,
+        rng,
     )
     return path, {"lp": densities[owners], "moved": np.diff(kept, prepend=kept[0]) > 0}

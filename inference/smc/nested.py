@@ -342,9 +342,14 @@ class NestedSampler:
         with one_blas_thread():
             if self.filters > 1:
                 state = self.moved(state, 1.0, rng, threads)
-            population, origin = state.population, self.target(state, threads).origin_at(first, state.population, rng)
+            population, origin = (
+                state.population,
+                self.target(state, threads).origin_at(first, state.population, rng),
+            )
         laplace = self.inner.laplace
-        kept = state.record.since(first - (laplace.trail_length(origin.state[0], first) if laplace and origin.state else 0))
+        kept = state.record.since(
+            first - (laplace.trail_length(origin.state[0], first) if laplace and origin.state else 0)
+        )
         population = population._replace(
             log_likelihood=np.zeros(self.filters),
             marks={steps: mark for steps, mark in population.marks.items() if steps > first},

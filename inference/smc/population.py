@@ -46,9 +46,10 @@ class Population(NamedTuple):
 class Origin(NamedTuple):
     """Where a filter that is run again begins: at step 0, until the stream outgrows the record.
 
-    After that it begins at step ``first``, from the ``state`` of a filter at the typical parameters ``centre``.
-    It forgets that state over the steps up to ``scored_from``, whose likelihood and that of all before them is in
-    the fitted ``prior``. Some states never forget, so an exact one follows the parameters by its ``slopes``.
+    After that it begins at step ``first``, from the ``state`` of a filter at the typical parameters
+    ``centre``. It forgets that state over the steps up to ``scored_from``, whose likelihood and that of all
+    before them is in the fitted ``prior``. Some states never forget, so an exact one follows the parameters
+    by its ``slopes``.
     """
 
     first: int = 0
@@ -98,18 +99,24 @@ class Target:
         """Return the origin that stands for the record up to now, from equally weighted particles."""
         inner, theta, now = self.inner, population.theta, self.record.last
         if not len(theta):
-            return Origin(first, now, self._state_at(first, theta[:, :1], population.keys.take(np.zeros(1, np.int64))))
+            return Origin(
+                first, now, self._state_at(first, theta[:, :1], population.keys.take(np.zeros(1, np.int64)))
+            )
         fits = [FittedMixture.fit(theta, rng, components) for components in (1, 4)]
         prior = fits[int(fits[1].log_density(theta).mean() > fits[0].log_density(theta).mean() + 0.1)]
         typical, discrete = prior.log_density(theta).argmax(), inner.prior.discrete
         centre, gaps, slopes = theta[:, typical].copy(), 0.5 * theta.std(axis=1) + 1e-12, None
         if not inner.is_random:
             nudged = centre[:, None] + np.c_[np.diag(gaps), -np.diag(gaps)] * ~discrete[:, None]
-            up, down = np.split(self._state_at(first, nudged, Keys.fresh(2 * len(gaps), rng))[0][:, :, 0], 2, axis=1)
+            up, down = np.split(
+                self._state_at(first, nudged, Keys.fresh(2 * len(gaps), rng))[0][:, :, 0], 2, axis=1
+            )
             slopes = np.nan_to_num((up - down) / (2 * gaps), posinf=0.0, neginf=0.0)
         cells = np.rint([theta.min(axis=1), theta.max(axis=1)]) + np.array([[-0.5], [0.5]])
         state = self._state_at(first, centre[:, None], population.keys.take(np.array([typical])))
-        return Origin(first, now, state, prior, centre, slopes, np.where(discrete, cells, [[-np.inf], [np.inf]]))
+        return Origin(
+            first, now, state, prior, centre, slopes, np.where(discrete, cells, [[-np.inf], [np.inf]])
+        )
 
     def _state_at(self, step: int, theta: Array, keys: Keys) -> InnerState:
         theta, steps = np.ascontiguousarray(theta), range(self.origin.first, step)

@@ -57,6 +57,8 @@ def fit_site(heights: Callable[[Array], Array], mean: Array, covariance: Array) 
 
 def site_over(heights: Callable[[Array], Array], draws: Array) -> Array | None:
     """Return the quadratic with the mean slope and curvature over the columns of ``draws``, if finite."""
+    if not (np.abs(draws) < 1e100).all():
+        return None
     mean, (basis, whiten) = draws.mean(axis=1), _whitening(np.atleast_2d(np.cov(draws)))
     with np.errstate(all="ignore"):
         found = _differences(

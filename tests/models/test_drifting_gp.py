@@ -8,6 +8,7 @@ from scipy.linalg import helmert
 from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
+import driftbayes as db
 from driftbayes.models import drifting_softmax_gp
 
 BATCHES = [
@@ -68,3 +69,15 @@ def test_probabilities_follow_the_equations():
 def test_bad_input_is_named(batches, options, message):
     with pytest.raises(ValueError, match=message):
         drifting_softmax_gp(batches, **options)
+
+
+@pytest.mark.parametrize("learn_kernel", [False, True])
+def test_it_is_filtered_as_nuts_would_sample_it(learn_kernel):
+    """Building the filter checks its steps against the model's own densities."""
+    model = drifting_softmax_gp(BATCHES, "matern52", learn_kernel=learn_kernel)
+    pf = db.ParticleFilter(model, particles=2000, random_seed=0)
+    pf.run()
+    for _ in range(4):
+        pf.step(dt=0.1, x=[[0.0], [2.0]] * 3, label=[0, 2] * 3)
+    labels = pf.forecast(dt=0.1, x=[[[0.0], [2.0]]])["predictions"]["label"][0].to_numpy()
+    assert ((labels == [0, 2]).mean(axis=0) > 0.6).all()

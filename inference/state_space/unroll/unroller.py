@@ -107,8 +107,10 @@ class Unroller:
         if variable in self._observed:
             self.refuse(f"it depends on the observed {variable.name!r}; pass those values as pm.Data instead")
         if self._is_series(variable) and variable in self.free:
-            self.refuse(f"it takes all of {variable.name!r} at once. Use only its present and past, "
-"by slices, cumsum or scan")
+            self.refuse(
+                f"it takes all of {variable.name!r} at once. Use only its present and past, "
+                "by slices, cumsum or scan"
+            )
         if isinstance(node.op, Subtensor):
             indices = Indexing.of(node).indices
             for axis, index in enumerate(indices):

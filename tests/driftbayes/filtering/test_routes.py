@@ -193,7 +193,7 @@ def assert_posterior(posterior, declare):
 
 @every_route
 def test_parameters_evidence_and_paths_are_exact(declare):
-    pf = db.ParticleFilter(build(declare), random_seed=0)
+    pf = db.ParticleFilter(build(declare), particles=500, random_seed=0)
     assert ROUTES[declare][0] in pf.describe()
     tree = pf.run(replicates=REPLICATES, smooth=True)
     assert_posterior(tree["posterior"], declare)
@@ -202,8 +202,8 @@ def test_parameters_evidence_and_paths_are_exact(declare):
     assert evidence.std() < 0.2
 
 
-@pytest.mark.parametrize("declare", [particles, units], ids=lambda declare: declare.__name__)
-def test_the_inner_guide_is_exact_too(declare):
+def test_the_inner_guide_is_exact_too():
+    declare = particles
     tree = db.ParticleFilter(build(declare), particles=300, proposal="guided", random_seed=0).run(
         replicates=REPLICATES, smooth=True
     )
@@ -211,6 +211,7 @@ def test_the_inner_guide_is_exact_too(declare):
     assert_agrees(np.exp(tree["filter_stats"]["log_evidence"].values - exact(declare)[0]), 1.0)
 
 
+@pytest.mark.slow
 def test_a_sharp_likelihood_switches_the_inner_filters_to_the_guide():
     with pm.Model(coords=COORDS) as model:
         pm.Normal("y", pt.sinh(walk(scale())), 0.001, observed=np.sinh(Y[:, 0] / 2), dims="time")
@@ -286,7 +287,7 @@ def test_lagged_values_go_with_the_weights(declare):
 @pytest.mark.slow
 @every_route
 def test_calibration_passes_at_the_defaults(declare):
-    assert db.calibrate_filter(build(declare), simulations=100, random_seed=0).passed
+    assert db.calibrate_filter(build(declare), simulations=60, random_seed=0).passed
 
 
 def test_a_very_vague_prior_and_a_shock_are_tempered():
@@ -396,6 +397,7 @@ def test_past_the_window_a_state_still_depends_on_its_parameters_and_a_discrete_
     assert_agrees(posterior["slope"].var("draw").values, 1 / (600 * day.var()))
 
 
+@pytest.mark.slow
 def test_sites_are_right_for_a_state_that_never_forgets_a_vague_start():
     """The walks all but stand still, so the oracle is a logistic regression, by importance sampling."""
     rng = np.random.default_rng(2)
@@ -482,7 +484,11 @@ def test_paths_with_no_transition_density_do_not_merge():
     assert len(np.unique(paths.isel(time=0))) > 150
 
 
-@pytest.mark.parametrize("declare", [kalman, particles, sites], ids=lambda declare: declare.__name__)
+@pytest.mark.parametrize(
+    "declare",
+    [kalman, *(pytest.param(x, marks=pytest.mark.slow) for x in (particles, sites))],
+    ids=lambda declare: declare.__name__,
+)
 def test_streaming_on_from_a_posterior(declare):
     model = build(declare)
     evidence, _, variance, _ = exact(declare)

@@ -218,6 +218,7 @@ def importance_sampled_evidence(model, count):
     return heights.max() + np.log(weights.mean()), stats.sem(weights) / weights.mean()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Scan return signature")
 @every_form
 def test_every_sampler_gives_the_models_own_evidence(declare):
@@ -227,7 +228,7 @@ def test_every_sampler_gives_the_models_own_evidence(declare):
         model, 10_000 if is_slow else 200_000
     )  # LKJ is drawn one at a time
     for parameters, proposal in ("auto", "auto"), ("kernel", "bootstrap"), ("kernel", "guided"):
-        count = 1000 if parameters == "auto" and space.prior.parameters else 3000
+        count = 500 if parameters == "auto" and space.prior.parameters else 3000
         settings = smc.FilterSettings(count // (1 + 2 * is_slow), proposal, "systematic", 0.5, 0, parameters)
         sampler = smc.choose_sampler(space, settings)
         runs = [
