@@ -272,7 +272,7 @@ class ParticleFilter(Checkpointable):
         scheduler : str or distributed.Client, optional
             A Dask cluster for the replicates.
         progressbar : bool, optional
-            By default one appears after two seconds, on a terminal or in a notebook.
+            By default one appears after two seconds, on a terminal or in a notebook that has ipywidgets.
 
         Returns
         -------

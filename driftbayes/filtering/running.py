@@ -1,5 +1,6 @@
 """Running replicate filters over a model's own data: where, with a progress bar, and with warnings."""
 
+import importlib.util
 import math
 import time
 import warnings
@@ -73,7 +74,8 @@ def progress(title: str, total: int, show: bool | None) -> Iterator[Callable[...
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    wanted = (console.is_terminal or console.is_jupyter) if show is None else show
+    can_draw = importlib.util.find_spec("ipywidgets") is not None if console.is_jupyter else console.is_terminal
+    wanted = can_draw if show is None else show
     bar = Progress(
         console=console,
         transient=show is None,
