@@ -74,7 +74,9 @@ def progress(title: str, total: int, show: bool | None) -> Iterator[Callable[...
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    can_draw = importlib.util.find_spec("ipywidgets") is not None if console.is_jupyter else console.is_terminal
+    can_draw = (
+        importlib.util.find_spec("ipywidgets") is not None if console.is_jupyter else console.is_terminal
+    )
     wanted = can_draw if show is None else show
     bar = Progress(
         console=console,
