@@ -42,9 +42,11 @@ class Scores(NamedTuple):
         by_rows = c.LABEL_ROWS / (c.LABEL_ROWS + self.labels)
         worst = min(self.log_likelihood.values(), default=0.0)
         prior = c.ACCOUNTS if c.FILTERS.keys() & accounts else c.ACCOUNTS | {"settled": c.SETTLED_ALONE}
+        # "boundary" joins with the first later labels, after the rows are scored. Its forecast was "still"'s.
+        distance = {"boundary": self.distance.get("still", 0.0)} | self.distance
         log_weights = [
             by_rows * prior[name]
-            - by_rows * c.ROW_POWER * np.log(max(self.distance.get(name, 0.0), 0.0) + c.ROW_NOISE)
+            - by_rows * c.ROW_POWER * np.log(max(distance.get(name, 0.0), 0.0) + c.ROW_NOISE)
             + by_rows * c.LABEL_POWER * self.labels * self.log_likelihood.get(name, worst)
             for name in accounts
         ]

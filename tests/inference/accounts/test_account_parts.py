@@ -79,3 +79,13 @@ def test_labels_take_over_from_rows():
         for labels in (1, 30)
     ]
     assert weights[0] < 0.01 < 0.99 < weights[1]
+
+
+def test_a_boundary_that_has_just_joined_is_as_far_from_the_rows_as_one_that_is_still():
+    distance, marks = {"shifted": 0.01, "still": 0.5}, dict.fromkeys(["shifted", "still", "boundary"], -0.1)
+    joined, scored = (
+        Scores({}, 0.0, {}, 0.0).with_rows(known, 200).with_labels(marks, 2).weights(marks)
+        for known in (distance, distance | {"boundary": 0.5})
+    )
+    assert joined == scored
+    assert joined["shifted"] > 0.99
