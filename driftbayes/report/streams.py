@@ -92,10 +92,11 @@ def _describe(tracker: Feeder, time_of: TimeOf) -> list[Section]:
     health = classifier.health_
     times = _times(health, tracker.clock, time_of)
     share = filtered["share"].to_pandas().set_axis(times)
+    average = share.dropna(how="all").fillna(0.0).mean()  # a class has no share before its first label
     shares = {
         "Class": share.columns,
         "Share at the latest step": [f"{value:.1%}" for value in share.iloc[-1]],
-        "Average share": [f"{value:.1%}" for value in share.mean()],
+        "Average share": [f"{value:.1%}" for value in average],
     }
     sections = [
         Section(
@@ -208,7 +209,7 @@ def _worth_labelling(tracker: Feeder) -> Section:
         "Probability": [f"{value:.1%}" for value in probabilities.max(axis=1)],
     }
     values = rows.frame.iloc[:, :_FEATURES_SHOWN].astype(object)
-    values = values.map(lambda cell: cell if isinstance(cell, str) else f"{cell:.5g}")
+    values = values.fillna("").map(lambda cell: cell if isinstance(cell, str) else f"{cell:.5g}")
     return Section(
         title,
         "From the latest step, best first. Type their labels into the file, or with --id and --state into a "

@@ -96,3 +96,17 @@ def test_the_report_leads_with_expected_accuracy_and_has_dates_on_its_axes(run, 
     assert shown[0].tolist() == days.tolist()
     assert next(iter(page.rows)) == "Expected accuracy"
     assert all("date" in [text.text for text in image.findall(".//{*}text")] for image in page.images)
+
+
+def test_average_shares_add_up_with_a_late_class_and_missing_values_are_blank(run, stream):
+    rows = stream[:160].copy()
+    rows.loc[80:89, "x1"] += 30
+    rows.loc[80:89, "label"] = "late"
+    rows.loc[120:, "x2"] = np.nan
+    rows.to_csv("in.csv", index=False)
+    run("classify in.csv --time time --report report.html")
+    page = Page("report.html")
+    averages = [float(row[2].removesuffix("%")) for row in page.rows["Class shares"][1:]]
+    assert len(averages) == 3
+    assert sum(averages) == pytest.approx(100, abs=0.15)  # each is rounded to a tenth
+    assert {len(row) for row in page.rows["Rows most worth labelling"][1:]} == {4}  # x2 has no text
