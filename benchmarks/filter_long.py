@@ -1,8 +1,8 @@
 """A local level with both scales unknown, over a long stream.
 
-python benchmarks/filter_long.py accuracy   # 20,000 calls of step, and 200,000, beside a grid of Kalman
-filters python benchmarks/filter_long.py memory     # up to a million python benchmarks/filter_long.py
-overhead   # building and loading at 100,000 steps, and run beside step
+python benchmarks/filter_long.py accuracy   # 20,000 calls of step, and 200,000, beside exact answers
+python benchmarks/filter_long.py memory     # up to a million
+python benchmarks/filter_long.py overhead   # building and loading at 100,000 steps, and run beside step
 """
 
 import argparse

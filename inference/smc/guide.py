@@ -21,6 +21,9 @@ PILOT_PARTICLES = 512
 PRIOR_SHARE = 0.02
 """This share of the noise comes from its prior, which bounds the weights however poor the quadratic is."""
 
+PARTLY_GUIDED_PRIOR_SHARE = 0.5
+"""The share where a step has other draws too, since the quadratic holds at one value of those alone."""
+
 _STEP_LENGTHS = 2.0 ** np.arange(1, -12, -1)
 _CHUNK_ENTRIES = 2**21
 
@@ -56,7 +59,7 @@ class Guide:
         It is flat where the step has draws that are not guided, since it would then hang on their luck.
         """
         stage, quadratic = self._stage, self._quadratic
-        if quadratic is None or stage.advance.draws or len(stage.guided_noise) < stage.noise_size:
+        if quadratic is None or _is_partly_guided(stage):
             return np.zeros(previous.shape[1])
         with np.errstate(all="ignore"):
             parts = [_condition(stage, move, quadratic, noise)[2] for move, noise in self._chunks(previous)]
@@ -89,6 +92,10 @@ class Guide:
         return lambda noise, among=slice(None): stage.evaluate(
             stage.advance, segment, origins[:, among], noise, key=seed
         )
+
+
+def _is_partly_guided(stage: Stage) -> bool:
+    return bool(stage.advance.draws) or len(stage.guided_noise) < stage.noise_size
 
 
 def _has_valley(stage: Stage, pilot: Array, quadratic: Quadratic, segment: Array) -> bool:
@@ -210,12 +217,13 @@ def _steer(
     """Replace the guided part of ``noise`` by draws from the proposal, and return their log ratios."""
     mean, root, _ = _condition(stage, move, quadratic, noise)
     count, size = mean.shape
+    share = PARTLY_GUIDED_PRIOR_SHARE if _is_partly_guided(stage) else PRIOR_SHARE
     # Student-t tails cover a skewed posterior. With this many degrees of freedom they cost a few percent.
     freedom = 12 + 4 * size
     prior = noise[stage.guided_noise].T
     stretch = np.sqrt(freedom / rng.chisquare(freedom, (count, 1)))
     drawn = np.where(
-        rng.random((count, 1)) < PRIOR_SHARE, prior, mean + _solve(root, prior * stretch, transposed=True)
+        rng.random((count, 1)) < share, prior, mean + _solve(root, prior * stretch, transposed=True)
     )
     noise[stage.guided_noise] = drawn.T
 
@@ -225,4 +233,4 @@ def _steer(
     )
     log_guide += _log_determinant(root) - (freedom + size) / 2 * np.log1p(distance / freedom)
     log_prior = -((drawn**2).sum(axis=1) + size * math.log(2 * math.pi)) / 2
-    return -np.logaddexp(math.log(PRIOR_SHARE), math.log1p(-PRIOR_SHARE) + log_guide - log_prior)
+    return -np.logaddexp(math.log(share), math.log1p(-share) + log_guide - log_prior)

@@ -248,6 +248,7 @@ class LaplacePart(ExactPart):
     def initial(self, filters: int, particles: int) -> Array:
         return np.zeros((1, filters, 1))
 
+    @np.errstate(invalid="ignore")  # an impossible path has no ratio to cancel
     def advance(
         self, theta: Array, state: Array, record: Record, first: int, last: int, keys: Keys, threads: int
     ) -> tuple[Array, Array]:

@@ -16,6 +16,7 @@ from .inner import Effort
 from .population import Population, Target
 from .record import Keys
 
+_PROBES, _NEGLIGIBLE = 128, 5.0  # paths that test the sites, and the log weight below which one is wasted
 LEAST_PARTICLES, MOST_PARTICLES = 64, 2**14
 """In an inner filter."""
 
@@ -187,6 +188,17 @@ def refiltered(target: Target, theta: Array, firsts: tuple[int, ...], rng: np.ra
         gain = target.log_likelihood(second) - target.log_likelihood(first)
     better = np.flatnonzero(np.log(rng.random(theta.shape[1])) < gain)
     return first.replacing(better, second.take(better))
+
+
+def wasted_paths(target: Target, population: Population, rng: np.random.Generator) -> float:
+    """Return the share of fresh paths from the sites that weigh nothing beside equally weighted particles'.
+
+    Resampling has removed such paths, so the ESS cannot show them. But where a path is slow to forget, the
+    next step's weights need them, and the evidence loses about that share at every step.
+    """
+    few = population.take(rng.permutation(len(population.latest))[:_PROBES])
+    fresh = target.run(few.theta, Keys.fresh(len(few.latest), rng, few.keys.firsts))
+    return float(np.mean(~(fresh.inner[0][-1] > few.inner[0][-1] - _NEGLIGIBLE)))
 
 
 def with_better_sites(

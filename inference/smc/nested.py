@@ -25,7 +25,15 @@ from . import loop
 from .fitted_mixture import FittedMixture
 from .inner import Effort, InnerFilter, take
 from .loop import Weights
-from .moves import LEAST_PARTICLES, MOST_PARTICLES, choose_effort, refiltered, rejuvenate, with_better_sites
+from .moves import (
+    LEAST_PARTICLES,
+    MOST_PARTICLES,
+    choose_effort,
+    refiltered,
+    rejuvenate,
+    wasted_paths,
+    with_better_sites,
+)
 from .population import Origin, Population, Target
 from .record import Keys, Record
 from .sampler import (
@@ -51,6 +59,7 @@ _TEMPER_BELOW, _TEMPER_TO = 0.15, 0.35  # shares of the particles
 _MOST_TEMPERATURES = 60
 _HOPELESS_VARIANCE = 5.0
 _POOR_SITES = 0.7  # the SD of the log ratios
+_MOST_WASTED = 0.2
 _STUCK = 0.85  # the rank correlation between particles before and after all their moves
 
 
@@ -309,12 +318,14 @@ class NestedSampler:
                     "wild observation, "
                     "or try a likelihood with heavier tails or a state of fewer dimensions."
                 )
-        elif (
-            power == 1
-            and self.inner.laplace
-            and self.inner.laplace.ratio_spread(population.inner[0]) > _POOR_SITES
-        ):
-            target, population = with_better_sites(target, population, rng)
+        elif power == 1 and self.inner.laplace:
+            if self.inner.laplace.ratio_spread(population.inner[0]) > _POOR_SITES:
+                target, population = with_better_sites(target, population, rng)
+            if (wasted := wasted_paths(target, population, rng)) > _MOST_WASTED:
+                trouble = (
+                    f"the state's posterior is far from Gaussian, so {wasted:.0%} of the proposed paths are "
+                    "wasted and the log evidence may be much too low. Narrow the vague priors."
+                )
         population, memory, sweeps = rejuvenate(target, population, rng)
         if memory > _STUCK and not trouble:
             trouble = (

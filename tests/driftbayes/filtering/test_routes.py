@@ -426,6 +426,16 @@ def test_sites_say_when_they_follow_one_mode_of_two():
         db.ParticleFilter(model, particles=200, random_seed=0).run()
 
 
+def test_sites_say_when_a_vague_prior_and_zero_counts_waste_their_paths():
+    with pm.Model(coords=COORDS) as model:
+        levels = pm.GaussianRandomWalk(
+            "h", sigma=0.05, init_dist=pm.Normal.dist(0, 10), dims=("unit", "time")
+        )
+        pm.Poisson("y", pt.exp(levels + levels.mean(axis=0)), observed=np.eye(*levels.shape.eval()))
+    with pytest.warns(db.CollapseWarning, match="paths are wasted"):
+        db.ParticleFilter(model, particles=200, random_seed=0).run(predictive=False)
+
+
 def test_ordered_parameters_fill_the_particles_and_lose_their_share_of_the_prior():
     with pm.Model(coords=COORDS) as model:
         cuts = pm.Normal(

@@ -29,7 +29,7 @@ def drawn(operation, *parameters, lanes="particles"):
             for pair in [(1, 0.5), (700, 0.04), (62, 0.5), (300, 0.85), (10**7, 0.3)]
         ),
     ],
-    ids=str,
+    ids=lambda value: value.dist.name if hasattr(value, "dist") else str(value),
 )
 def test_draws_have_their_distribution(operation, parameters, oracle):
     values = drawn(operation, *parameters)

@@ -169,9 +169,7 @@ def potential():
 
 def imputed():
     observed = np.where(np.arange(2 * T).reshape(T, 2) % 5 == 1, np.nan, Y2)
-    pm.Normal(
-        "y", walk()[:, None], pm.HalfNormal("noise", [1, 2]), observed=observed, dims=("time", "series")
-    )
+    pm.Normal("y", walk()[:, None], pm.Gamma("noise", 8, [8, 4]), observed=observed, dims=("time", "series"))
 
 
 def rows():
