@@ -206,7 +206,7 @@ def _solve_triangular(a: Array, b: Array, lower: bool, b_ndim: int, unit_diagona
 
 def _block_diagonal(*blocks: Array) -> Array:
     rows, columns = (np.cumsum([0, *(block.shape[axis] for block in blocks)]) for axis in (-3, -2))
-    *batch, count = np.broadcast_shapes(*(block[..., 0, 0, :].shape for block in blocks))
+    *batch, count = np.broadcast_shapes(*((*block.shape[:-3], block.shape[-1]) for block in blocks))
     result = np.zeros((*batch, rows[-1], columns[-1], count), np.result_type(*blocks))
     for place, block in enumerate(blocks):
         result[..., rows[place] : rows[place + 1], columns[place] : columns[place + 1], :] = block

@@ -22,7 +22,6 @@ from ..numerics.threads import one_blas_thread
 from ..state_space.feeds import StepData
 from ..state_space.space import StateSpace
 from . import loop
-from .fitted_mixture import FittedMixture
 from .inner import Effort, InnerFilter, take
 from .loop import Weights
 from .moves import (

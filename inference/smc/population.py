@@ -78,7 +78,7 @@ class Target:
         prior, bounds = self.origin.prior, self.origin.bounds
         if prior is None or bounds is None:
             return density
-        is_allowed = (density > -np.inf) & ((bounds[0] <= theta.T) & (theta.T <= bounds[1])).all(axis=1)
+        is_allowed = (density > -np.inf) & ((bounds[0] <= theta.T) & (bounds[1] >= theta.T)).all(axis=1)
         return np.where(is_allowed, prior.log_density(theta), -np.inf)
 
     def log_likelihood(self, population: Population) -> Array:

@@ -27,7 +27,7 @@ def fit_site(heights: Callable[[Array], Array], mean: Array, covariance: Array) 
     size = len(mean)
     point, axes = np.zeros(size), np.eye(size)
     centre, slope, root, is_at_mode = point, np.zeros(size), np.zeros((size, size)), False
-    averages = 0
+    averages, last_mass, predicted = 0, -np.inf, np.random.default_rng(0).standard_normal((size, 64))
     with np.errstate(all="ignore"):
         for _ in range(_MOST_ITERATIONS):
             found = _differences(standard, point, axes * (_WIDE if is_at_mode else 1e-3))
@@ -35,15 +35,21 @@ def fit_site(heights: Callable[[Array], Array], mean: Array, covariance: Array) 
                 break
             values, vectors = np.linalg.eigh(found[1])
             values = np.clip(values, 0.0, 1e14)
-            centre, slope, root = point, found[0], (vectors * np.sqrt(values)).T
             axes = vectors / np.sqrt(1 + values)
-            direction = axes @ (axes.T @ (slope - centre))
+            direction = axes @ (axes.T @ (found[0] - point))
+            # A poor proposal finds too little mass. Averaging gives one if it reaches a wall of the
+            # likelihood.
+            draws = (point + direction)[:, None] + axes @ predicted
+            weights = standard(draws) + (predicted**2 - draws**2).sum(axis=0) / 2
+            mass = np.logaddexp.reduce(weights) - np.log1p(values).sum() / 2
+            if is_at_mode and mass < last_mass - 1:
+                break
+            centre, slope, root, last_mass = point, found[0], (vectors * np.sqrt(values)).T, mass
             tried = centre[:, None] + direction[:, None] * np.r_[_STEP_LENGTHS, 0.0]
             scores = standard(tried) - (tried**2).sum(axis=0) / 2
             point = centre + direction if is_at_mode else tried[:, scores.argmax()]
             is_at_mode = is_at_mode or not scores.max() > scores[-1] + 1e-3
         # Look for a dip on the way from the better of some predicted points to the mode.
-        predicted = np.random.default_rng(0).standard_normal((size, 64))
         scores = standard(predicted)
         best = np.argsort(-scores)[:16]
         between = [
