@@ -107,7 +107,7 @@ LINKS = [
     lambda h, x: h + x,
     lambda h, x: pt.tanh(h) * x,
     lambda h, x: pt.switch(h > x, h**2, -h),
-    lambda h, x: ((h > -1) + (h > 0)) * x,
+    lambda h, x: (h > 0) * x,
     lambda h, x: pt.log(1 + pt.exp(3 * h)) - x,
     lambda h, x: pt.as_tensor([0.3, -1.0])[(h > 0).astype("int64")] + pt.maximum(h, x),
     lambda h, x: pt.clip(h, -1, x) / (1 + x**2),
@@ -164,6 +164,11 @@ def test_random_models_have_pymcs_likelihood_both_ways(links, likelihood, is_wal
 @given(*MODELS, st.integers(0, 1000))
 def test_random_models_have_the_likelihood_that_pymc_compiles(links, likelihood, is_walk, seed):
     random_model_agrees(links, likelihood, is_walk, seed, None)
+
+
+def test_a_sum_of_booleans_is_a_boolean_as_its_type_says():
+    """PyTensor's Numba backend counts them instead, so the random models leave this out."""
+    random_model_agrees([lambda h, x: ((h > -1) + (h > 0)) * x], LIKELIHOODS[0], True, 0, "FAST_COMPILE")
 
 
 @pytest.mark.parametrize("has_parameter", [False, True])
