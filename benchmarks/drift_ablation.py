@@ -28,7 +28,6 @@ MECHANISMS = {
     "Changes of drift scale": {"GRID_MOVES": 0},
     "Shocks and new shares": {"SHOCK_COST": 1e9},
     "Splits": {"SPLIT_COST": 1e9},
-    "Mergers": {"MERGE_COST": 1e9},
     "Changes of shape": {"RESHAPE_COST": 1e9},
     "Rival structures": {"RIVAL_STRUCTURES": 0},
     "The penalty on components": {"COMPONENT_PENALTY": 0.0},
@@ -44,6 +43,18 @@ def heavy_tailed_moons():
         X = np.c_[np.cos(along) - 0.5, np.sin(along) - 0.25] * (1 - 2 * y[:, None])
         X += rng.normal(size=X.shape) * np.where(rng.random((300, 1)) < 0.06, 0.6, 0.12)
         batches.append((X @ [[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]], y))
+    return batches
+
+
+def changing_shape(stray, correlation):
+    """Two round classes that gain a share of stray rows, or opposite correlations."""
+    rng, batches = np.random.default_rng(0), []
+    for progress in np.linspace(0, 1, 40):
+        y, X = rng.integers(2, size=300), rng.normal(size=(300, 3))
+        lean = progress * correlation * (2 * y - 1)
+        X[:, 1] = lean * X[:, 0] + np.sqrt(1 - lean**2) * X[:, 1]
+        X *= np.where(rng.random((300, 1)) < progress * stray, 5, 1)
+        batches.append((X + y[:, None] * [2.5, 0, 0] + 4 * progress, y))
     return batches
 
 
@@ -129,6 +140,8 @@ def of_tracker(folder):
     rng = np.random.default_rng(18)
     rates = np.array([[0.5, 2, 0.4, 0.1], [3, 0.3, 2, 0.1]])
     streams["Poisson counts"] = [(rng.poisson(rates[y]), y) for y in rng.integers(2, size=(34, 200))]
+
+    streams |= {"growing tails": changing_shape(0.15, 0), "growing correlations": changing_shape(0, 0.9)}
 
     def accuracies():
         return {name: accuracy(batches) for name, batches in streams.items()}

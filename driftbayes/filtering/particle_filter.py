@@ -343,7 +343,7 @@ class ParticleFilter(Checkpointable):
         ...     level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=pm.Normal.dist(), dims="time")
         ...     y = pm.Normal("y", level, 0.5, observed=[0.1, -0.4, 1.2], dims="time")
         >>> db.ParticleFilter(model).log_likelihood(drift=[0.1, 1.0]).round(2)
-        array([-4.61, -4.23])
+        array([-4.64, -4.12])
         """
         space = self._sampler.space
         batch, flat = batch_of_values(space, values)

@@ -1,6 +1,6 @@
 """The schema of what a ``--state`` holds beside its classifiers, and its migration."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,7 @@ class RunRecord:
     out: str | None
     time_shift: float
     plain_times: bool
+    missing: list[str] = field(default_factory=list)
 
     def to_tree(self) -> Tree:
         """Return the record as plain data."""

@@ -63,6 +63,8 @@ class RunState:
         Whether that is this run.
     plain_times : bool
         Whether compact stamps are read as plain numbers, as they were when this state began.
+    missing : list of str
+        The ``--missing`` codes of every run so far.
     """
 
     def __init__(self, path: Path | None, journal: BinaryIO, classifier: Any, options: Tree) -> None:
@@ -70,6 +72,7 @@ class RunState:
         self.feeders: dict[str, Feeder] = {}
         self.features: tuple[str, ...] | None = None
         self.categorical: tuple[str, ...] = ()
+        self.missing: list[str] = []
         self.rows = self._rows_as_found = 0
         self.time_shift, self.adopting_zone, self.plain_times = 0.0, False, False
         self._out: str | None = None
@@ -111,6 +114,7 @@ class RunState:
             self._out,
             self.time_shift,
             self.plain_times,
+            self.missing,
         )
         self._saved = pack(classifiers.get(ONLY_STREAM, classifiers)) | {"run": run.to_tree()}
         write_manifest(self.path, self._saved)
@@ -193,6 +197,7 @@ class RunState:
             )
             feeder.clock, feeder.ledger = stream.clock, Ledger(stream.ledger)
         self.rows = self._rows_as_found = run.rows
+        self.missing = run.missing
         self.time_shift, self.plain_times, self._out = run.time_shift, run.plain_times, run.out
         journal = self.journal
         journal.columns, journal.marks, journal.unmarked_rows = run.columns, run.marks, run.unmarked_rows

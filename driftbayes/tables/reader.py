@@ -60,6 +60,7 @@ class TableReader:
         self._label, self._id, self._stream = map(self._find, (columns.label, columns.id, columns.stream))
         timed = columns.time is not None and not self.labels_alone
         self._time: list[Any] = [*map(self._find, split_names(str(columns.time), self._positions))] * timed
+        self.times.joined = len(self._time) > 1
         self._features, self._unnamed = ([], []) if self.labels_alone else self._choose_features()
         names = columns.trained_on or [cells.header[position] for position in self._features]
         self.features = () if self.labels_alone else tuple(names)
@@ -202,6 +203,8 @@ class TableReader:
             return first
         date = pc.replace_substring_regex(first, r"[ T]00:00:00(\.0+)?$", "")  # how a date is often typed
         complete = np.all([pc.not_equal(part, "") for part in (first, *others)], axis=0)
+        if self.times.ends_in_hhmm(others[-1]):
+            others[-1] = pc.utf8_lpad(others[-1], 4, "0")
         return pc.if_else(complete, pc.binary_join_element_wise(date, *others, " "), "")
 
     def _with_categories(self, block: Block, numbers: NDArray[np.float64]) -> tuple[Any, Any]:

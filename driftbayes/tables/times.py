@@ -35,6 +35,8 @@ class TimeParser:
     ----------
     dates_wanted : bool or None
         Set it before reading, to settle digits that could be either a date or a plain number.
+    joined : bool
+        Set it if each cell is several columns joined by spaces, and so no number with its thousands apart.
     shift : float
         Added to times in a zone, so that a state that began without one goes on along the same time line.
     has_dates : bool
@@ -45,7 +47,7 @@ class TimeParser:
 
     def __init__(self, notation: Notation, numbers: NumberParser) -> None:
         self.dates_wanted: bool | None = None
-        self.shift, self.has_dates = 0.0, False
+        self.shift, self.has_dates, self.joined, self._hhmm = 0.0, False, False, False
         self.unit: float | None = None
         self.zone = None if notation.timezone is None else find_zone(notation.timezone)
         self._format, self._numbers = notation.time_format, numbers
@@ -79,6 +81,13 @@ class TimeParser:
         shift = np.where(absolute, 0.0, self.shift)
         return instants + shift, _offsets(instants, self.zone) - shift, np.nan_to_num(late - local)
 
+    def ends_in_hhmm(self, cells: pa.Array) -> bool:
+        """Whether the last of the joined columns is a clock kept as a number, so that 00:30 is just 30."""
+        if self._format is not None:
+            return self._format.endswith(" %H%M")
+        self._hhmm |= bool(pc.any(pc.match_substring_regex(cells, r"^[12]?\d[0-5]\d$")).as_py())
+        return self._hhmm and bool(pc.all(pc.match_substring_regex(cells, r"^\d{0,4}$")).as_py())
+
     def explain(self, cell: str) -> str:
         """Say what is wrong with a refused cell and how to cure it."""
         if not cell:
@@ -104,7 +113,7 @@ class TimeParser:
         filled = cells.filter(pc.not_equal(cells, ""))
         # As numbers, the last day of a month and the next would be 70 apart.
         stamped = mostly(_STAMP + ("$" if self.dates_wanted is False else _STAMP_CLOCK))
-        spaced = mostly(r"^\d{4,} \d")  # a date and an hour; not thousands
+        spaced = self.joined or mostly(r"^\d{4,} \d")  # a date and an hour; not thousands
         numeric = self._format is None and mostly(_NUMBER) and not stamped and not spaced
         if not numeric and self._format not in ("number", "epoch", "%s"):
             self._kind, self.has_dates, self.unit = "date", True, 1.0

@@ -45,7 +45,6 @@ FREED_SHARE_DRIFT = 0.03  # of shares that were fixed until now
 # The cost of each proposal: the negative log of its prior probability in one step.
 GRID_MOVE_COST = 2.0
 UPWARD_DISCOUNT = 1.0  # more mean or variance drift costs this much less, and less of it this much more
-MERGE_COST = 2.0
 RESHAPE_COST = 4.0  # another covariance or tail
 RETURN_COST = 5.0  # the batches that fitted no class were a passing fault
 SHOCK_COST = 6.0  # a jump, a turn, new shares or new spreads
@@ -60,8 +59,7 @@ SHARE_PENALTY = 0.005  # for each unlabelled row, if shares drift
 
 # Changes of structure, of which the leader proposes one in each step.
 MOST_COMPONENTS = 8  # in one class
-RESHAPE_CHANCE = 0.4
-MERGE_CHANCE = 0.15  # otherwise a split
+RESHAPE_CHANCE = 0.4  # otherwise a split
 SPLIT_PREFERENCE = 8.0  # a component is chosen for a split by its weight times its length to this power
 SPLIT_OFFSET = 0.6  # of each half from the middle, in standard deviations along the longest axis
 SPLIT_WEIGHT_ROWS = 100.0  # the shares are then worth at most this many rows for each component

@@ -65,9 +65,9 @@ def switch_dynamics(parent: Hypothesis, name: str, value: float) -> Hypothesis:
 def restructure(
     parent: Hypothesis, shapes: Sequence[Shape], pins: Pins, rng: np.random.Generator
 ) -> list[Hypothesis]:
-    """Propose one of: another of the trusted ``shapes``, a split of a component, or a merger of two."""
-    moments, move = parent.moments, rng.random()
-    if move < c.RESHAPE_CHANCE:
+    """Propose another of the trusted ``shapes``, or a split of a component."""
+    moments = parent.moments
+    if rng.random() < c.RESHAPE_CHANCE:
         near = [
             shape
             for shape in shapes
@@ -79,16 +79,12 @@ def restructure(
         return [parent.child(c.RESHAPE_COST, shape=shape, moments=reshape(moments, shape))]
     if pins.components is not None:
         return []
-    siblings = np.bincount(moments.owner)[moments.owner] - 1
-    if move < c.RESHAPE_CHANCE + c.MERGE_CHANCE and siblings.any():
-        chosen = int(rng.choice(np.flatnonzero(siblings)))
-        return [parent.child(c.MERGE_COST, moments=reshape(_merge(moments, chosen), parent.shape))]
     # Modes that are parting show first as a component that has grown long.
     length = np.einsum("kii->k", np.linalg.solve(moments.unit, moments.covariance))
     chosen = int(
         np.argmax(np.log(moments.weight) + c.SPLIT_PREFERENCE * np.log(length) + rng.gumbel(size=len(length)))
     )
-    if siblings[chosen] + 1 < c.MOST_COMPONENTS:
+    if np.count_nonzero(moments.owner == moments.owner[chosen]) < c.MOST_COMPONENTS:
         return [parent.child(c.SPLIT_COST, moments=reshape(_split(moments, chosen), parent.shape))]
     return []
 
@@ -216,18 +212,3 @@ def _split(moments: Moments, k: int) -> Moments:
     velocities = [k + count + 1, k + count + 2]
     parted.spread[velocities, velocities] += c.SPLIT_VELOCITY_VARIANCE
     return parted
-
-
-def _merge(moments: Moments, k: int) -> Moments:
-    """Join component ``k`` to the nearest of its class, keeping their joint mean and covariance."""
-    count, others = len(moments.owner), np.setdiff1d(np.flatnonzero(moments.owner == moments.owner[k]), k)
-    other = others[((moments.mean[others] - moments.mean[k]) ** 2).sum(axis=1).argmin()]
-    pair, apart = np.array([k, other]), moments.mean[k] - moments.mean[other]
-    share = moments.weight[pair] / moments.weight[pair].sum()
-    joined = moments.select(np.arange(count))
-    joined.weight[k] = moments.weight[pair].sum()
-    joined.motion[k] = share @ moments.motion[pair]
-    joined.motion[count + k] = share @ moments.motion[count + pair]
-    within = np.einsum("k,kij->ij", share, moments.covariance[pair])
-    joined.covariance[k] = within + share.prod() * np.outer(apart, apart)
-    return joined.select(np.delete(np.arange(count), other))

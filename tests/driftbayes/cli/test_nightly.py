@@ -253,6 +253,17 @@ def test_a_state_remembers_which_columns_are_categorical(feed):
     np.testing.assert_allclose(pd.read_csv("out.csv")[ROWS:][["p_bad", "p_ok"]], answers, atol=1e-6)
 
 
+def test_a_state_remembers_its_codes_for_a_missing_value(feed):
+    nights = [night(number) for number in range(2)]
+    nights[1].loc[nights[1].index[:3], "a"] = np.nan
+    feed(nights[0], options=f"{DAILY} {BY_ID} --missing -9999")
+    feed(nights[1].fillna({"a": -9999}), options=f"{DAILY} {BY_ID}")
+    expected = db.KalmanParticleClassifier(random_state=0)
+    for rows in nights:
+        answers = expected.update(rows[["a", "b"]], rows["label"])
+    np.testing.assert_allclose(pd.read_csv("out.csv")[ROWS:][["p_bad", "p_ok"]], answers, atol=1e-6)
+
+
 @pytest.mark.parametrize("again", [30, 7])
 def test_rows_twice_in_one_file_are_known_by_id_across_steps(feed, again):
     said = feed(night(0), night(1), night(1, labelled=True).tail(again), night(2), options=WAYS["id"])

@@ -168,6 +168,7 @@ def test_impossible_settings_are_refused(options, error, message):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Column 0 only counts up")  # the rows are a sorted grid
 def test_probabilities_agree_with_nuts_on_the_same_model():
     rng = np.random.default_rng(10)
     batches = []

@@ -197,3 +197,18 @@ def test_no_part_of_a_time_is_dropped_in_silence(tmp_path, stamps):
 def test_the_minute_is_not_taken_for_the_month(tmp_path):
     with pytest.raises(TableError, match="The month is %m"):
         times_of(tmp_path, "31/01/2025", time_format="%d/%M/%Y")
+
+
+def test_a_clock_kept_as_a_number_gets_its_zeros_back(tmp_path):
+    clocks, exact = (
+        [0, 15, 100, 930, 2345],
+        seconds(f"2025-01-31 {clock}" for clock in ["0:00", "0:15", "1:00", "9:30", "23:45"]),
+    )
+    assert read(tmp_path, [f"2025-01-31;{clock}" for clock in clocks], "day;hhmm") == exact
+    by_day_of_year = [f"2025;31;{clock}" for clock in clocks]
+    assert read(tmp_path, by_day_of_year, "year;day;hhmm", time_format="%Y %j %H%M") == exact
+
+
+def test_joined_columns_are_never_one_number(tmp_path):
+    with pytest.raises(TableError, match="--time-format"):
+        read(tmp_path, ["31;900", "31;930", "32;900"], "day;hhmm")
