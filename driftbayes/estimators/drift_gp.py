@@ -54,6 +54,16 @@ class DriftGPClassifier(StreamClassifier[gp.online.GPState]):
 
     Attributes
     ----------
+    classes_ : ndarray of shape (classes,)
+        The first batch's classes in sorted order, then later ones in the order of their arrival.
+    n_features_in_ : int
+        The number of features in the first batch.
+    feature_names_in_ : ndarray of shape (features,)
+        Their names, if that batch was a DataFrame.
+    step_ : int
+        The number of the latest batch. The one given to ``fit`` is step 0.
+    health_ : DataFrame
+        One row for each recent step, with its ``expected_accuracy``, that figure's interval and any ``warning``.
     drift_ : float
         The posterior median of the current drift rate, which may be exactly zero.
     relevance_ : ndarray of shape (features,)

@@ -15,14 +15,12 @@ import numpy as np
 from ..numerics.arrays import Array
 from ..numerics.counter_rng import generator
 from ..numerics.resampling import systematic
+from ..numerics.weights import normalise
 from ..state_space.stage import Stage
 
 PILOT_PARTICLES = 512
-PRIOR_SHARE = 0.02
-"""This share of the noise comes from its prior, which bounds the weights however poor the quadratic is."""
-
-PARTLY_GUIDED_PRIOR_SHARE = 0.5
-"""The share where a step has other draws too, since the quadratic holds at one value of those alone."""
+PRIOR_SHARES = (0.02, 0.5, 0.9)
+"""Some of the noise comes from its prior, which bounds the weights. The poorer the quadratic, the more."""
 
 _STEP_LENGTHS = 2.0 ** np.arange(1, -12, -1)
 _CHUNK_ENTRIES = 2**21
@@ -52,14 +50,25 @@ class Guide:
                 self._quadratic and _has_valley(stage, pilot, self._quadratic, segment)
             )
             """If so, the guide would lose them, and the bootstrap is safer."""
+            self._share = PRIOR_SHARES[0] if self.has_other_modes else self._best_share(move, count)
+
+    def _best_share(self, move: Callable[..., Array], count: int) -> float:
+        """Return the prior's share that gives the weights of pilot draws the least second moment."""
+        stage, noise = self._stage, self._rng.standard_normal((self._stage.noise_size, count))
+        if self._quadratic is None:
+            return PRIOR_SHARES[0]
+        odds = _steer(stage, move, self._quadratic, noise, 0.5, self._rng)
+        squares = 2 * stage.log_likelihood(move(noise), self._segment) + _log_ratio(odds, 0.5)
+        return min(PRIOR_SHARES, key=lambda share: normalise(squares + _log_ratio(odds, share))[1])
 
     def look_ahead(self, previous: Array) -> Array:
         """Return each particle's approximate log density of the data, less a constant.
 
-        It is flat where the step has draws that are not guided, since it would then hang on their luck.
+        It is flat where the step has draws that are not guided, since it would then hang on their luck,
+        and where the quadratic is poor.
         """
         stage, quadratic = self._stage, self._quadratic
-        if quadratic is None or _is_partly_guided(stage):
+        if quadratic is None or _is_partly_guided(stage) or self._share > PRIOR_SHARES[0]:
             return np.zeros(previous.shape[1])
         with np.errstate(all="ignore"):
             parts = [_condition(stage, move, quadratic, noise)[2] for move, noise in self._chunks(previous)]
@@ -70,11 +79,10 @@ class Guide:
         states, ratios = [], []
         with np.errstate(all="ignore"):
             for move, noise in self._chunks(previous):
-                ratios.append(
-                    np.zeros(noise.shape[1])
-                    if self._quadratic is None
-                    else _steer(self._stage, move, self._quadratic, noise, self._rng)
-                )
+                odds = np.zeros(noise.shape[1])
+                if self._quadratic is not None:
+                    odds = _steer(self._stage, move, self._quadratic, noise, self._share, self._rng)
+                ratios.append(_log_ratio(odds, self._share))
                 states.append(move(noise))
         return np.concatenate(states, axis=1), np.concatenate(ratios)
 
@@ -212,12 +220,16 @@ def _solve(root: Array, vectors: Array, *, transposed: bool) -> Array:
 
 
 def _steer(
-    stage: Stage, move: Callable[..., Array], quadratic: Quadratic, noise: Array, rng: np.random.Generator
+    stage: Stage,
+    move: Callable[..., Array],
+    quadratic: Quadratic,
+    noise: Array,
+    share: float,
+    rng: np.random.Generator,
 ) -> Array:
-    """Replace the guided part of ``noise`` by draws from the proposal, and return their log ratios."""
+    """Replace the guided part of ``noise`` by draws from the proposal, and return the guide's log odds."""
     mean, root, _ = _condition(stage, move, quadratic, noise)
     count, size = mean.shape
-    share = PARTLY_GUIDED_PRIOR_SHARE if _is_partly_guided(stage) else PRIOR_SHARE
     # Student-t tails cover a skewed posterior. With this many degrees of freedom they cost a few percent.
     freedom = 12 + 4 * size
     prior = noise[stage.guided_noise].T
@@ -233,4 +245,9 @@ def _steer(
     )
     log_guide += _log_determinant(root) - (freedom + size) / 2 * np.log1p(distance / freedom)
     log_prior = -((drawn**2).sum(axis=1) + size * math.log(2 * math.pi)) / 2
-    return -np.logaddexp(math.log(share), math.log1p(-share) + log_guide - log_prior)
+    return log_guide - log_prior
+
+
+def _log_ratio(odds: Array, share: float) -> Array:
+    """Return the log ratio of the prior to its mixture with the guide, from the guide's ``odds`` on it."""
+    return -np.logaddexp(math.log(share), math.log1p(-share) + odds)
