@@ -85,7 +85,7 @@ class DriftClassifier(StreamClassifier[DriftState]):
     step_ : int
         The number of the latest batch. The one given to ``fit`` is step 0.
     health_ : DataFrame
-        One row for each recent step, with its ``expected_accuracy``, the accounts' weights and any ``warning``.
+        Each recent step's ``expected_accuracy``, the accounts' weights and any ``warning``.
     hypotheses_ : DataFrame
         The live hypotheses and their weights, the leading one first.
     tracked_features_ : ndarray

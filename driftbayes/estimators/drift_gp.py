@@ -63,7 +63,7 @@ class DriftGPClassifier(StreamClassifier[gp.online.GPState]):
     step_ : int
         The number of the latest batch. The one given to ``fit`` is step 0.
     health_ : DataFrame
-        One row for each recent step, with its ``expected_accuracy``, that figure's interval and any ``warning``.
+        Each recent step's ``expected_accuracy``, that figure's interval and any ``warning``.
     drift_ : float
         The posterior median of the current drift rate, which may be exactly zero.
     relevance_ : ndarray of shape (features,)

@@ -11,18 +11,20 @@ import numpy as np
 from scipy.stats import rankdata
 
 from ..numerics.arrays import Array
+from ..numerics.resampling import equal_weight
 from .fitted_mixture import FittedMixture
 from .inner import Effort
+from .loop import Weights
 from .population import Population, Target
 from .record import Keys
 
-_PROBES, _NEGLIGIBLE = 128, 5.0  # paths that test the sites, and the log weight below which one is wasted
 LEAST_PARTICLES, MOST_PARTICLES = 64, 2**14
 """In an inner filter."""
 
 _STATE_VALUES = 2**26  # in all the inner filters together
 _VARIANCE_SOUGHT, _VARIANCE_BORNE = 0.9, 1.8  # of the log likelihood's estimate
 _PROBES = 48
+_TEST_PATHS, _NEGLIGIBLE = 96, 5.0  # a path is wasted if its log weight is so far below a particle's
 
 
 class Moved(NamedTuple):
@@ -190,13 +192,24 @@ def refiltered(target: Target, theta: Array, firsts: tuple[int, ...], rng: np.ra
     return first.replacing(better, second.take(better))
 
 
-def wasted_paths(target: Target, population: Population, rng: np.random.Generator) -> float:
-    """Return the share of fresh paths from the sites that weigh nothing beside equally weighted particles'.
+def importance_sampled(target: Target, draws: Array, rng: np.random.Generator) -> tuple[Population, Weights]:
+    """Draw new particles from a mixture fitted to ``draws``. The weights' total is the record's evidence."""
+    count, theta, proposed = draws.shape[1], draws, np.zeros(1)
+    if len(draws):
+        mixture = FittedMixture.fit(draws, rng).with_tails()
+        proposed = mixture.log_density(theta := mixture.draw(count, rng))
+    population = target.run(theta, Keys.fresh(count, rng))
+    heights = target.log_prior(theta) + target.log_likelihood(population)
+    return population, Weights.equal(count).times(heights - proposed)
+
+
+def wasted_paths(target: Target, population: Population, weights: Weights, rng: np.random.Generator) -> float:
+    """Return the share of fresh paths from the sites that weigh nothing beside the particles' own.
 
     Resampling has removed such paths, so the ESS cannot show them. But where a path is slow to forget, the
     next step's weights need them, and the evidence loses about that share at every step.
     """
-    few = population.take(rng.permutation(len(population.latest))[:_PROBES])
+    few = population.take(equal_weight(weights.normalised, _TEST_PATHS, rng))
     fresh = target.run(few.theta, Keys.fresh(len(few.latest), rng, few.keys.firsts))
     return float(np.mean(~(fresh.inner[0][-1] > few.inner[0][-1] - _NEGLIGIBLE)))
 

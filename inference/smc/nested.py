@@ -28,6 +28,7 @@ from .moves import (
     LEAST_PARTICLES,
     MOST_PARTICLES,
     choose_effort,
+    importance_sampled,
     refiltered,
     rejuvenate,
     wasted_paths,
@@ -58,7 +59,8 @@ _TEMPER_BELOW, _TEMPER_TO = 0.15, 0.35  # shares of the particles
 _MOST_TEMPERATURES = 60
 _HOPELESS_VARIANCE = 5.0
 _POOR_SITES = 0.7  # the SD of the log ratios
-_MOST_WASTED = 0.2
+_FEW_WASTED, _MOST_WASTED = 0.04, 0.2  # shares of fresh paths
+_USABLE = 0.05  # the ESS of a direct importance sample, as a share
 _STUCK = 0.85  # the rank correlation between particles before and after all their moves
 
 
@@ -214,6 +216,12 @@ class NestedSampler:
             state.effort,
         )
         guided = effort.guided or self.inner.laplace is not None
+        if now and self.filters > 1 and self._redraws_all(new):
+            with one_blas_thread():
+                afresh, waste = self._afresh(state, new, threads)
+            if afresh:
+                return afresh[0]._replace(trouble=doubt or afresh[0].trouble), afresh[1]
+            doubt = doubt or waste
         if self.filters > 1 and self.settings.resampler.is_due(after.ess, self.filters):
             with one_blas_thread():
                 new, increment, ess = self._rejuvenated(new, weights, threads)
@@ -224,6 +232,32 @@ class NestedSampler:
         if trouble := doubt or collapse(ess, self.settings.particles, self.settings.proposal):
             new = new._replace(trouble=trouble)
         return new, StepInfo(ess, after.log_total, False, guided)
+
+    def _redraws_all(self, state: NestedState) -> bool:
+        """Say whether each particle draws its whole path from the sites, back to the first step."""
+        laplace = self.inner.laplace
+        return bool(laplace and laplace.trail_length(state.population.inner[0], state.steps) == state.steps)
+
+    def _afresh(
+        self, before: NestedState, after: NestedState, threads: int
+    ) -> tuple[tuple[NestedState, StepInfo] | None, str]:
+        """Take a step by direct importance sampling, if wasted paths spoil the ratio of weights.
+
+        Also return the warning that is due if the step is taken in the usual way.
+        """
+        rng = self.settings.rng(after.steps, GUIDE)
+        wasted = wasted_paths(self.target(before, threads), before.population, before.weights, rng)
+        if wasted < _FEW_WASTED:
+            return None, ""
+        guide = after.weights if after.weights.ess > _TEMPER_BELOW * self.filters else before.weights
+        draws = after.population.theta[:, equal_weight(guide.normalised, self.filters, rng)]
+        population, weights = importance_sampled(self.target(after, threads), draws, rng)
+        if weights.ess < _USABLE * self.filters:
+            return None, _waste(wasted)
+        state = after._replace(population=population, weights=weights, log_evidence=weights.log_total)
+        if is_due := self.settings.resampler.is_due(weights.ess, self.filters):
+            state = self.moved(state, 1.0, rng, threads)
+        return (state, StepInfo(weights.ess, weights.log_total - before.log_evidence, is_due, True)), ""
 
     def _propagated(
         self, state: NestedState, record: Record, effort: Effort, threads: int
@@ -320,11 +354,8 @@ class NestedSampler:
         elif power == 1 and self.inner.laplace:
             if self.inner.laplace.ratio_spread(population.inner[0]) > _POOR_SITES:
                 target, population = with_better_sites(target, population, rng)
-            if (wasted := wasted_paths(target, population, rng)) > _MOST_WASTED:
-                trouble = (
-                    f"the state's posterior is far from Gaussian, so {wasted:.0%} of the proposed paths are "
-                    "wasted and the log evidence may be much too low. Narrow the vague priors."
-                )
+            if not self._redraws_all(state):
+                trouble = _waste(wasted_paths(target, population, weights, rng))
         population, memory, sweeps = rejuvenate(target, population, rng)
         if memory > _STUCK and not trouble:
             trouble = (
@@ -460,6 +491,13 @@ class NestedSampler:
 def nested_sampler(space: StateSpace, settings: FilterSettings, exact_steps: int = 0) -> NestedSampler:
     """Asking for a proposal by name is asking for particles, so then nothing is marginalised."""
     return NestedSampler(InnerFilter(space, marginalise=settings.proposal == "auto"), settings, exact_steps)
+
+
+def _waste(share: float) -> str:
+    return (share > _MOST_WASTED) * (
+        f"the state's posterior is far from Gaussian, so {share:.0%} of the proposed paths are "
+        "wasted and the log evidence may be much too low. Narrow the vague priors."
+    )
 
 
 def _largest_rise(weights: Weights, latest: Array, most: float, ess: float) -> float:

@@ -9,10 +9,9 @@ from scipy.special import logsumexp
 from ..numerics.arrays import Array
 from ..numerics.threads import one_blas_thread
 from ..state_space.space import StateSpace
-from .fitted_mixture import FittedMixture
 from .inner import Effort, InnerFilter
 from .loop import Weights
-from .moves import choose_effort, refiltered
+from .moves import choose_effort, importance_sampled, refiltered
 from .nested import NestedSampler, NestedState
 from .population import Origin, Target
 from .record import Keys, Record
@@ -118,16 +117,7 @@ def from_posterior(
             rng,
             threads,
         )
-        # The evidence, by importance sampling from a mixture fitted to the posterior
-        mixture, target = (
-            FittedMixture.fit(state.population.theta, rng).with_tails(),
-            sampler.target(state, threads),
-        )
-        drawn = mixture.draw(sampler.filters, rng)
-        heights = target.log_prior(drawn) + target.log_likelihood(
-            target.run(drawn, Keys.fresh(sampler.filters, rng))
-        )
-    evidence = Weights.equal(sampler.filters).times(heights - mixture.log_density(drawn)).log_total
+        _, weights = importance_sampled(sampler.target(state, threads), state.population.theta, rng)
     after = state.population.theta
     shift = np.abs(after.mean(axis=1) - theta.mean(axis=1)) / np.maximum(after.std(axis=1), 1e-300)
-    return state._replace(log_evidence=evidence), float(shift.max())
+    return state._replace(log_evidence=weights.log_total), float(shift.max())

@@ -426,14 +426,31 @@ def test_sites_say_when_they_follow_one_mode_of_two():
         db.ParticleFilter(model, particles=200, random_seed=0).run()
 
 
-def test_sites_say_when_a_vague_prior_and_zero_counts_waste_their_paths():
+def mostly_zeros(spread):
     with pm.Model(coords=COORDS) as model:
-        levels = pm.GaussianRandomWalk(
-            "h", sigma=0.05, init_dist=pm.Normal.dist(0, 10), dims=("unit", "time")
-        )
-        pm.Poisson("y", pt.exp(levels + levels.mean(axis=0)), observed=np.eye(*levels.shape.eval()))
+        start = pm.Normal.dist(0, spread)
+        levels = pm.GaussianRandomWalk("h", sigma=0.05, init_dist=start, dims=("unit", "time"))
+        pm.Poisson("y", pt.exp(levels + levels.mean(axis=0)), observed=np.eye(3, T))
+    return model
+
+
+def test_sites_keep_the_evidence_when_a_vague_prior_and_zero_counts_waste_their_paths():
+    """The oracle is the mean likelihood of paths from the prior."""
+    rng, heights = np.random.default_rng(0), 0
+    levels = 3 * rng.standard_normal((3, 400_000))
+    for counts in np.eye(3, T).T:
+        rates = levels + levels.mean(axis=0)
+        heights += counts @ rates - np.exp(rates).sum(axis=0)
+        levels += 0.05 * rng.standard_normal(levels.shape)
+    tree = db.ParticleFilter(mostly_zeros(3), random_seed=0).run(replicates=REPLICATES, predictive=False)
+    errors = tree["filter_stats"]["log_evidence"].values - special.logsumexp(heights, b=1 / len(heights))
+    assert_agrees(np.exp(errors), 1.0)
+    assert errors.std() < 0.3
+
+
+def test_sites_say_when_too_many_of_their_paths_are_wasted():
     with pytest.warns(db.CollapseWarning, match="paths are wasted"):
-        db.ParticleFilter(model, particles=200, random_seed=0).run(predictive=False)
+        db.ParticleFilter(mostly_zeros(30), particles=200, random_seed=0).run(predictive=False)
 
 
 def test_ordered_parameters_fill_the_particles_and_lose_their_share_of_the_prior():
