@@ -434,6 +434,7 @@ def mostly_zeros(spread):
     return model
 
 
+@pytest.mark.filterwarnings("ignore:At 1 of 12 steps, and worst at step 1,")  # which the next step mends
 def test_sites_keep_the_evidence_when_a_vague_prior_and_zero_counts_waste_their_paths():
     """The oracle is the mean likelihood of paths from the prior."""
     rng, heights = np.random.default_rng(0), 0
