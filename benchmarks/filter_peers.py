@@ -139,7 +139,7 @@ def beside_nuts():
                 replicates=replicates, draws=1, predictive=False
             )
         )
-        last = result["summary"].to_dataset()[list(SCALES)].isel(time=-1).to_pandas()
+        last = result["summary"].to_dataset()[list(SCALES)].isel(time=-1, drop=True).to_pandas()
         return float(((last.loc["sd"] / last.loc["mcse_mean"]) ** 2).min()) / seconds
 
     db.sample_particle_mcmc(declare(series(5, 0)))

@@ -75,3 +75,26 @@ def moments(values: NDArray[Any], weights: NDArray[np.float64]) -> tuple[NDArray
     with np.errstate(all="ignore"):  # a vague prior's draws may overflow
         mean = np.einsum("...p,...p->...", values, weights)  # BLAS's sums depend on the number of threads
         return mean, np.sqrt(np.einsum("...p,...p->...", (values - mean[..., None]) ** 2, weights))
+
+
+@_compiled
+def summarise(
+    values: NDArray[Any],
+    weights: NDArray[np.float64],
+    chosen: NDArray[np.int64],
+    means: NDArray[np.float64],
+    sds: NDArray[np.float64],
+    draws: NDArray[Any],
+) -> None:
+    """Fill in the moments and the ``chosen`` draws of ``values``, of shape (steps, entries, particles)."""
+    for step in range(len(values)):
+        for entry in range(values.shape[1]):
+            row, mass, mean, variance = values[step, entry], weights[step], 0.0, 0.0
+            for index in range(row.size):
+                mean += mass[index] * (row[index] if mass[index] > 0 else 0.0)
+            for index in range(row.size):
+                gap = row[index] - mean if mass[index] > 0 else 0.0
+                variance += mass[index] * gap * gap
+            means[step, entry], sds[step, entry] = mean, math.sqrt(variance)
+            for slot in range(chosen.shape[1]):
+                draws[step, entry, slot] = row[np.uint64(chosen[step, slot])]

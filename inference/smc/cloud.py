@@ -211,7 +211,7 @@ class CloudSampler:
         return state.weights.ess
 
     def particles(self, states: Sequence[CloudState]) -> Array:
-        return np.stack([state.particles for state in states])
+        return np.array([state.particles for state in states])
 
     def lagged(self, past: Sequence[CloudState], lag: int) -> tuple[Array, Array]:
         then, chosen = past[-1 - lag], np.arange(self.settings.particles)

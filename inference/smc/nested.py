@@ -60,7 +60,7 @@ _MOST_TEMPERATURES = 60
 _HOPELESS_VARIANCE = 5.0
 _POOR_SITES = 0.7  # the SD of the log ratios
 _FEW_WASTED, _MOST_WASTED = 0.04, 0.2  # shares of fresh paths
-_USABLE = 0.05  # the ESS of a direct importance sample, as a share
+_USABLE, _PRECISE = 0.05, 0.15  # the ESS of a direct importance sample, as a share
 _STUCK = 0.85  # the rank correlation between particles before and after all their moves
 
 
@@ -225,6 +225,8 @@ class NestedSampler:
         if self.filters > 1 and self.settings.resampler.is_due(after.ess, self.filters):
             with one_blas_thread():
                 new, increment, ess = self._rejuvenated(new, weights, threads)
+                if (evidence := self._direct_evidence(new, threads)) is not None:
+                    increment = evidence - state.log_evidence
             return new._replace(
                 log_evidence=state.log_evidence + increment, trouble=doubt or new.trouble
             ), StepInfo(ess, increment, True, guided)
@@ -232,6 +234,14 @@ class NestedSampler:
         if trouble := doubt or collapse(ess, self.settings.particles, self.settings.proposal):
             new = new._replace(trouble=trouble)
         return new, StepInfo(ess, after.log_total, False, guided)
+
+    def _direct_evidence(self, state: NestedState, threads: int) -> float | None:
+        """Estimate the whole record's evidence afresh, if that is precise. A running sum gathers errors."""
+        if self.inner.sampled or self.inner.laplace or state.origin.first:
+            return None
+        rng = self.settings.rng(state.steps, GUIDE)
+        _, weights = importance_sampled(self.target(state, threads), state.population.theta, rng)
+        return weights.log_total if weights.ess > _PRECISE * self.filters else None
 
     def _redraws_all(self, state: NestedState) -> bool:
         """Say whether each particle draws its whole path from the sites, back to the first step."""
@@ -447,9 +457,9 @@ class NestedSampler:
                         for s in states
                     ]
                 )
-            rows.append(part.draw(step, np.stack(picks), noise))
+            rows.append(part.draw(step, np.array(picks), noise))
             used += size
-        theta = np.stack([inner.values(state.population.theta) for state in states])
+        theta = np.array([inner.values(state.population.theta) for state in states])
         return inner.assemble(step, theta if self.filters == count else theta[..., owners], rows)
 
     def _paths(

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..numerics.arrays import Array
 from ..numerics.resampling import systematic_rows
-from ..numerics.weights import moments
+from ..numerics.weights import summarise
 from ..state_space.space import StateSpace
 from .cloud import CloudSampler
 from .nested import nested_sampler
@@ -60,20 +60,24 @@ def run_filter(
     order, parents = rng.permutation(draws), np.empty((1, 0, predicted))
     for states in _batches(sampler, run, past, threads, progress):
         first, stage = states[0].steps - 1, space.stage(states[0].steps - 1)
-        particles, weights = sampler.particles(states), np.stack([sampler.weights(state) for state in states])
-        chosen = systematic_rows(weights, rng.random(len(states)), order)[:, None]
+        particles, weights = sampler.particles(states), np.array([sampler.weights(state) for state in states])
+        chosen = systematic_rows(weights, rng.random(len(states)), order)
         found = report_steps(space, first, particles, [stage.segment(state.recent) for state in states])
         for name, values in found.items():
-            shape, flat = values.shape[1:-1], values.reshape(len(states), -1, values.shape[-1])
-            parts = *moments(flat, weights[:, None]), np.take_along_axis(flat, chosen, axis=2)
-            for results, part in zip((run.means, run.sds, run.filtered), parts, strict=True):
-                if not first:
-                    results[name] = np.empty((space.steps, *shape, *part.shape[2:]), part.dtype)
-                results[name][first : first + len(states)] = part.reshape(
-                    len(states), *shape, *part.shape[2:]
-                )
+            if not first:
+                shape = space.steps, *values.shape[1:-1]
+                run.means[name], run.sds[name] = np.empty(shape), np.empty(shape)
+                run.filtered[name] = np.empty((*shape, draws), values.dtype)
+            flat = np.ascontiguousarray(values).reshape(len(states), -1, values.shape[-1])
+            means, sds, kept = (
+                x[name][first : first + len(flat)] for x in (run.means, run.sds, run.filtered)
+            )
+            shape = flat.shape[:2]
+            summarise(
+                flat, weights, chosen, means.reshape(shape), sds.reshape(shape), kept.reshape(*shape, draws)
+            )
         if predicted:
-            kept = np.take_along_axis(particles, chosen[..., :predicted], axis=2)
+            kept = np.take_along_axis(particles, chosen[:, None, :predicted], axis=2)
             parents = np.concatenate([parents, kept[:-1]]) if len(kept) > 1 else parents
             _store_predictions(
                 space,
