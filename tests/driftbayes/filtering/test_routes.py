@@ -202,6 +202,19 @@ def test_parameters_evidence_and_paths_are_exact(declare):
     assert evidence.std() < 0.2
 
 
+def test_the_evidence_gathers_no_error_over_many_moves():
+    """Unknown variances have a closed form. A running sum over these moves has an SD of about 0.3."""
+    y = np.random.default_rng(0).normal(size=(1000, 4)) * [0.1, 0.5, 2, 5]
+    with pm.Model(coords={"time": range(len(y))}) as model:
+        pm.Normal("y", 0, pt.sqrt(pm.InverseGamma("variance", 1, 1, shape=4)), observed=y)
+    shape, rate = 1 + len(y) / 2, 1 + (y**2).sum(axis=0) / 2
+    exact = np.sum(special.gammaln(shape) - shape * np.log(rate) - len(y) / 2 * np.log(2 * np.pi))
+    tree = db.ParticleFilter(model, particles=500, random_seed=0).run(replicates=REPLICATES, predictive=False)
+    errors = tree["filter_stats"]["log_evidence"].values - exact
+    assert_agrees(np.exp(errors), 1.0)
+    assert errors.std() < 0.1
+
+
 def test_the_inner_guide_is_exact_too():
     declare = particles
     tree = db.ParticleFilter(build(declare), particles=300, proposal="guided", random_seed=0).run(
