@@ -9,6 +9,7 @@ random share of the labels. Speed counts prediction and learning together, in CP
 
 import argparse
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -74,6 +75,7 @@ def main():
     parser.add_argument("--batches", type=int, help="stop after this many")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    warnings.simplefilter("ignore", db.DriftWarning)
 
     print("| Stream | Labels | Method | Accuracy | Log-loss | Rows per second |\n" + "|---" * 6 + "|")
     for name in options.streams:
