@@ -37,7 +37,7 @@ def errors(declare, exact, seed):
     for name, known in exact.get("filtered_probability_positive", {}).items():
         found["mode"] = (result["filtered"][name] > 0).mean(("chain", "draw")).to_numpy() - known
     text = pf.describe()
-    routes = {"Kalman": "Kalman", "forward": "Forward", "is sampled": "SMC²", "": "Closed form"}
+    routes = {"Kalman": "Kalman", "forward": "Forward", "is sampled": "Particles", "": "Closed form"}
     return found, next(route for word, route in routes.items() if word in text)
 
 
