@@ -70,11 +70,10 @@ def reweighted(
 
 def moments(values: NDArray[Any], weights: NDArray[np.float64]) -> tuple[NDArray[Any], NDArray[Any]]:
     """Return the weighted mean and standard deviation along the last axis."""
-    if not weights.all():  # a dead particle may hold NaN
-        values = np.where(weights > 0, values, 0.0)
-    with np.errstate(all="ignore"):  # a vague prior's draws may overflow
-        mean = np.einsum("...p,...p->...", values, weights)  # BLAS's sums depend on the number of threads
-        return mean, np.sqrt(np.einsum("...p,...p->...", (values - mean[..., None]) ** 2, weights))
+    flat = np.ascontiguousarray(values, float).reshape(1, -1, weights.size)
+    (mean, sd), no_draws = np.empty((2, *flat.shape[:2])), np.empty((*flat.shape[:2], 0))
+    summarise(flat, weights[None], np.empty((1, 0), np.int64), mean, sd, no_draws)
+    return mean.reshape(values.shape[:-1])[()], sd.reshape(values.shape[:-1])[()]
 
 
 @_compiled
@@ -86,7 +85,10 @@ def summarise(
     sds: NDArray[np.float64],
     draws: NDArray[Any],
 ) -> None:
-    """Fill in the moments and the ``chosen`` draws of ``values``, of shape (steps, entries, particles)."""
+    """Fill in the moments and the ``chosen`` draws of ``values``, of shape (steps, entries, particles).
+
+    A particle of no weight is passed over, since it may hold NaN.
+    """
     for step in range(len(values)):
         for entry in range(values.shape[1]):
             row, mass, mean, variance = values[step, entry], weights[step], 0.0, 0.0

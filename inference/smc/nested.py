@@ -217,11 +217,13 @@ class NestedSampler:
         )
         guided = effort.guided or self.inner.laplace is not None
         if now and self.filters > 1 and self._redraws_all(new):
+            rng = self.settings.rng(new.steps, GUIDE)
             with one_blas_thread():
-                afresh, waste = self._afresh(state, new, threads)
-            if afresh:
-                return afresh[0]._replace(trouble=doubt or afresh[0].trouble), afresh[1]
-            doubt = doubt or waste
+                wasted = wasted_paths(self.target(state, threads), population, weights, rng)
+                if wasted >= _FEW_WASTED and (afresh := self._afresh(state, new, rng, threads)):
+                    new, info = afresh
+                    return new._replace(trouble=doubt or new.trouble), info
+            doubt = doubt or _waste(wasted)
         if self.filters > 1 and self.settings.resampler.is_due(after.ess, self.filters):
             with one_blas_thread():
                 new, increment, ess = self._rejuvenated(new, weights, threads)
@@ -249,25 +251,18 @@ class NestedSampler:
         return bool(laplace and laplace.trail_length(state.population.inner[0], state.steps) == state.steps)
 
     def _afresh(
-        self, before: NestedState, after: NestedState, threads: int
-    ) -> tuple[tuple[NestedState, StepInfo] | None, str]:
-        """Take a step by direct importance sampling, if wasted paths spoil the ratio of weights.
-
-        Also return the warning that is due if the step is taken in the usual way.
-        """
-        rng = self.settings.rng(after.steps, GUIDE)
-        wasted = wasted_paths(self.target(before, threads), before.population, before.weights, rng)
-        if wasted < _FEW_WASTED:
-            return None, ""
+        self, before: NestedState, after: NestedState, rng: np.random.Generator, threads: int
+    ) -> tuple[NestedState, StepInfo] | None:
+        """Take a step by direct importance sampling, unless that leaves too few particles."""
         guide = after.weights if after.weights.ess > _TEMPER_BELOW * self.filters else before.weights
         draws = after.population.theta[:, equal_weight(guide.normalised, self.filters, rng)]
         population, weights = importance_sampled(self.target(after, threads), draws, rng)
         if weights.ess < _USABLE * self.filters:
-            return None, _waste(wasted)
+            return None
         state = after._replace(population=population, weights=weights, log_evidence=weights.log_total)
         if is_due := self.settings.resampler.is_due(weights.ess, self.filters):
             state = self.moved(state, 1.0, rng, threads)
-        return (state, StepInfo(weights.ess, weights.log_total - before.log_evidence, is_due, True)), ""
+        return state, StepInfo(weights.ess, weights.log_total - before.log_evidence, is_due, True)
 
     def _propagated(
         self, state: NestedState, record: Record, effort: Effort, threads: int
