@@ -28,7 +28,9 @@ def coordinate(dim: str, labels: Any) -> Any:
     labels = labels if isinstance(labels, pd.Index) else pd.Index(list(labels), tupleize_cols=False)
     if (dates := as_dates(labels)) is not None:
         zone = {} if dates.tz is None else {"timezone": str(dates.tz)}
-        return xr.Variable(dim, (dates.tz_convert(None) if zone else dates).as_unit("ns").to_numpy(), zone)
+        # Nanoseconds never equal a model's own dates, so PyMC would take the coordinate to have changed.
+        unit: Any = "ns" if dates.nanosecond.any() else "us"
+        return xr.Variable(dim, (dates.tz_convert(None) if zone else dates).as_unit(unit).to_numpy(), zone)
     if infer_dtype(labels) in (
         "integer",
         "floating",

@@ -151,6 +151,15 @@ def test_pymc_is_given_whole_paths_or_told_to_ask_for_them(function):
     )
 
 
+def test_pymc_recognises_the_dates_of_a_result(recwarn):
+    with pm.Model(coords={"time": pd.date_range("2024-01-01", periods=5)}) as model:
+        h = pm.GaussianRandomWalk("h", init_dist=pm.Normal.dist(), dims="time")
+        pm.Normal("y", h, observed=Y[:5], dims="time")
+        result = run(model, draws=10, smooth=True)
+        pm.sample_posterior_predictive(result, progressbar=False, compile_kwargs={"mode": "FAST_COMPILE"})
+    assert not [warning for warning in recwarn if "coords changed" in str(warning.message)]
+
+
 @pytest.mark.parametrize("show", [None, True])
 def test_a_progress_bar_appears_when_asked_for_and_not_in_a_log(show, capsys):
     run(level(y=Y[:5]), progressbar=show)
