@@ -1,14 +1,18 @@
 """The same model, knowing only the data up to some step."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.shape_utils import change_dist_size
 
 from ..graph.concrete import Concrete
-from ..state_space.axes import TIME, Axes
+from ..state_space.axes import Axes
+from ..state_space.observations import is_recursive, likelihood_term, parameters_of
 from ..state_space.space import StateSpace
 from ..state_space.terms import Term, find_terms
 
@@ -17,8 +21,9 @@ def up_to(model: pm.Model, space: StateSpace, last: int) -> pm.Model | None:
     """Return a copy of ``model``, whose steps are ``space``, with no likelihood after step ``last``.
 
     The copy ends at that step if the model's shapes follow from its dims and data. If they are written in as
-    numbers it keeps its length, and the later steps are left to their prior, which NUTS finds harder. An
-    observed series whose density is one sum cannot be masked so, and then the result is None.
+    numbers it keeps its length, and the later steps are left to their prior. The result is None where that
+    will not do: a centred walk of unknown scale is then a funnel, and an observed series whose density is
+    one sum cannot be masked.
     """
     if last == space.steps - 1 and not any(
         np.isnan(feed.values).any() for feed in space.feeds.by_name.values()
@@ -26,7 +31,7 @@ def up_to(model: pm.Model, space: StateSpace, last: int) -> pm.Model | None:
         return model
     if space.time_dim in model.coords and not any(feed.plain for feed in space.feeds.by_name.values()):
         shortened, terms, data = _open(model, space)
-        kept = _kept_entries(space, last)
+        terms, kept = [_resizable(shortened, term) for term in terms], _kept_entries(space, last)
         for holder, name in data.items():
             if name in kept:
                 _cut(shortened, holder, space.feeds.by_name[name].axis, kept[name])
@@ -36,9 +41,10 @@ def up_to(model: pm.Model, space: StateSpace, last: int) -> pm.Model | None:
             return _close(shortened, {term.name: term.density for term in terms})
 
     masked, terms, _ = _open(model, space)
-    if any(term.recursive and term.density.ndim < term.value.ndim for term in terms):
+    is_funnel = last < space.steps - 1 and any(map(partial(_is_centred_walk, model), model.free_RVs))
+    if is_funnel or any(term.recursive and term.density.ndim < term.value.ndim for term in terms):
         return None
-    return _close(masked, {term.name: _until(term, space.steps, last) for term in terms})
+    return _close(masked, {term.name: _until(term, last) for term in terms})
 
 
 def _open(model: pm.Model, space: StateSpace) -> tuple[pm.Model, list[Term], dict[Any, str]]:
@@ -51,7 +57,27 @@ def _open(model: pm.Model, space: StateSpace) -> tuple[pm.Model, list[Term], dic
             if part in group:
                 list.remove(group, part)
     list.clear(copy.potentials)
-    return copy, [term for term in terms if term.observation or term.name in model.named_vars], data
+    return copy, [term for term in terms if not term.implied], data
+
+
+def _resizable(model: pm.Model, term: Term) -> Term:
+    """An observed variable without dims has the length of its data written in. Let it follow the data."""
+    if term.observation is None or term.recursive:
+        return term
+    distribution = term.observation.distribution
+    batch = distribution.ndim - (distribution.owner.op.ndim_supp or 0)
+    if distribution.type.shape[term.axis] is None or term.axis >= batch:
+        return term
+    size = [
+        term.value.shape[a] if a == term.axis else n for a, n in enumerate(Concrete().shape(distribution))
+    ]
+    with pm.Model(model=None):
+        observation = replace(term.observation, distribution=change_dist_size(distribution, size[:batch]))
+        return replace(term, density=likelihood_term(observation, term.value, set(model.named_vars.values())))
+
+
+def _is_centred_walk(model: pm.Model, path: Any) -> bool:
+    return is_recursive(path) and bool(parameters_of(path, set(model.named_vars.values())))
 
 
 def _close(model: pm.Model, densities: dict[str, Any]) -> pm.Model:
@@ -96,8 +122,7 @@ def _is_consistent(model: pm.Model, space: StateSpace, terms: list[Term], last: 
     return True
 
 
-def _until(term: Term, steps: int, last: int) -> Any:
+def _until(term: Term, last: int) -> Any:
     if term.clock is None:
         return term.density
-    times = np.arange(steps) if term.clock is TIME else Concrete().value(term.clock)
-    return pt.take(term.density, np.flatnonzero(times <= last), axis=term.axis)
+    return pt.take(term.density, np.flatnonzero(term.steps(Concrete()) <= last), axis=term.axis)

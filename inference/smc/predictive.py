@@ -86,6 +86,10 @@ def forecast(
                 np.expand_dims(space.report(name, now, state, segment), space.variables[name].time_axis or 0)
             )
         for name in [n for n in results if n not in names]:
+            if name not in stage.predictions:  # its first step is yet to come
+                missing = np.full((*space.variables[name].other_shape, state.shape[1]), np.nan)
+                results[name].append(np.expand_dims(missing, space.variables[name].time_axis or 0))
+                continue
             try:
                 results[name] += stage.predictions[name](state, *arguments, seed=int(rng.integers(2**63)))
             except NotImplementedError:

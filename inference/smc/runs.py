@@ -139,12 +139,14 @@ def report_steps(space: StateSpace, first: int, states: Array, segments: Sequenc
 
 def _store_predictions(space: StateSpace, run: Run, first: int, found: dict[str, list[Array]]) -> None:
     for name, parts in found.items():
-        variable, index = space.variables[name], space.feeds.by_name[name].index
+        variable, feed = space.variables[name], space.feeds.by_name[name]
         if name not in run.predictive:
             run.predictive[name] = np.full((*variable.shape, parts[0].shape[-1]), np.nan)
         steps = range(first, first + len(parts))
         places = (
-            np.concatenate([space.feeds.rows(index, step) for step in steps]) if index else np.array(steps)
+            np.concatenate([space.feeds.rows(feed.index, step) for step in steps])
+            if feed.index
+            else np.array(steps) - feed.first_step
         )
         run.predictive[name][(slice(None),) * (variable.time_axis or 0) + (places,)] = np.concatenate(
             parts, variable.time_axis

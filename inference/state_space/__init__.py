@@ -3,7 +3,7 @@
 ``named_tensors``  rewrites a model from ``pymc.dims`` with plain tensors
 ``distributions``  refuses those that no filter can work with
 ``axes``           knows how each operation passes an axis on, and ``time_axis`` which axis is time
-``observations``   reads the likelihoods off the model, and ``terms`` ties them to time
+``observations``   reads the likelihoods off the model, and ``terms`` ties them to time, by their ``timing``
 ``unroll``         rewrites variables as their slices at steps 0, 1, 2, ...
 ``steps``          asks it for all that a step needs, until the steps repeat
 ``noise``          writes random draws as functions of standard normal noise

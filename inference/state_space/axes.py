@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pytensor.tensor as pt
+from numpy.typing import NDArray
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import ViewOp
-from pytensor.graph.basic import Constant
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import Cast
 from pytensor.scan.op import Scan
@@ -39,16 +40,21 @@ class Indexing:
     """``x[indices]`` taken apart, with one index for each axis of ``x``.
 
     Each entry of ``result_axes`` is the axis of ``x`` that an axis of the result slices, or, counting back
-    from -1, the axis of the index arrays that it runs along.
+    from -1, the axis of the index arrays that it runs along. A mask becomes the positions that it picks.
     """
 
     indices: tuple[Any, ...]
     result_axes: tuple[int, ...]
 
     @classmethod
-    def of(cls, node: Any) -> "Indexing":
-        skip = 2 if isinstance(node.op, IncSubtensor | AdvancedIncSubtensor) else 1
-        indices = tuple(unflatten_index_variables(node.inputs[skip:], node.op.idx_list))
+    def of(cls, node: Any, concrete: Concrete) -> "Indexing":
+        skip, indices = (
+            2 if isinstance(node.op, IncSubtensor | AdvancedIncSubtensor) else 1,
+            tuple[Any, ...](),
+        )
+        for index in unflatten_index_variables(node.inputs[skip:], node.op.idx_list):
+            is_mask = getattr(index, "dtype", None) == "bool" and not concrete.is_random(index)
+            indices += tuple(map(pt.constant, concrete.value(index).nonzero())) if is_mask else (index,)
         indices += (slice(None),) * (node.inputs[0].ndim - len(indices))
         sliced = [axis for axis, index in enumerate(indices) if isinstance(index, slice)]
         picked = [axis for axis in range(len(indices)) if axis not in sliced]
@@ -94,6 +100,7 @@ class Axes:
         self.concrete, self.time_dim, self.steps = concrete, time_dim, steps
         self._named_time = time_dim in model.dim_lengths
         self._indexes: dict[bytes, Variable] = {}
+        self._indexings: dict[Any, Indexing] = {}
         self._recursions: dict[tuple[Variable, int], bool] = {}
         self.dims = {
             variable: tuple(model.named_vars_to_dims.get(name) or (None,) * variable.ndim)
@@ -101,6 +108,12 @@ class Axes:
         }
         self._declared = {*model.free_RVs, *model.data_vars}
         self._clocks: dict[tuple[Variable, int], Any] = {}
+
+    def indexing(self, node: Any) -> Indexing:
+        """Take a look-up or an assignment apart, into the same variables each time."""
+        if node not in self._indexings:
+            self._indexings[node] = Indexing.of(node, self.concrete)
+        return self._indexings[node]
 
     def sources(self, variable: Variable, axis: int) -> dict[int, int]:
         """Return ``{input position: its axis}`` for the inputs that vary along ``axis`` of the output.
@@ -136,7 +149,7 @@ class Axes:
             case ExtractDiag() if axis < variable.ndim - 1:
                 return {0: [a for a in range(variable.ndim + 1) if a not in (op.axis1, op.axis2)][axis]}
             case Subtensor():
-                return {0: Indexing.of(node).result_axes[axis]}
+                return {0: self.indexing(node).result_axes[axis]}
             case RandomVariable():
                 if axis >= variable.ndim - op.ndim_supp:
                     raise NotImplementedError("its distribution ties all times together")
@@ -172,11 +185,21 @@ class Axes:
         )
 
     def index(self, variable: Variable) -> Variable:
-        """Return the data behind an index. A NumPy array that is used twice counts as one."""
+        """Return the ``pm.Data`` behind an index, or else its values, where equal ones count as one."""
         data = bare(variable)
-        if not isinstance(data, Constant):
+        if data in self._declared or self.concrete.is_random(data):
             return data
-        return self._indexes.setdefault(data.data.astype(np.int64).tobytes(), data)
+        values = self.concrete.value(data).astype(np.int64)
+        if (key := values.tobytes()) not in self._indexes:
+            self._indexes[key] = pt.constant(values) if data.owner else data
+        return self._indexes[key]
+
+    def positions(self, index: Any, length: int) -> NDArray[np.int64]:
+        """Return the positions that a slice or a vector picks on an axis of this length."""
+        if not isinstance(index, slice):
+            return self.concrete.value(index).ravel() % length
+        bounds = index.start, index.stop, index.step
+        return np.arange(length)[slice(*(b if b is None else int(self.concrete.value(b)) for b in bounds))]
 
     def recurs(self, variable: Variable, axis: int) -> bool:
         """Whether a cumulative sum or a scan runs along this axis."""
@@ -241,11 +264,15 @@ class Axes:
             except NotImplementedError:
                 return None
             found = [self.clock(node.inputs[position], source) for position, source in sources.items()]
-        clocks = [clock for clock in found if clock is not None]
-        return next((clock for clock in clocks if clock is not TIME), clocks[0] if clocks else None)
+        indexes = [clock for clock in found if clock is not None and clock is not TIME]
+        return max(indexes, key=self._lateness, default=TIME if TIME in found else None)
+
+    def _lateness(self, index: Variable) -> float:
+        """Rows that read a path at several steps, as in ``h[step] - h[step - 1]``, belong to the latest."""
+        return np.inf if self.concrete.is_random(index) else self.concrete.value(index).sum()
 
     def _indexed_clocks(self, node: Any, axis: int) -> list[Any]:
-        x, indexing = node.inputs[0], Indexing.of(node)
+        x, indexing = node.inputs[0], self.indexing(node)
         source = indexing.result_axes[axis]
         if source >= 0:
             return [self.clock(x, source)]

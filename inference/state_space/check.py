@@ -15,7 +15,6 @@ from ..graph.concrete import Concrete
 from ..graph.interpreter import Plan
 from ..graph.nodes import Variable, is_tensor, substitute
 from ..numerics.arrays import Array
-from .axes import TIME
 from .observations import NO_DENSITY, log_densities, parameters_of
 from .steps import UnrolledModel
 from .terms import Term
@@ -129,7 +128,7 @@ def _by_step(term: Term, whole: Concrete, steps: int) -> Array:
         )
         return np.atleast_1d(np.nan if incomplete else np.nansum(own) if term.recursive else own.sum())
     entries = own.sum(axis=tuple(axis for axis in range(own.ndim) if axis != term.axis))
-    return np.bincount(np.arange(steps) if term.clock is TIME else whole.value(term.clock), entries, steps)
+    return np.bincount(term.steps(whole), entries, steps)
 
 
 def _differs(found: Array, own: Array, tolerance: float = 1e-6) -> Array:

@@ -45,6 +45,14 @@ class Feeds:
         indexes = [feed for feed in self.by_name.values() if feed.index == feed.name]
         return {feed.name: pd.Series(feed.values).groupby(feed.values).indices for feed in indexes}
 
+    @cached_property
+    def _late(self) -> list[str]:
+        """The observed variables that the first steps lack."""
+        return sorted(name for name in self.observed & self.by_name.keys() if self._first_step(name))
+
+    def _first_step(self, name: str) -> int:
+        return self.by_name[self.by_name[name].index or name].first_step
+
     def rows(self, index: str, step: int) -> NDArray[np.int64]:
         """Return the positions of one step's rows in the model's own data."""
         return self._rows_by_step[index].get(step, np.empty(0, dtype=np.int64))
@@ -72,6 +80,11 @@ class Feeds:
             data[feed.name] = self._checked(feed, value)
         if len(data) <= len(self.by_name) or self._rows_by_step:
             self._complete(data, step)
+        for name in self._late:
+            if step < (first := self._first_step(name)) and not np.isnan(data.get(name, np.nan)).all():
+                raise ValueError(
+                    f"{name!r} starts at step {first} in the model, and this is step {step}. Leave it out."
+                )
         return data
 
     def unobserved(self, data: StepData) -> StepData:
@@ -138,7 +151,10 @@ class Feeds:
                 raise ValueError(f"These must have the same number of rows: {counts}.")
             if index in data and (data[index] != step).any():
                 raise ValueError(f"{index!r} must be {step}, the number of this step. It may be left out.")
-            data[index] = np.full(max(counts.values(), default=0), float(step))
+            # Rows that need no data, such as a potential's, come where the model has them.
+            alone = all(f.index != index or name == index for name, f in self.by_name.items())
+            own = len(self.rows(index, step)) if alone else 0
+            data[index] = np.full(max(counts.values(), default=own), float(step))
         for name, feed in self.by_name.items():
             rows = () if feed.index is None else (len(data[feed.index]),)
             if name in data or step < feed.first_step:

@@ -193,7 +193,7 @@ def _describe(unrolled: UnrolledModel, names: set[str]) -> dict[str, Description
         if name in names or name in observed:
             term = observed.get(name)
             axis = unrolled.time_axes.get(name) if term is None else None if term.clock is None else term.axis
-            by_time = term is None or isinstance(term.clock, str)
+            by_time = term is None or (isinstance(term.clock, str) and not term.first_step)
             dims = tuple(
                 axes.time_dim if a == axis and by_time else dim or f"{name}_dim_{a}"
                 for a, dim in enumerate(axes.dims[variable])

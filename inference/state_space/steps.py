@@ -19,9 +19,9 @@ from .observations import (
     log_densities,
     parameters_of,
 )
-from .terms import find_terms
+from .terms import Term, find_terms
 from .time_axis import find_time
-from .unroll import Unroller, apply_rule, observe_series
+from .unroll import Unroller, apply_rule, observe_series, stretched
 
 LONGEST_START = 400
 """How many steps may pass before a model's steps all look alike."""
@@ -55,7 +55,7 @@ class UnrolledModel:
         self.time_axes: dict[str, int] = {}
         self.steps: list[UnrolledStep] = []
         self.without_density: set[str] = set()
-        self.memory = 1
+        self.memory, self.unroller.unsettled = 1, max(term.first_step for term in self.terms)
         while len(self.steps) < self.unroller.unsettled + 2 * self.memory + 3:
             if self.unroller.unsettled > LONGEST_START:
                 raise UnfilterableModelError(
@@ -80,13 +80,14 @@ class UnrolledModel:
         unroller, step = self.unroller, UnrolledStep()
         now = unroller.step = len(self.steps)
         known_paths, known_sites = set(unroller.paths), set(unroller.sites)
-        for term in self.terms:
+        terms = [term for term in self.terms if term.first_step <= now]
+        for term in terms:
             with unroller.inside(term.name):
                 if term.recursive and term.observation:
                     found = observe_series(unroller, term.observation.distribution, term.value, term.axis)
                     step.terms[term.name], step.predicted[term.name] = found
                 elif term.clock is not None:
-                    step.terms[term.name] = unroller.window(term.density, term.axis, term.at(now)).sum()
+                    step.terms[term.name] = self._entries(term, now).sum()
                 elif now == 0:
                     step.terms[term.name] = unroller.whole(term.density).sum()
         for variable in self.free:
@@ -100,7 +101,7 @@ class UnrolledModel:
                 step.paths[variable.name, axis, position - now] = window
         used = set(ancestors(self.roots(step), self._older_than(now)))
         step.sites = [site for site in unroller.sites if site in used and site not in known_sites]
-        for term in self.terms:
+        for term in terms:
             if term.observation and term.clock is not None and not term.recursive:
                 with suppress(UnfilterableModelError), unroller.inside(term.name):
                     draw = unroller.redraw(term.observation.distribution, term.axis, term.at(now))
@@ -108,6 +109,11 @@ class UnrolledModel:
         lags = [now - unroller.born[past] for past in self.frontier(self.roots(step), now)]
         self.memory = max([self.memory, *(min(lag, unroller.unsettled + 1) for lag in lags)])
         self.steps.append(step)
+
+    def _entries(self, term: Term, now: int) -> Variable:
+        if term.observation or term.clock is TIME:
+            return self.unroller.window(term.density, term.axis, term.at(now))
+        return stretched(self.unroller, term.density, term.axis, term.at(now))  # it may read no row's data
 
     def _report(self, variable: Variable, step: UnrolledStep) -> None:
         used = [axis for path, axis, _ in self.unroller.paths if path is variable]

@@ -13,7 +13,7 @@ from ..errors import UnfilterableModelError
 from ..graph.concrete import Concrete
 from ..graph.nodes import Variable, is_tensor
 from .axes import Axes
-from .observations import find_observations
+from .observations import find_observations, is_recursive
 
 
 def find_time(model: Any, time_dim: str) -> Axes:
@@ -49,12 +49,17 @@ def find_time(model: Any, time_dim: str) -> Axes:
 def _count_steps(model: Any, concrete: Concrete) -> int:
     observations = find_observations(model)
     observed = {length for observation in observations for length in observation.values.shape}
-    declared = {n for variable in (*model.free_RVs, *model.deterministics) for n in concrete.shape(variable)}
-    lengths = set()
+    free, derived, walks = (
+        {n for variable in variables for n in concrete.shape(variable)}
+        for variables in (model.free_RVs, model.deterministics, filter(is_recursive, model.free_RVs))
+    )
+    declared, lengths = free | derived, set()
     for length, lags in _recursions([*model.observed_RVs, *model.potentials], concrete):
         # A path may have its first values apart from its recursion, or one more that is not observed.
         near = [n for n in observed if -1 <= n - length <= lags]
         whole = max((n for n in declared if 0 <= n - length <= lags), default=length)
+        if whole in free:  # and where only y[1:] is observed, time is still the axis of the path to report
+            near = [n for n in near if n in (free if whole in walks else declared)]
         lengths.add(min(near, key=lambda n: abs(n - whole)) if near else whole)
     dated = {len(model.coords[dim]) for dim in _dated(model)}
     lengths = lengths & observed or lengths or observed - {1} or observed

@@ -60,6 +60,17 @@ def constant(unroller: Unroller, variable: Variable, axis: int, at: At) -> Varia
     return pt.constant(np.expand_dims(values[position], axis), dtype=variable.dtype)
 
 
+def lagged(unroller: Unroller, variable: Variable, axis: int, at: Any, lag: int) -> Variable:
+    """Return the window that rows read, ``lag`` entries before their step. No row can come before that."""
+    if at.step >= lag:
+        return unroller.window(variable, axis, at.step - lag)
+    unroller.special_until(lag - 1, at.step)
+    read(unroller, at.index, 0, at)
+    index = unroller.feeds[unroller.data_names[at.index]]
+    unroller.feeds[index.name] = replace(index, first_step=max(lag, index.first_step))
+    return pt.ones(unroller.shape_at(variable, axis, 1), variable.dtype)
+
+
 def row_count(unroller: Unroller, at: At) -> Any:
     return 1 if isinstance(at, int) else read(unroller, at.index, 0, at).shape[0]
 

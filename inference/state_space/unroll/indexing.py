@@ -3,11 +3,13 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pytensor.tensor as pt
+from pytensor.graph.basic import Constant
 
 from ...graph.nodes import Variable
 from ..axes import TIME, Indexing
-from .data import row_count, stretched
+from .data import lagged, row_count, stretched
 from .unroller import At, RowsAt, Unroller
 
 
@@ -18,16 +20,36 @@ def _start(unroller: Unroller, index: slice, length: int) -> int:
     return max(start, unroller.integer(index.start)) if index.start is not None else 0
 
 
+def _lag(unroller: Unroller, x: Variable, axis: int, index: Any, at: At) -> int | None:
+    """If each row picks from ``x`` at a fixed distance from its own step, return that distance."""
+    axes, length = unroller.axes, unroller.concrete.shape(x)[axis]
+    if isinstance(at, int) or axes.clock(x, axis) is not TIME:
+        return None
+    if not isinstance(index, slice):
+        if axes.index(index) is at.index:
+            return 0
+        if not isinstance(axes.index(index), Constant):  # later steps may bring other values
+            return None
+    steps, positions = unroller.concrete.value(at.index), axes.positions(index, length)
+    if len(positions) != len(steps) or len(positions) == length:  # the rows of x itself, and not its steps
+        return None
+    lags = np.unique(steps - positions)
+    return int(lags[0]) if len(lags) == 1 else None
+
+
 def sliced(unroller: Unroller, x: Variable, indexing: Indexing, source: int, at: At) -> Variable:
+    indices = unroller.whole_indices(indexing.indices, source, slice(None))
+    if (lag := _lag(unroller, x, source, indexing.indices[source], at)) is not None:
+        return lagged(unroller, x, source, at, lag)[indices]
     start = _start(unroller, indexing.indices[source], unroller.concrete.shape(x)[source])
     if start and isinstance(at, RowsAt):
         unroller.refuse("it shifts rows against each other. Pass the shifted values as pm.Data")
     shifted = at if isinstance(at, RowsAt) else at + start
-    return unroller.part(x, source, shifted)[unroller.whole_indices(indexing.indices, source, slice(None))]
+    return unroller.part(x, source, shifted)[indices]
 
 
 def gathered(unroller: Unroller, variable: Variable, axis: int, at: At) -> Variable:
-    x, indexing = variable.owner.inputs[0], Indexing.of(variable.owner)
+    x, indexing = variable.owner.inputs[0], unroller.axes.indexing(variable.owner)
     back = indexing.result_axes[axis]
     if back >= 0:
         return sliced(unroller, x, indexing, back, at)
@@ -39,12 +61,8 @@ def gathered(unroller: Unroller, variable: Variable, axis: int, at: At) -> Varia
     )
     for picked in varying:
         index = indexing.indices[picked]
-        if (
-            isinstance(at, RowsAt)
-            and unroller.axes.index(index) is at.index
-            and unroller.axes.clock(x, picked) is TIME
-        ):
-            cut = unroller.window(x, picked, at.step)
+        if (lag := _lag(unroller, x, picked, index, at)) is not None:
+            cut = lagged(unroller, x, picked, at, lag)
         elif unroller.axes.counts_positions(index, unroller.concrete.shape(x)[picked]):
             cut = unroller.window(x, picked, at)
         else:
@@ -58,7 +76,7 @@ def gathered(unroller: Unroller, variable: Variable, axis: int, at: At) -> Varia
 
 def assigned(unroller: Unroller, variable: Variable, axis: int, at: At) -> Variable:
     """``x[indices] = y``, or ``+=``."""
-    (x, y, *_), indexing = variable.owner.inputs, Indexing.of(variable.owner)
+    (x, y, *_), indexing = variable.owner.inputs, unroller.axes.indexing(variable.owner)
     index, length = indexing.indices[axis], unroller.concrete.shape(x)[axis]
     setting = variable.owner.op.set_instead_of_inc
     if not isinstance(index, slice) and index.ndim:

@@ -13,7 +13,6 @@ from pytensor.tensor.special import LogSoftmax, LogSumExp, Softmax
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor, IncSubtensor, Subtensor
 
 from ...graph.nodes import Variable
-from ..axes import Indexing
 from ..feeds import STEP_NUMBER
 from .data import constant, read, step_input
 from .indexing import assigned, gathered, joined, sliced
@@ -45,7 +44,7 @@ def apply_rule(unroller: Unroller, variable: Variable, axis: int, at: At) -> Var
         case SpecifyShape() | CheckAndRaise() | ViewOp():
             return unroller.part(node.inputs[0], axis, at)
         case Subtensor():
-            indexing = Indexing.of(node)
+            indexing = unroller.axes.indexing(node)
             return sliced(unroller, node.inputs[0], indexing, indexing.result_axes[axis], at)
         case AdvancedSubtensor():
             return gathered(unroller, variable, axis, at)

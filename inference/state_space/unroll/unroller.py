@@ -14,7 +14,7 @@ from pytensor.tensor.subtensor import Subtensor
 
 from ...errors import UnfilterableModelError
 from ...graph.nodes import Variable, is_draw, is_tensor, substitute
-from ..axes import TIME, Axes, Indexing
+from ..axes import TIME, Axes
 from ..feeds import Feed
 
 
@@ -112,10 +112,14 @@ class Unroller:
                 "by slices, cumsum or scan"
             )
         if isinstance(node.op, Subtensor):
-            indices = Indexing.of(node).indices
+            indices = self.axes.indexing(node).indices
             for axis, index in enumerate(indices):
                 if not isinstance(index, slice) and self.axes.clock(node.inputs[0], axis) is TIME:
                     if (position := self.integer(index)) < 0:
+                        if self._is_series(node.inputs[0]):
+                            self.refuse(
+                                "it counts back from the last step, and a stream has none. Count from 0"
+                            )
                         break
                     self.unsettled = max(self.unsettled, position)
                     picked = self.whole_indices(indices, axis, 0)

@@ -39,6 +39,16 @@ def test_a_truncated_model_knows_only_the_early_data(options, length):
     assert len(model.coords["time"]) == 12
 
 
+@pytest.mark.parametrize("by_dims", [True, False])
+def test_nuts_is_not_given_the_funnel_of_an_unobserved_walk(by_dims):
+    with pm.Model(coords={"time": range(len(Y))}) as model:
+        length = {"dims": "time"} if by_dims else {"shape": len(Y)}
+        h = pm.GaussianRandomWalk("h", sigma=pm.HalfNormal("s"), init_dist=pm.Normal.dist(), **length)
+        pm.Normal("y", h, 0.7, observed=Y)
+    early = reference.up_to(model, state_space.StateSpace.from_model(model), 4)
+    assert len(early.coords["time"]) == 5 if by_dims else early is None
+
+
 def test_a_truncated_model_of_rows_is_the_model_of_the_first_batches():
     batches = db.simulate.rotating(steps=5, rows_per_class=5, random_seed=0).batches()
     model, direct = db.models.drifting_gaussians(batches), db.models.drifting_gaussians(batches[:3])

@@ -329,7 +329,7 @@ def nothing_in_time():
     ("declare", "message"),
     [
         (whole_path, "'y'.*all of 'h' at once"),
-        (last_value, "'y'.*all of 'h' at once"),
+        (last_value, "'y'.*back from the last step"),
         (backwards, "'y'.*backwards"),
         (gaussian_process, "'h'.*ties all times together"),
         (unknown_for_each_row, "'offset'.*every row"),
