@@ -17,7 +17,11 @@ from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+COSTLY = ("01_", "02_", "03_", "05_")  # these run NUTS, or a paper's experiments in full
+NOTEBOOKS = [
+    pytest.param(path, marks=pytest.mark.exhaustive if path.name.startswith(COSTLY) else ())
+    for path in sorted((ROOT / "notebooks").glob("*.ipynb"))
+]
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 

@@ -64,6 +64,7 @@ def run(folder, code="", environment=None):
     return done.stdout.strip()
 
 
+@pytest.mark.slow
 def test_compiled_code_follows_changes_in_other_files(install):
     assert [run(install), run(install)] == ["11 0", "11 1"]
     callee = install / "inference/callee.py"

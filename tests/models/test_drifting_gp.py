@@ -71,6 +71,7 @@ def test_bad_input_is_named(batches, options, message):
         drifting_softmax_gp(batches, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("learn_kernel", [False, True])
 def test_it_is_filtered_as_nuts_would_sample_it(learn_kernel):
     """Building the filter checks its steps against the model's own densities."""

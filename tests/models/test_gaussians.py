@@ -75,6 +75,7 @@ def test_the_papers_model(covariance):
     assert model.compile_logp(mode="FAST_COMPILE")(point) == pytest.approx(expected, rel=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("covariance", "share_drift"), [("full", 0.3), ("pooled", 0.0)])
 def test_the_widened_model(covariance, share_drift):
     rng = np.random.default_rng(1)
@@ -139,6 +140,7 @@ def test_bad_input_is_named(batches, options, message):
         drifting_gaussians(batches, **options)
 
 
+@pytest.mark.slow
 def test_predictive_draws_and_pointwise_likelihood():
     rng = np.random.default_rng(2)
     batches = ragged_batches(rng)

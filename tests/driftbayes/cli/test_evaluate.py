@@ -32,6 +32,7 @@ def test_the_last_step_is_scored_with_just_the_labels_that_have_arrived(run, lab
         assert found["log_loss"] == pytest.approx(log_loss(y, p), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_no_row_is_scored_by_a_classifier_that_has_its_label(run, labelled):
     noise = labelled.assign(label=np.random.default_rng(0).choice(["a", "b"], len(labelled)))
     _, table = scores(run, noise, "--label-delay 0")
@@ -48,6 +49,7 @@ def test_the_static_baseline_is_left_behind_and_the_table_says_when_each_was_sco
     assert line.split()[-2:] == [f"{overall['accuracy']:.2%}", f"{overall['log_loss']:.3f}"]
 
 
+@pytest.mark.slow
 def test_a_fraction_of_the_labels_arrives(run, labelled, monkeypatch):
     arrived = []
     monkeypatch.setattr(db.DriftClassifier, "add_labels", lambda _, y, step: arrived.extend(y))

@@ -206,7 +206,7 @@ def test_a_stop_at_every_write_loses_and_repeats_nothing(run, stream, monkeypatc
         assert Path("out.csv").read_text() == expected
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_real_kills(run):
     rows = db.simulate.rotating(steps=1500, rows_per_class=20, random_seed=0).to_frame()

@@ -62,6 +62,7 @@ def test_the_tracker_keeps_its_lead_where_heavy_tailed_classes_turn(seed):
     assert classifier.health_["doubted"].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("heavy", [False, True])
 def test_late_labels_on_queried_rows_find_a_boundary_that_the_rows_cannot_show(seed, heavy):

@@ -44,6 +44,7 @@ def test_the_drift_rate_is_learned_and_may_be_zero(seed):
     assert moving["no_drift"].mean() < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("share", "typical", "worst"), [(1.0, 0.8, 0.78), (0.1, 0.7, 0.5)])
 def test_it_follows_a_boundary_until_the_classes_have_changed_places(share, typical, worst):
     """The best possible is 0.86. With 15 labels a step it lags, and on some seeds by a long way."""
@@ -64,6 +65,7 @@ def test_it_recovers_in_two_steps_when_the_classes_swap(seed):
     assert classifier.score(*quadrants(rng, np.pi / 2, rows=1000)) > 0.8
 
 
+@pytest.mark.slow
 def test_confidence_returns_soon_after_a_jump():
     confidence = []
     for seed in range(4):
@@ -167,7 +169,7 @@ def test_impossible_settings_are_refused(options, error, message):
         db.DriftGPClassifier(random_state=0, **options).fit(*quadrants(np.random.default_rng(9)))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:Column 0 only counts up")  # the rows are a sorted grid
 def test_probabilities_agree_with_nuts_on_the_same_model():
     rng = np.random.default_rng(10)

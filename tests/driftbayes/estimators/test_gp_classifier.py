@@ -53,6 +53,7 @@ def paper_data(n_rows):
 REPEATS = {"check_sample_weight_equivalence_on_dense_data": "Folds and Monte Carlo draws depend on the rows."}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::driftbayes.NoSkillWarning")  # some checks have random labels
 @parametrize_with_checks([db.GPClassifier()], expected_failed_checks=lambda _: REPEATS)
 def test_scikit_learn_conventions(estimator, check):
@@ -86,6 +87,7 @@ def test_one_vs_rest_latent_values_match_scikit_learn():
     np.testing.assert_allclose(our_spread[:, 1], np.sqrt(variance), rtol=4 / np.sqrt(2 * 1024))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n_features", "together"), [(50, [7, 31]), (12, [0, 4, 9])])
 def test_finds_features_that_act_only_together(n_features, together):
     X = np.random.default_rng(n_features).normal(size=(600, n_features))
@@ -95,6 +97,7 @@ def test_finds_features_that_act_only_together(n_features, together):
     assert classifier.score(X[300:], y[300:]) > 0.85
 
 
+@pytest.mark.slow
 def test_finds_five_features_among_a_thousand_with_gaps_and_little_memory():
     rng = np.random.default_rng(2)
     y = np.arange(300) % 2
@@ -110,6 +113,7 @@ def test_finds_five_features_among_a_thousand_with_gaps_and_little_memory():
     assert peak < 300 * 300 * 1000 * 8 / 10
 
 
+@pytest.mark.slow
 def test_keeps_many_weak_features_that_no_test_can_single_out():
     y = np.arange(600) % 2
     X = np.random.default_rng(3).normal(size=(600, 300)) + 0.25 * y[:, None]
@@ -157,7 +161,7 @@ def test_many_rows_move_to_inducing_points_and_recover_the_true_probabilities():
     assert distance(classifier.predict_proba(X[6000:]), truth[6000:]) < 0.03
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_default_agrees_with_nuts_and_nuts_survives_a_checkpoint(tmp_path):
     X, queries, y, _ = train_test_split(*load_iris(return_X_y=True), train_size=45, random_state=0)
     reference = quick(inference="nuts", nuts_options={"chains": 2, "draws": 1500, "tune": 300}).fit(X, y)
@@ -209,6 +213,7 @@ def test_the_fitted_kernel_gives_the_fitted_evidence():
     np.testing.assert_allclose(again.relevance_, fitted.relevance_)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in kernels.NAMES if name not in ("K2", "GPML", "learned")])
 def test_every_named_kernel_learns(name):
     (X, y), (queries, truth) = blobs(), blobs(1)
@@ -305,6 +310,7 @@ def test_a_missing_value_is_filled_from_its_twin():
     assert distance(classifier.predict_proba(gappy), classifier.predict_proba(queries)) < 0.02
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(
     st.integers(0, 999),

@@ -60,6 +60,7 @@ def test_signal_in_directions_of_small_variance_is_found_and_located(seed):
     assert np.count_nonzero(np.abs(peaks[:, None] - [0.2, 0.5, 0.8]).min(axis=1) < 0.04) >= 8
 
 
+@pytest.mark.slow
 def test_probabilities_are_calibrated_with_far_more_features_than_rows():
     gaps, gains = [], []
     for seed in SEEDS:
@@ -264,6 +265,7 @@ def test_balanced_classes_move_the_boundary_to_the_middle():
     assert fits[1].cv_scores_["accuracy"]["majority class"] == pytest.approx(0.5, abs=0.05)
 
 
+@pytest.mark.slow
 def test_balanced_classes_find_the_rare_one_even_where_the_classes_separate():
     y = np.arange(1400) % 16 == 0
     X = np.random.default_rng(0).normal(size=(1400, 200)) + 0.4 * y[:, None]

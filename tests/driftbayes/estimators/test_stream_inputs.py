@@ -43,6 +43,7 @@ def valid(probabilities):
     return np.isfinite(probabilities).all() and np.allclose(probabilities.sum(axis=1), 1)
 
 
+@pytest.mark.slow
 def test_scikit_learn_accepts_it(new):
     check_estimator(new, on_skip=None)
 
@@ -289,6 +290,7 @@ def test_memory_is_flat(new):
     assert new.health_.index.tolist() == [56, 57, 58, 59, 60]
 
 
+@pytest.mark.slow
 def test_a_new_process_resumes_from_a_pickle_or_a_checkpoint(new, tmp_path):
     rng = np.random.default_rng(18)
     new.fit(*batch(rng)).partial_fit(batch(rng)[0]).save(tmp_path / "saved")

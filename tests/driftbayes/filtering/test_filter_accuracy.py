@@ -114,6 +114,7 @@ def test_kalman_with_correlated_series_and_missing_entries():
     assert len(np.unique(tree["posterior"]["h"][0, :, 0, 0])) > 80  # parents alone would have merged
 
 
+@pytest.mark.slow
 def test_fixed_lag_smoothing_and_forecasts():
     means, sds, smoothed, _ = kalman(y := series(3), 1.0, 0.25, 1.0)
     model, found = local_level(y), []
@@ -182,6 +183,7 @@ def test_grid_filter(family, proposal):
     assert_evidence_agrees(tree, evidence)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::driftbayes.CollapseWarning")
 def test_the_guide_keeps_particles_alive_on_batches_where_the_bootstrap_cannot():
     batches = db.simulate.rotating(steps=30, rows_per_class=50, random_seed=1).batches()
@@ -194,6 +196,7 @@ def test_the_guide_keeps_particles_alive_on_batches_where_the_bootstrap_cannot()
     assert ess["bootstrap"] < 50
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::driftbayes.CollapseWarning")
 @pytest.mark.parametrize(
     "options",

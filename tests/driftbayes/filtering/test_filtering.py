@@ -281,6 +281,7 @@ def test_results_depend_on_the_seed_and_not_on_threads_or_on_looking():
     assert not np.array_equal(results[0], results[2])
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=15, database=None)
 @given(st.lists(st.floats(-2, 2) | st.just(np.nan), min_size=2, max_size=6), st.integers(0, 5))
 def test_a_pickle_at_any_step_resumes_exactly(pickled, stream, cut):

@@ -335,6 +335,7 @@ def test_a_discrete_markov_chain(extras):
     )
 
 
+@pytest.mark.slow
 def test_a_structural_model(extras):
     parts = extras.statespace.structural
     structure = (parts.LevelTrend(order=1, name="level") + parts.MeasurementError(name="noise")).build(

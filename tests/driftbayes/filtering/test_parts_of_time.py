@@ -58,6 +58,7 @@ def assert_exact(result, matrix, y):
         assert increments[: step + 1].sum() == pytest.approx(evidence(matrix[known], y[known]), abs=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", [False, True])
 @pytest.mark.parametrize("reading", READINGS)
 def test_a_likelihood_on_some_of_the_steps(reading, named):

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from functools import cache
 
 import numpy as np
 import pymc as pm
@@ -83,6 +84,7 @@ def on_grid(scale, likelihoods):
     )
 
 
+@cache
 def counts_oracle(scale):
     units = [on_grid(scale, stats.poisson(np.exp(1 + GRID)).pmf(counts[:, None])) for counts in COUNTS.T]
     return sum(evidence for evidence, _ in units), np.array([means for _, means in units])
@@ -152,7 +154,14 @@ ROUTES = {
     sites: ("proposes its paths", counts_oracle),
     observed_series: ("IBIS", lambda s: (gaussian(1 + 9 * s**2 * STEPS, Y[:, 0], 0)[0], np.zeros(0))),
 }
-every_route = pytest.mark.parametrize("declare", ROUTES, ids=lambda declare: declare.__name__)
+every_route = pytest.mark.parametrize(
+    "declare",
+    [
+        pytest.param(route, marks=pytest.mark.slow if route in (conditional_kalman, units, sites) else ())
+        for route in ROUTES
+    ],
+    ids=lambda declare: declare.__name__,
+)
 
 
 def build(declare):
@@ -161,6 +170,7 @@ def build(declare):
     return model
 
 
+@cache
 def exact(declare):
     """Return the log evidence, the scale's mean and variance, and the smoothed mean of h."""
     evidence, means = map(np.array, zip(*map(ROUTES[declare][1], SCALES), strict=True))
@@ -202,6 +212,7 @@ def test_parameters_evidence_and_paths_are_exact(declare):
     assert evidence.std() < 0.2
 
 
+@pytest.mark.slow
 def test_the_evidence_gathers_no_error_over_many_moves():
     """Unknown variances have a closed form. A running sum over these moves has an SD of about 0.3."""
     y = np.random.default_rng(0).normal(size=(1000, 4)) * [0.1, 0.5, 2, 5]
@@ -215,6 +226,7 @@ def test_the_evidence_gathers_no_error_over_many_moves():
     assert errors.std() < 0.1
 
 
+@pytest.mark.slow
 def test_the_inner_guide_is_exact_too():
     declare = particles
     tree = db.ParticleFilter(build(declare), particles=300, proposal="guided", random_seed=0).run(
@@ -286,6 +298,7 @@ def test_checkpoints_pickles_threads_and_looking_change_nothing(declare, tmp_pat
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declare", [kalman, forward, particles, sites], ids=lambda declare: declare.__name__)
 def test_lagged_values_go_with_the_weights(declare):
     pf, found = db.ParticleFilter(build(declare), history=3, random_seed=0), []
@@ -354,6 +367,7 @@ def test_singular_noise_and_a_diffuse_start_keep_their_digits():
     assert abs(paths.diff("time", 2)).max() < 1e-7
 
 
+@pytest.mark.slow
 def test_past_the_window_memory_is_flat_and_the_posterior_holds(monkeypatch):
     monkeypatch.setattr(nested, "EXACT_WINDOW", 256)
     rng, found = np.random.default_rng(1), []
@@ -378,6 +392,7 @@ def test_past_the_window_memory_is_flat_and_the_posterior_holds(monkeypatch):
     assert pickle.loads(pickle.dumps(pf)).step(y=y[-1]) == pf.step(y=y[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declare", [particles, sites], ids=lambda declare: declare.__name__)
 def test_the_other_routes_go_past_their_windows(declare, monkeypatch):
     monkeypatch.setattr(nested, "SAMPLED_WINDOW", 64)
@@ -396,6 +411,7 @@ def test_the_other_routes_go_past_their_windows(declare, monkeypatch):
     )  # at least 100 effective draws, thrice
 
 
+@pytest.mark.slow
 def test_past_the_window_a_state_still_depends_on_its_parameters_and_a_discrete_one_stays_put(monkeypatch):
     monkeypatch.setattr(nested, "EXACT_WINDOW", 256)
     day, rng = np.arange(600), np.random.default_rng(4)
@@ -447,6 +463,7 @@ def mostly_zeros(spread):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:At 1 of 12 steps, and worst at step 1,")  # which the next step mends
 def test_sites_keep_the_evidence_when_a_vague_prior_and_zero_counts_waste_their_paths():
     """The oracle is the mean likelihood of paths from the prior."""
@@ -467,6 +484,7 @@ def test_sites_say_when_too_many_of_their_paths_are_wasted():
         db.ParticleFilter(mostly_zeros(30), particles=200, random_seed=0).run(predictive=False)
 
 
+@pytest.mark.slow
 def test_ordered_parameters_fill_the_particles_and_lose_their_share_of_the_prior():
     with pm.Model(coords=COORDS) as model:
         cuts = pm.Normal(
@@ -498,6 +516,7 @@ def test_the_kernel_says_when_it_has_degenerated():
     assert 1 <= sum("degenerated" in str(warning.message) for warning in caught) <= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parameters", ["auto", "kernel"])
 def test_neither_of_two_modes_is_lost(parameters):
     y = np.full(T, 4.0)
@@ -525,11 +544,8 @@ def test_paths_with_no_transition_density_do_not_merge():
     assert len(np.unique(paths.isel(time=0))) > 150
 
 
-@pytest.mark.parametrize(
-    "declare",
-    [kalman, *(pytest.param(x, marks=pytest.mark.slow) for x in (particles, sites))],
-    ids=lambda declare: declare.__name__,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("declare", [kalman, particles, sites], ids=lambda declare: declare.__name__)
 def test_streaming_on_from_a_posterior(declare):
     model = build(declare)
     evidence, _, variance, _ = exact(declare)
@@ -556,7 +572,9 @@ def test_streaming_on_from_a_posterior(declare):
     ("declare", "method"),
     [
         *((declare, "pmmh") for declare in ROUTES),
-        *((declare, "gibbs") for declare in (kalman, forward, particles, sites)),
+        (forward, "gibbs"),
+        (particles, "gibbs"),
+        *(pytest.param(declare, "gibbs", marks=pytest.mark.exhaustive) for declare in (kalman, sites)),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )

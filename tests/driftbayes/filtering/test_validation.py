@@ -59,6 +59,7 @@ def test_a_truncated_model_of_rows_is_the_model_of_the_first_batches():
     assert found == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_calibration_passes_the_filter_and_fails_a_wrong_scale_or_two_particles():
     report = db.calibrate_filter(level(), random_seed=0)
     assert report.passed
@@ -124,7 +125,7 @@ def test_the_command_refuses_a_plot_that_it_could_not_write(tmp_path):
     assert "--plot needs" in result.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_command_validates_the_drift_model_of_a_file(tmp_path):
     frame = db.simulate.rotating(steps=30, rows_per_class=20, random_seed=0).to_frame().head(80)
     frame.to_csv(tmp_path / "stream.csv", index=False)

@@ -171,6 +171,7 @@ def test_a_sum_of_booleans_is_a_boolean_as_its_type_says():
     random_model_agrees([lambda h, x: ((h > -1) + (h > 0)) * x], LIKELIHOODS[0], True, 0, "FAST_COMPILE")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_parameter", [False, True])
 def test_what_cannot_be_compiled_is_interpreted(has_parameter):
     def model(function):

@@ -247,6 +247,7 @@ def test_every_sampler_gives_the_models_own_evidence(declare, monkeypatch):
     assert ("y" in future) == (declare not in (custom_density, truncated_counts))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Scan return signature")
 @every_form
 def test_the_compiled_steps_are_the_interpreters(declare):
@@ -352,6 +353,7 @@ def test_a_missing_time_dimension_lists_the_others():
         db.ParticleFilter(build(learned_scale), time_dim="day")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "parameters", "oracle"),
     [
