@@ -80,11 +80,12 @@ def compare_filters(results: Mapping[str, xr.DataTree], *, skip: int = 0) -> pd.
 
 
 def _data(result: xr.DataTree) -> list[bytes]:
-    """Return the observed values, whatever the variables are called and however their axes lie."""
+    """Return the observed values and their steps, whatever they are called and however their axes lie."""
     time, found = result["filter_stats"]["log_evidence_increment"].dims[1], []
-    for values in result["observed_data"].data_vars.values():
-        by_time = values.transpose(time, ..., missing_dims="ignore").to_numpy().astype(float)
-        found += [
-            np.where(np.isnan(x), np.inf, x + 0.0).tobytes() for x in by_time.reshape(len(by_time), -1).T
-        ]
+    for name, values in result["observed_data"].data_vars.items():
+        rows = values.coords.get(f"{name}_step")
+        along = time if rows is None else rows.dims[0]
+        by_time = values.transpose(along, ..., missing_dims="ignore").to_numpy().astype(float)
+        steps = np.arange(len(by_time)) if rows is None else rows.to_numpy()
+        found += [np.c_[steps, x + 0.0][~np.isnan(x)].tobytes() for x in by_time.reshape(len(by_time), -1).T]
     return sorted(found)

@@ -234,7 +234,7 @@ class ParticleFilter(Checkpointable):
         """
         sampler, state = self._sampler, self._states[-1]
         try:
-            state, info = sampler.step(state, sampler.space.feeds.parse(data, state.steps), self._threads)
+            state, info = sampler.step(state, sampler.space.feeds.observe(data, state.steps), self._threads)
         except IndexError as error:
             raise self._out_of_range(error) from error
         if state.trouble:
@@ -591,7 +591,8 @@ class ParticleFilter(Checkpointable):
             Of each.
         **data
             Each ``pm.Data`` that varies in time, as for :meth:`step`: one value for all steps, or a sequence
-            with one for each.
+            with one for each. An observed variable that has rows is drawn for the rows that these give. If it
+            has no such data, as on a hold-out, pass it a NaN for each row that is wanted: ``y=[np.nan]``.
 
         Returns
         -------

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -88,7 +88,15 @@ def labelled(space: state_space.StateSpace, dataset: xr.Dataset, times: Any = No
 
 
 def forecast_tree(space: state_space.StateSpace, values: Draws, steps: range) -> xr.DataTree:
-    dataset = draws_dataset(space, [values], pd.Index(steps))
+    variables = dict(space.variables)
+    for name in values.keys() & space.feeds.by_name.keys():
+        if (
+            space.feeds.by_name[name].index is None
+        ):  # even one that starts late has an entry for each step now
+            dims = list(variables[name].dims)
+            dims[variables[name].time_axis or 0] = space.time_dim
+            variables[name] = replace(variables[name], dims=tuple(dims))
+    dataset = draws_dataset(replace(space, variables=variables), [values], pd.Index(steps))
     dates = continued_dates(space.coords[space.time_dim], steps) if space.time_dim in space.coords else None
     if dates is not None and space.time_dim in dataset.dims:
         # Where the dimension itself is called "date", dates take the place of step numbers.
@@ -151,7 +159,12 @@ def with_data(space: state_space.StateSpace, tree: xr.DataTree) -> xr.DataTree:
         for name, variable in space.variables.items()
         if name in space.feeds.by_name and variable.time_axis is not None
     }
-    tree["observed_data"] = labelled(space, xr.Dataset(observed))
+    steps = {
+        f"{name}_step": (dims[space.variables[name].time_axis or 0], space.feeds.steps_of(name))
+        for name, (dims, _) in observed.items()
+        if space.time_dim not in dims
+    }
+    tree["observed_data"] = labelled(space, xr.Dataset(observed)).assign_coords(steps)
     if space.constant_data:
         tree["constant_data"] = labelled(space, space.constant_data.copy(deep=True))
     return tree

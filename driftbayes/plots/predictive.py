@@ -129,24 +129,23 @@ def plot_residuals(result: xr.DataTree, name: str | None = None) -> Figure:
     >>> figure = db.plots.plot_residuals(db.ParticleFilter(model, random_seed=0).run())
     """
     found = pit(result, name)
-    count, time = len(_present(found)), result.attrs.get("time_dim")
-    along = time if time in found.dims else found.dims[0]
+    count, time = len(_present(found)), result.attrs.get("time_dim", "time")
+    steps = found.coords.get(f"{found.name}_step")
+    along = steps.dims[0] if steps is not None else time if time in found.dims else found.dims[0]
     scores = stats.norm.ppf(found.transpose(along, ...).to_numpy()).reshape(found.sizes[along], -1)
-    labels: Any = found[along].to_numpy()
+    places = found[along] if steps is None else result["filter_stats"][time][steps.to_numpy()]
+    labels: Any = places.to_numpy()
+    if labels.dtype.kind not in "iufM":
+        labels = np.arange(len(labels)) if steps is None else steps.to_numpy()
     figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.4), width_ratios=(2.2, 1), layout="constrained")
     left.axhspan(-1.96, 1.96, color="0.9")
-    is_placed = labels.dtype.kind in "iufM"
-    left.plot(
-        labels if is_placed else np.arange(len(labels)),
-        scores,
-        ".",
-        color="C0",
-        markersize=4 if count < 600 else 2,
-    )
+    left.plot(labels, scores, ".", color="C0", markersize=4 if count < 600 else 2)
     if labels.dtype.kind == "M":
         left.xaxis.set_major_formatter(mdates.ConciseDateFormatter(left.xaxis.get_major_locator()))
     left.set(
-        xlabel=literal(along), ylabel="Quantile residual", title=f"{literal(found.name)}: one step ahead"
+        xlabel=literal(places.name),
+        ylabel="Quantile residual",
+        title=f"{literal(found.name)}: one step ahead",
     )
 
     centred, lags = np.nan_to_num(scores - np.nanmean(scores)), np.arange(1, min(_LAGS, len(scores) - 1) + 1)

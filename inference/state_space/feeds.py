@@ -39,6 +39,14 @@ class Feeds:
     observed: frozenset[str]
     aliases: dict[str, str]  # pm.Data that holds an observed variable's values -> that variable
     steps: int  # in the model's own data
+    computed_from: tuple[
+        tuple[str, str], ...
+    ] = ()  # an observed variable, and a feed that its values come from
+    ambiguous: tuple[str, ...] = ()  # observed variables whose slice could be a lag or a hold-out
+    ending: tuple[str, ...] = ()  # potentials whose slice has no meaning past the model's own steps
+    fixed_rows: tuple[
+        tuple[str, str], ...
+    ] = ()  # a time index, and a potential on it that reads no row's data
 
     @cached_property
     def _rows_by_step(self) -> dict[str, dict[Any, NDArray[np.int64]]]:
@@ -57,6 +65,13 @@ class Feeds:
         """Return the positions of one step's rows in the model's own data."""
         return self._rows_by_step[index].get(step, np.empty(0, dtype=np.int64))
 
+    def steps_of(self, name: str) -> NDArray[np.int64]:
+        """Return the step of each of a feed's entries in the model's own data."""
+        feed = self.by_name[name]
+        if feed.index is None:
+            return feed.first_step + np.arange(len(feed.values))
+        return self.by_name[feed.index].values.astype(np.int64)
+
     def own(self, step: int) -> StepData:
         """Return the model's own data at ``step``."""
         data: StepData = {STEP_NUMBER: float(step)}
@@ -67,8 +82,30 @@ class Feeds:
                 data[name] = feed.values[step - feed.first_step]
         return data
 
+    def observe(self, given: Mapping[str, Any], step: int) -> StepData:
+        """Like :meth:`parse`, for a step that is to be filtered and not only simulated."""
+        for name, source in self.computed_from:
+            if source in given and name not in given and step >= self._first_step(name):
+                raise ValueError(
+                    f"The model computes the observed {name!r} from {source!r}, so give the step both. "
+                    "Use NaN for a missing observation."
+                )
+        for name in self.ambiguous:
+            if not np.all(pd.isna(given.get(name))):
+                raise ValueError(
+                    f"{name!r} reads a slice that counts back from the last step, so its next value could be "
+                    "of this step or of an earlier one. For a lag, observe a slice of pm.Data, as in "
+                    "observed=data[1:]. For a hold-out, count from 0, as in path[:80]."
+                )
+        return self.parse(given, step)
+
     def parse(self, given: Mapping[str, Any], step: int) -> StepData:
         """Check a user's values for one step. An observed variable that is left out is missing."""
+        if self.ending and step >= self.steps:
+            raise ValueError(
+                f"Step {step} is past the end of {self.ending[0]!r}, which has a stride or counts back from "
+                "the last step. Give it an entry for every step, and multiply that by 0 or 1 from pm.Data."
+            )
         data: StepData = {STEP_NUMBER: float(step)}
         for key, value in given.items():
             feed = self.by_name.get(self.aliases.get(key, key))
@@ -153,7 +190,13 @@ class Feeds:
                 raise ValueError(f"{index!r} must be {step}, the number of this step. It may be left out.")
             # Rows that need no data, such as a potential's, come where the model has them.
             alone = all(f.index != index or name == index for name, f in self.by_name.items())
-            own = len(self.rows(index, step)) if alone else 0
+            potential = dict(self.fixed_rows).get(index)
+            own = len(self.rows(index, step)) if alone or potential else 0
+            if potential and set(counts.values()) - {own}:
+                raise ValueError(
+                    f"{sorted(counts)} share their rows with {potential!r}, which has {own} at step {step}. "
+                    "Give that many, with NaN for a missing observation."
+                )
             data[index] = np.full(max(counts.values(), default=own), float(step))
         for name, feed in self.by_name.items():
             rows = () if feed.index is None else (len(data[feed.index]),)

@@ -63,6 +63,9 @@ def _values(space: StateSpace, probe: Sequence[StepData], states: Sequence[Array
     found = {
         f"the prior of {p.name!r}": p.log_prior(before)[0] for p in space.prior.parameters if p.log_prior
     }
+    found |= {
+        f"the steps of {name!r}": space.feeds.by_name[index].values for index, name in space.feeds.fixed_rows
+    }
     for now, ((stage, segment), state) in enumerate(zip(probe_segments(space, probe), states, strict=True)):
         arguments = stage.arguments(segment)
         found[f"the likelihood at step {now}"] = stage.interpreted_likelihood(state, segment)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from pymc.distributions.custom import CustomSymbolicDistRV
+from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
 
 from ..errors import UnfilterableModelError
@@ -21,6 +22,7 @@ from .observations import (
 )
 from .terms import Term, find_terms
 from .time_axis import find_time
+from .timing import Extent
 from .unroll import Unroller, apply_rule, observe_series, stretched
 
 LONGEST_START = 400
@@ -153,7 +155,35 @@ class UnrolledModel:
             if data.name not in (name, None) and data in self.model.data_vars
         }
         feeds = {name: self._described(feed) for name, feed in self.unroller.feeds.items()}
-        return Feeds(feeds, frozenset(observed), aliases, self.axes.steps)
+        return self._with_limits(Feeds(feeds, frozenset(observed), aliases, self.axes.steps), data_names)
+
+    def _with_limits(self, feeds: Feeds, data_names: dict[Variable, str]) -> Feeds:
+        """Add what a stream may not do, because the model's own steps do not say what it would mean."""
+        computed_from, ambiguous, ending, fixed_rows = [], [], [], []
+        row_data = {
+            read
+            for (name, _), read in self.unroller.reads.items()
+            if name in feeds.by_name and feeds.by_name[name].index not in (None, name)
+        }
+        for term in self.terms:
+            has_rows, from_the_end = isinstance(term.clock, Constant), term.extent is Extent.FROM_THE_END
+            if term.observation:
+                sources = {data_names.get(v) for v in ancestors([term.observation.holder])} - {term.name}
+                computed_from += [(term.name, name) for name in feeds.by_name if name in sources]
+                if has_rows and from_the_end:
+                    ambiguous.append(term.name)
+                continue
+            if from_the_end or (has_rows and term.extent is Extent.OPEN):
+                ending.append(term.name)
+            if has_rows and row_data.isdisjoint(ancestors([self.steps[-1].terms[term.name]])):
+                fixed_rows.append((data_names[term.clock], term.name))
+        return replace(
+            feeds,
+            computed_from=tuple(computed_from),
+            ambiguous=tuple(ambiguous),
+            ending=tuple(ending),
+            fixed_rows=tuple(fixed_rows),
+        )
 
     def _described(self, feed: Feed) -> Feed:
         """Add what the model declares of a feed and the array of its values does not show."""

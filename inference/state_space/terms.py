@@ -20,7 +20,7 @@ from .observations import (
     likelihood_term,
     restricting_transforms,
 )
-from .timing import latest_steps, summands_in_time
+from .timing import Extent, latest_steps, summands_in_time
 from .unroll import At, RowsAt
 
 
@@ -37,6 +37,7 @@ class Term:
     recursive: bool = False  # if so the axis is that of the values, and the density may have summed over it
     first_step: int = 0  # a term on the clock TIME has one entry for each step from this one on
     implied: bool = False  # whether a transform brings it, so that the user did not write it
+    extent: Extent | None = None  # of the slice that gives its steps, if one does
 
     def at(self, step: int) -> At:
         """Return the window that holds the entries of ``step``."""
@@ -104,15 +105,18 @@ def _timed(
     name: str, density: Variable, axes: Axes, observation: Observation | None = None, value: Variable = None
 ) -> Term:
     axis, clock = next(iter(axes.clocks(density)), (0, None))
+    extent = None
     if clock is TIME and (length := axes.concrete.shape(density)[axis]) != axes.steps:
         if length > axes.steps:
             raise UnfilterableModelError(
                 f"Cannot filter {name!r}: it has {length} entries for {axes.steps} steps. "
                 "Give it one for each step, or tie its rows to steps by an index."
             )
-        latest, first = latest_steps(density, axis, axes), axes.steps - length
+        # Observed values that are cut from a series, as in observed=data[1:], come at their own steps.
+        read = [density, observation.holder] if observation and observation.holder.owner else [density]
+        (latest, extent), first = latest_steps(read, axis, axes), axes.steps - length
         if np.array_equal(latest, np.arange(first, axes.steps)):
-            return Term(name, density, axis, TIME, observation, value, first_step=first)
+            return Term(name, density, axis, TIME, observation, value, first_step=first, extent=extent)
         clock = axes.index(pt.constant(latest))
     if clock is not None and clock is not TIME:
         steps = None if clock.owner or clock.ndim != 1 else axes.concrete.value(clock)
@@ -121,4 +125,4 @@ def _timed(
                 f"Cannot filter {name!r}: its rows must be tied to time by a vector of pm.Data that holds "
                 f"step numbers from 0 to {axes.steps - 1}."
             )
-    return Term(name, density, axis, clock, observation, value)
+    return Term(name, density, axis, clock, observation, value, extent=extent)

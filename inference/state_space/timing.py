@@ -1,5 +1,7 @@
 """Which step an entry of a log density belongs to, where the model slices time or sums over it."""
 
+from collections.abc import Sequence
+from enum import IntEnum
 from functools import cache
 
 import numpy as np
@@ -15,30 +17,60 @@ from ..graph.nodes import Variable
 from .axes import TIME, Axes
 
 
-def latest_steps(density: Variable, axis: int, axes: Axes) -> NDArray[np.int64]:
-    """Return the latest step that each entry reads. A series that is not a slice ends at the last step."""
+class Extent(IntEnum):
+    """How a slice of time would change if the model had more steps."""
+
+    FIXED = 0  # as in [:80]
+    OPEN = 1  # as in [1:] and [::3]
+    FROM_THE_END = 2  # as in [:-1] and [-4:]
+
+
+type Timing = tuple[NDArray[np.int64], Extent]
+
+
+def latest_steps(tensors: Sequence[Variable], axis: int, axes: Axes) -> Timing:
+    """Return the latest step that each entry reads in any of ``tensors``, and the extent of that slice.
+
+    A series that is not a slice ends at the last step.
+    """
 
     @cache
-    def steps(variable: Variable, axis: int) -> NDArray[np.int64]:
+    def timing(variable: Variable, axis: int) -> Timing:
         node, length = variable.owner, axes.concrete.shape(variable)[axis]
-        to_the_end = np.arange(axes.steps - length, axes.steps)
+        to_the_end = np.arange(axes.steps - length, axes.steps), Extent.OPEN
         if node is None or length >= axes.steps:
             return to_the_end
         if isinstance(node.op, OpFromGraph):
-            return steps(axes.concrete.inline(variable), axis)
+            return timing(axes.concrete.inline(variable), axis)
         if isinstance(node.op, Subtensor | AdvancedSubtensor):
             indexing = axes.indexing(node)
             if (source := indexing.result_axes[axis]) >= 0:
-                whole = steps(node.inputs[0], source)
-                return whole[axes.positions(indexing.indices[source], len(whole))]
+                (steps, extent), index = timing(node.inputs[0], source), indexing.indices[source]
+                return steps[axes.positions(index, len(steps))], _extent(index, extent, axes)
         try:
             sources = [(node.inputs[position], a) for position, a in axes.sources(variable, axis).items()]
         except NotImplementedError:
             return to_the_end
-        found = [steps(*source) for source in sources if axes.clock(*source) is TIME]
-        return np.max(found, axis=0) if found else to_the_end
+        return latest(sources) or to_the_end
 
-    return np.maximum(steps(density, axis), 0)
+    def latest(sources: list[tuple[Variable, int]]) -> Timing | None:
+        found = [timing(*source) for source in sources if axes.clock(*source) is TIME]
+        if not found:
+            return None
+        return np.stack([steps for steps, _ in found]).max(axis=0), max(
+            (x.sum(), extent) for x, extent in found
+        )[1]
+
+    steps, extent = latest([(tensor, axis) for tensor in tensors]) or timing(tensors[0], axis)
+    return np.maximum(steps, 0), extent
+
+
+def _extent(index: slice, whole: Extent, axes: Axes) -> Extent:
+    if whole is not Extent.OPEN:
+        return whole
+    if any(bound is not None and axes.concrete.value(bound) < 0 for bound in (index.start, index.stop)):
+        return Extent.FROM_THE_END
+    return Extent.OPEN if index.stop is None else Extent.FIXED
 
 
 def summands_in_time(total: Variable, axes: Axes) -> list[Variable]:
