@@ -1,6 +1,6 @@
 """The schema of a ``ParticleFilter``, and its migrations."""
 
-from collections import ChainMap, deque
+from collections import deque
 from typing import Any
 
 import cloudpickle
@@ -128,8 +128,9 @@ def write(saved: Any, with_code: bool) -> Tree:
     if with_code:  # PyTensor's graphs hold local functions
         return tree | {"space": cloudpickle.dumps(space), "threads": saved._threads}
     # An early step lacks what starts late, which the model's own last step has.
-    latest = ChainMap(*saved._states[-1].recent[-1:], space.feeds.own(space.steps - 1))
-    probe = [*map(space.feeds.own, range(min(space.steps, 3))), dict(latest)]
+    recent = saved._states[-1].recent
+    latest = space.feeds.own(space.steps - 1) | (recent[-1] if recent else {})
+    probe = [*map(space.feeds.own, range(min(space.steps, 3))), latest]
     return tree | {"model": state_space.fingerprint(space, probe)}
 
 

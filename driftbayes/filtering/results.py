@@ -90,9 +90,8 @@ def labelled(space: state_space.StateSpace, dataset: xr.Dataset, times: Any = No
 def forecast_tree(space: state_space.StateSpace, values: Draws, steps: range) -> xr.DataTree:
     variables = dict(space.variables)
     for name in values.keys() & space.feeds.by_name.keys():
-        if (
-            space.feeds.by_name[name].index is None
-        ):  # even one that starts late has an entry for each step now
+        # Even one that starts late has an entry for each step of a forecast.
+        if space.feeds.by_name[name].index is None:
             dims = list(variables[name].dims)
             dims[variables[name].time_axis or 0] = space.time_dim
             variables[name] = replace(variables[name], dims=tuple(dims))

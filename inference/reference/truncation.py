@@ -31,10 +31,11 @@ def up_to(model: pm.Model, space: StateSpace, last: int) -> pm.Model | None:
         return model
     if space.time_dim in model.coords and not any(feed.plain for feed in space.feeds.by_name.values()):
         shortened, terms, data = _open(model, space)
-        terms, kept = [_resizable(shortened, term) for term in terms], _kept_entries(space, last)
+        terms = [_resizable(shortened, term) for term in terms]
         for holder, name in data.items():
-            if name in kept:
-                _cut(shortened, holder, space.feeds.by_name[name].axis, kept[name])
+            if name in space.feeds.by_name:
+                kept = np.flatnonzero(space.feeds.steps_of(name) <= last)
+                _cut(shortened, holder, space.feeds.by_name[name].axis, kept)
         labels = model.coords[space.time_dim]
         shortened.set_dim(space.time_dim, last + 1, None if labels is None else labels[: last + 1])
         if _is_consistent(shortened, space, terms, last):
@@ -84,16 +85,6 @@ def _close(model: pm.Model, densities: dict[str, Any]) -> pm.Model:
     for name, density in densities.items():
         pm.Potential(f"{name}_so_far", density.sum(), model=model)
     return model
-
-
-def _kept_entries(space: StateSpace, last: int) -> dict[str, Any]:
-    feeds = space.feeds.by_name
-    return {
-        name: np.arange(last + 1 - feed.first_step)
-        if feed.index is None
-        else np.flatnonzero(feeds[feed.index].values <= last)
-        for name, feed in feeds.items()
-    }
 
 
 def _cut(model: pm.Model, holder: Any, axis: int, kept: Any) -> None:

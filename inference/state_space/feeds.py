@@ -39,14 +39,10 @@ class Feeds:
     observed: frozenset[str]
     aliases: dict[str, str]  # pm.Data that holds an observed variable's values -> that variable
     steps: int  # in the model's own data
-    computed_from: tuple[
-        tuple[str, str], ...
-    ] = ()  # an observed variable, and a feed that its values come from
+    computed_from: tuple[tuple[str, str], ...] = ()  # an observed variable, and a feed that it comes from
     ambiguous: tuple[str, ...] = ()  # observed variables whose slice could be a lag or a hold-out
     ending: tuple[str, ...] = ()  # potentials whose slice has no meaning past the model's own steps
-    fixed_rows: tuple[
-        tuple[str, str], ...
-    ] = ()  # a time index, and a potential on it that reads no row's data
+    fixed_rows: tuple[tuple[str, str], ...] = ()  # a time index, and a potential on it with no data by row
 
     @cached_property
     def _rows_by_step(self) -> dict[str, dict[Any, NDArray[np.int64]]]:

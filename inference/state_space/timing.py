@@ -57,9 +57,8 @@ def latest_steps(tensors: Sequence[Variable], axis: int, axes: Axes) -> Timing:
         found = [timing(*source) for source in sources if axes.clock(*source) is TIME]
         if not found:
             return None
-        return np.stack([steps for steps, _ in found]).max(axis=0), max(
-            (x.sum(), extent) for x, extent in found
-        )[1]
+        _, extent = max((steps.sum(), extent) for steps, extent in found)  # that of the latest slice
+        return np.stack([steps for steps, _ in found]).max(axis=0), extent
 
     steps, extent = latest([(tensor, axis) for tensor in tensors]) or timing(tensors[0], axis)
     return np.maximum(steps, 0), extent
