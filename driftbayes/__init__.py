@@ -18,5 +18,5 @@ if not os.path.isdir(os.path.join(__path__[0], "models")):
 _redirect_unwritable_caches()
 _released_names.install()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -20,7 +20,7 @@ import numpy as np
 import driftbayes
 from driftbayes.files import replacing
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MOST_EXPANSION = 20  # checkpoints are not compressed, but someone may have zipped one again
 
 type Tree = dict[str, Any]
