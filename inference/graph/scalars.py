@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,7 +20,58 @@ LARGEST_TAPE = 1_500_000
 type Operand = Scalar | float
 
 
-class Scalar:
+class Arithmetic:
+    """Operators that record themselves on a ``tape``."""
+
+    __slots__ = ()
+    tape: Any
+
+    def __add__(self, other: Any) -> Self:
+        return self.tape.apply("Add", self, other)
+
+    def __sub__(self, other: Any) -> Self:
+        return self.tape.apply("Sub", self, other)
+
+    def __rsub__(self, other: Any) -> Self:
+        return self.tape.apply("Sub", other, self)
+
+    def __mul__(self, other: Any) -> Self:
+        return self.tape.apply("Mul", self, other)
+
+    def __truediv__(self, other: Any) -> Self:
+        return self.tape.apply("TrueDiv", self, other)
+
+    def __rtruediv__(self, other: Any) -> Self:
+        return self.tape.apply("TrueDiv", other, self)
+
+    def __neg__(self) -> Self:
+        return self.tape.apply("Neg", self)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def sqrt(self) -> Self:
+        return self.tape.apply("Sqrt", self)
+
+    def exp(self) -> Self:
+        return self.tape.apply("Exp", self)
+
+    def log(self) -> Self:
+        return self.tape.apply("Log", self)
+
+    def below(self, other: Any) -> Self:
+        return self.tape.apply("LT", self, other)
+
+    def matches(self, other: Any) -> Self:
+        return self.tape.apply("EQ", self, other)
+
+    def at_least(self, other: Any) -> Self:
+        return self.tape.apply("Maximum", self, other)
+
+    def choose(self, if_true: Any, if_false: Any) -> Self:
+        return self.tape.apply("Switch", self, if_true, if_false)
+
+
+class Scalar(Arithmetic):
     """One value in a formula.
 
     Attributes
@@ -36,6 +87,7 @@ class Scalar:
     """
 
     __slots__ = ("number", "operands", "operation", "support", "tape", "value")
+    tape: "Tape"
 
     def __init__(
         self, tape: "Tape", operation: str, operands: tuple["Scalar", ...], value: Any = None
@@ -51,50 +103,6 @@ class Scalar:
     def equals(self, number: float) -> bool:
         """Whether this is just that constant."""
         return self.operation == "Constant" and self.value == number
-
-    def __add__(self, other: Operand) -> "Scalar":
-        return self.tape.apply("Add", self, other)
-
-    def __sub__(self, other: Operand) -> "Scalar":
-        return self.tape.apply("Sub", self, other)
-
-    def __rsub__(self, other: Operand) -> "Scalar":
-        return self.tape.apply("Sub", other, self)
-
-    def __mul__(self, other: Operand) -> "Scalar":
-        return self.tape.apply("Mul", self, other)
-
-    def __truediv__(self, other: Operand) -> "Scalar":
-        return self.tape.apply("TrueDiv", self, other)
-
-    def __rtruediv__(self, other: Operand) -> "Scalar":
-        return self.tape.apply("TrueDiv", other, self)
-
-    def __neg__(self) -> "Scalar":
-        return self.tape.apply("Neg", self)
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def sqrt(self) -> "Scalar":
-        return self.tape.apply("Sqrt", self)
-
-    def exp(self) -> "Scalar":
-        return self.tape.apply("Exp", self)
-
-    def log(self) -> "Scalar":
-        return self.tape.apply("Log", self)
-
-    def below(self, other: Operand) -> "Scalar":
-        return self.tape.apply("LT", self, other)
-
-    def matches(self, other: Operand) -> "Scalar":
-        return self.tape.apply("EQ", self, other)
-
-    def at_least(self, other: Operand) -> "Scalar":
-        return self.tape.apply("Maximum", self, other)
-
-    def choose(self, if_true: Operand, if_false: Operand) -> "Scalar":
-        return self.tape.apply("Switch", self, if_true, if_false)
 
 
 @dataclass(frozen=True, eq=False)

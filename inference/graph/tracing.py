@@ -98,6 +98,17 @@ _DRAWS: dict[str, Callable[..., Scalar]] = {
 """By the name of PyTensor's random variable."""
 
 
+def scalar_function(tape: Any, scalar_op: Any, dtype: str) -> Callable[..., Any] | None:
+    """Return what records one of PyTensor's scalar operations on ``tape``, if the compiler knows it."""
+    name = type(scalar_op).__name__.removeprefix("Scalar")
+    if isinstance(scalar_op, ps.Cast):
+        kind = np.dtype(dtype).kind
+        return lambda a: _unequal(a, 0.0) if kind == "b" else a if kind == "f" else a.tape.apply("Trunc", a)
+    if dtype == "bool" and name in _ON_TRUTH:
+        return _ON_TRUTH[name]
+    return partial(tape.apply, name) if name in FORMULAS else _COMPOSED.get(name)
+
+
 def trace(tape: Tape, function: BatchedFunction, *arguments: Any) -> list[Array]:
     """Return the outputs of ``function`` as arrays of scalars. Its arguments have no particle axis."""
     try:
@@ -143,7 +154,7 @@ class _Tracer(Plan):
         if not isinstance(op, Elemwise | CAReduce):
             rule = numpy_rule(node)
             return rule and (lambda *inputs: rule(*(self.lift(x) if _is_float(x) else x for x in inputs)))
-        function = self._scalar_function(op.scalar_op, node.outputs[0].dtype)
+        function = scalar_function(self._tape, op.scalar_op, node.outputs[0].dtype)
         if function is None or len(node.outputs) > 1:
             return None
         if isinstance(op, CAReduce):
@@ -186,17 +197,6 @@ class _Tracer(Plan):
         own = [np.zeros(i.shape, np.int64) if _is_symbolic(i) else i for i in indices]
         own[axis] = np.arange(index.size).reshape(index.shape)
         return gather(table, tuple(own))
-
-    def _scalar_function(self, scalar_op: Any, dtype: str) -> Callable[..., Scalar] | None:
-        name = type(scalar_op).__name__.removeprefix("Scalar")
-        if isinstance(scalar_op, ps.Cast):
-            kind = np.dtype(dtype).kind
-            return lambda a: (
-                _unequal(a, 0.0) if kind == "b" else a if kind == "f" else a.tape.apply("Trunc", a)
-            )
-        if dtype == "bool" and name in _ON_TRUTH:
-            return _ON_TRUTH[name]
-        return partial(self._tape.apply, name) if name in FORMULAS else _COMPOSED.get(name)
 
     def _reduce(self, function: Callable[..., Scalar], x: Array, axes: tuple[int, ...], empty: Any) -> Array:
         kept = [length for axis, length in enumerate(x.shape) if axis not in axes]

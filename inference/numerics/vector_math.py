@@ -26,7 +26,7 @@ _SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 
 
 @intrinsic
-def _bits_of(_: Any, value: Any) -> Any:
+def bits_of(_: Any, value: Any) -> Any:
     return types.int64(types.float64), _reinterpret
 
 
@@ -62,7 +62,7 @@ def vector_exp(x: float) -> float:
     k = shifted - _ROUNDER
     series = polynomial(x - k * _LOG2_HIGH - k * _LOG2_LOW, _EXP_SERIES)
     # 2**k is applied in two halves, so that results near overflow and underflow come out right.
-    exponent = _bits_of(shifted) - _bits_of(_ROUNDER)
+    exponent = bits_of(shifted) - bits_of(_ROUNDER)
     half = exponent >> 1
     return series * float_of((half + 1023) << 52) * float_of((exponent - half + 1023) << 52)
 
@@ -71,10 +71,10 @@ def vector_exp(x: float) -> float:
 def log_of_normal_float(x: float) -> float:
     """Return ``log(x)`` where ``x`` is known to be positive, finite and not subnormal."""
     # log(x) = k log 2 + 2 atanh((m - 1) / (m + 1)), with m between sqrt(1/2) and sqrt(2)
-    exponent = (_bits_of(x) - _SQRT_HALF_BITS) >> 52
-    mantissa = float_of(_bits_of(x) - (exponent << 52))
+    exponent = (bits_of(x) - _SQRT_HALF_BITS) >> 52
+    mantissa = float_of(bits_of(x) - (exponent << 52))
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
-    k = float_of(exponent + _bits_of(_ROUNDER)) - _ROUNDER
+    k = float_of(exponent + bits_of(_ROUNDER)) - _ROUNDER
     return k * _LOG2_HIGH + (ratio * polynomial(ratio * ratio, _ATANH_SERIES) + k * _LOG2_LOW)
 
 
@@ -100,8 +100,8 @@ def largest_finite(values: NDArray[np.float64]) -> float:
     """Return the largest finite entry, or ``-inf``."""
     # A maximum of integers vectorises where one of floats does not. Flipping a negative float's other bits
     # puts the two kinds in the same order.
-    best = _bits_of(-math.inf) ^ _ALL_BUT_SIGN
+    best = bits_of(-math.inf) ^ _ALL_BUT_SIGN
     for index in range(values.size):
-        bits = _bits_of(values[index] if values[index] < math.inf else -math.inf)
+        bits = bits_of(values[index] if values[index] < math.inf else -math.inf)
         best = max(best, bits ^ ((bits >> 63) & _ALL_BUT_SIGN))
     return float_of(best ^ ((best >> 63) & _ALL_BUT_SIGN))
