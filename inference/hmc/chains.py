@@ -1,0 +1,205 @@
+"""Many short Hamiltonian chains, which tune themselves and run until they agree.
+
+With many chains the spread of their means measures the Monte Carlo error directly (Margossian and others,
+2024, "Nested R-hat"). Each chain is split in two, so that a drift which they share shows too.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..numerics.arrays import Array
+from .kernel import ACCEPTANCE, Kernel, LogDensity, Points, leapfrog
+from .metric import Metric, fit_metric
+
+ESS_SHARE = 0.4
+"""The effective sample size that every coordinate must reach, as a share of the draws."""
+
+_LEAST_ESS = 6  # for each half of a chain; chains that never move show 1
+_SETTLED_ESS = 1.6  # likewise: with this much the chains have forgotten their starts
+_COSTLY = 200_000  # operations for a gradient
+_MOST_MOVES = 6000
+_MOST_GRADIENTS = 150_000  # for one chain, which is what 1,000 draws of NUTS cost at a depth of 7
+_FOR_THE_METRIC = 2048  # draws
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Draws of equal weight, one chain after another, and how far they can be trusted."""
+
+    points: Points
+    diverged: Array
+    """Whether the move that led to each draw diverged."""
+    kernel: Kernel
+    ess: float
+    """That of the worst coordinate, of its distance from the mean, or of the log density."""
+    worst: int
+    """That coordinate, or -1 for the log density."""
+    has_converged: bool
+    gradients: int
+    """How many each chain has computed."""
+
+
+def count_chains(cost: float) -> int:
+    """Return how many chains to run, given the operations in a gradient. Each must warm up."""
+    return 16 if cost > _COSTLY else 32
+
+
+def rank_for(size: int, cost: float) -> int:
+    """Return how many directions a metric may have, so that it costs no more than a few gradients."""
+    return int(np.clip(8 * cost / size, 64, 400))
+
+
+class Chains:
+    """A sampler of ``density``, whose gradient takes about ``cost`` operations."""
+
+    def __init__(
+        self,
+        density: LogDensity,
+        cost: float,
+        rng: np.random.Generator,
+        report: Callable[[float], None] = lambda share: None,
+    ) -> None:
+        self._density, self._cost, self._rng, self._report = density, cost, rng, report
+        self._count = count_chains(cost)
+        self._moves = self._gradients = 0
+
+    def from_scratch(self, centre: Array, draws: int) -> Sample:
+        """Start within 1 of ``centre`` in each coordinate, as PyMC does."""
+        points = self._scattered(centre)
+        steps, history = np.full(self._count, 0.1), None
+        scales = 1 / np.sqrt(np.clip(np.median(np.abs(points.gradient), axis=1, keepdims=True), 1, 1e12))
+        metric = Metric.diagonal(centre[:, None], scales)
+        for leaps in (4, 8, 8, 12, 16):  # far from the posterior, each chain needs a step size of its own
+            history = _History(8)
+            for _ in range(12):
+                move = leapfrog(self._density, points, metric, steps, leaps, self._rng)
+                steps = np.minimum(steps * np.exp(1.5 * (move.acceptance - 0.7)), 4.0)
+                points = move.points
+                history.add(points, move.diverged)
+            self._gradients += 12 * leaps
+            points, pooled, donors = self._without_stragglers(points, history)
+            steps, metric = steps[donors], fit_metric(pooled.position, pooled.gradient, 0, self._rng)
+        return self._sample(points, Kernel(metric, float(np.median(steps)), most_leaps=16), draws, 16)
+
+    def from_draws(self, near: Points, draws: int) -> Sample:
+        """Start from valid draws of a posterior that is much like this one."""
+        size, count = near.position.shape
+        metric = fit_metric(near.position, near.gradient, rank_for(size, self._cost), self._rng)
+        points = near.take(np.arange(self._count) * count // self._count)
+        return self._sample(points, Kernel(metric, 1.2 * size**-0.25), draws, 12)
+
+    def _scattered(self, centre: Array) -> Points:
+        for reach in (1.0, 0.1, 0.01, 0.0):
+            shifts = self._rng.uniform(-reach, reach, (len(centre), 2 * self._count))
+            points = Points.at(self._density, centre[:, None] + shifts)
+            valid = np.flatnonzero(points.log_density > -math.inf)
+            if len(valid) >= 4:
+                return points.take(np.resize(valid, self._count))
+        raise FloatingPointError("the density or its gradient is not finite at the start")
+
+    def _sample(self, points: Points, kernel: Kernel, draws: int, length: int) -> Sample:
+        """Run windows that double in length until one has settled, and then go on with that one."""
+        each = max(-(-draws // self._count), 16)
+        wanted = max(ESS_SHARE * draws, _LEAST_ESS * 2 * self._count)
+        while True:
+            for k in range(max(length // 2, 8)):
+                move = kernel.move(self._density, points, self._rng)
+                points, kernel = move.points, kernel.tuned(move, 2.0 / math.sqrt(1 + k / 2))
+                self._spend(kernel)
+            history, goal = _History(max(2 * each, 64)), length
+            while True:
+                acceptance = []
+                while history.moves < goal:
+                    move = kernel.move(self._density, points, self._rng)
+                    points = move.points
+                    history.add(points, move.diverged)
+                    acceptance.append(move.acceptance.mean())
+                    self._spend(kernel)
+                ess, worst = history.least_ess()
+                self._report(min(ess / wanted, 1.0))
+                import os
+                if os.environ.get("DBG"): print(f"  moves {history.moves} ess {ess:.0f} worst {worst} step {kernel.step:.3f} leaps {kernel.leaps} wide {kernel.metric.widest:.1f} rank {len(kernel.metric.variances)} acc {np.mean(acceptance):.2f} logp {points.log_density.mean():.1f}+-{points.log_density.std():.1f}")
+                is_spent = self._moves > _MOST_MOVES or self._gradients > _MOST_GRADIENTS
+                if is_spent or (ess >= wanted and history.moves >= each):
+                    kept, diverged = history.draws(draws)
+                    return Sample(kept, diverged, kernel, ess, worst, ess >= wanted, self._gradients)
+                if ess < _SETTLED_ESS * 2 * self._count or np.mean(acceptance) < ACCEPTANCE - 0.2:
+                    break
+                goal = max(each, math.ceil(history.moves * np.clip(wanted / ess, 1.2, 2.0)))
+                if goal > 8 * max(length, each):  # a better metric may repay a new start
+                    break
+            points, pooled, _ = self._without_stragglers(points, history)
+            rank = rank_for(len(points.position), self._cost)
+            metric = fit_metric(pooled.position, pooled.gradient, rank, self._rng)
+            kernel = replace(kernel, metric=metric, most_leaps=min(2 * kernel.most_leaps, Kernel.most_leaps))
+            length = max(2 * length, history.moves // 2)
+
+    def _spend(self, kernel: Kernel) -> None:
+        self._moves += 1
+        self._gradients += kernel.leaps
+
+    def _without_stragglers(self, points: Points, history: "_History") -> tuple[Points, Points, Array]:
+        """Replace the chains that are far below the others (Vrugt and others, 2009), in warm-up only.
+
+        Also return the recent draws of the rest, and the chain that each chain now copies.
+        """
+        heights = np.mean([one.log_density for one in history.points[len(history.points) // 2 :]], axis=0)
+        low, high = np.quantile(heights, [0.25, 0.75])
+        is_good = heights >= low - 3 * (high - low) - 2
+        is_good &= (history.points[0].position != points.position).any(axis=0) | (heights >= low)
+        good = np.flatnonzero(is_good)
+        donors = np.where(is_good, np.arange(self._count), self._rng.choice(good, self._count))
+        recent = history.points[len(history.points) // 4 :][-(_FOR_THE_METRIC // self._count) :]
+        return points.take(donors), _by_chain([one.take(good) for one in recent]), donors
+
+
+class _History:
+    """The chains' draws, thinned evenly so that at most ``room`` of each are held."""
+
+    def __init__(self, room: int) -> None:
+        self._room, self._stride, self.moves = room, 1, 0
+        self.points: list[Points] = []
+        self._diverged: list[Array] = []
+
+    def add(self, points: Points, diverged: Array) -> None:
+        self.moves += 1
+        if self.moves % self._stride == 0:
+            self.points.append(points)
+            self._diverged.append(diverged)
+        if len(self.points) > 2 * self._room:
+            self.points, self._diverged = self.points[1::2], self._diverged[1::2]
+            self._stride *= 2
+
+    def draws(self, count: int) -> tuple[Points, Array]:
+        """Return ``count`` draws, evenly spaced within each chain."""
+        chains = len(self._diverged[0])
+        times = np.linspace(len(self.points) - 1, 0, -(-count // chains)).round().astype(int)[::-1]
+        chosen = np.linspace(0, chains * len(times) - 1, count).round().astype(int)
+        diverged = np.stack([self._diverged[k] for k in times], axis=-1).ravel()
+        return _by_chain([self.points[k] for k in times]).take(chosen), diverged[chosen]
+
+    def least_ess(self) -> tuple[float, int]:
+        """Return the least of ``halves × variance / variance of the halves' means``, and where it is."""
+        half = len(self.points) // 2
+        values = np.stack([np.vstack([one.position, one.log_density]) for one in self.points[-2 * half :]])
+        values -= values.mean(axis=(0, 2), keepdims=True)
+        shares = []
+        for _ in range(2):
+            means = values.reshape(2, half, *values.shape[1:]).mean(axis=1)
+            total = np.einsum("tic,tic->i", values, values) / (2 * half * values.shape[2])
+            with np.errstate(all="ignore"):
+                shares.append(np.where(total > 0, means.var(axis=(0, 2), ddof=1) / total, 1.0))
+            np.abs(values, out=values)
+            values -= values.mean(axis=(0, 2), keepdims=True)
+        worst = np.maximum(*shares)
+        where = int(worst.argmax())
+        return 2 * values.shape[2] / max(worst[where], 1e-9), where if where < len(worst) - 1 else -1
+
+
+def _by_chain(history: list[Points]) -> Points:
+    """Put the draws of one chain after those of another."""
+    parts = (np.stack(part, axis=-1) for part in zip(*history, strict=True))
+    return Points(*(part.reshape(*part.shape[:-2], -1) for part in parts))

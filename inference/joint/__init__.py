@@ -1,0 +1,7 @@
+"""A whole model as one density, with no steps.
+
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,1 @@
+from .density import JointDensity as JointDensity
