@@ -2,6 +2,8 @@ from . import accounts as accounts
 from . import errors as errors
 from . import gp as gp
 from . import graph as graph
+from . import hmc as hmc
+from . import joint as joint
 from . import kalman_particle as kalman_particle
 from . import mixture as mixture
 from . import numerics as numerics

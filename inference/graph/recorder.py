@@ -35,18 +35,14 @@ from .recording import Recording, Symbols
 from .rules import _structural_rule
 from .tracing import scalar_function
 
-type Draw = Callable[[str, tuple[int, ...], Sequence[Any]], Symbols]
-"""From a distribution's name, the shape and the parameters to what stands for the draw."""
-
 _INCREMENTS = subtensor.IncSubtensor | subtensor.AdvancedIncSubtensor
 
 
 class Recorder:
     """Records the graph of ``outputs``, as often as it is called. Values are arrays or symbols."""
 
-    def __init__(self, tape: Recording, outputs: Sequence[Variable], draw: Draw | None = None) -> None:
+    def __init__(self, tape: Recording, outputs: Sequence[Variable]) -> None:
         self._tape = tape
-        self._draw = draw
         self._outputs = inline_composites(outputs)
         self._nodes = list(toposort(self._outputs))
         self._fixed: dict[Variable, Any] = {}  # what no input reaches
@@ -118,10 +114,8 @@ class Recorder:
                 return [Symbols(tape, np.moveaxis(numbers, 0, axis))]
             case Scan() if not (op.info.as_while or op.info.n_mit_mot):
                 return self._unroll(node, inputs)
-            case RandomVariable() if self._draw is not None:
-                rng, size, *parameters = inputs
-                shape = np.broadcast_shapes(*(x.shape for x in parameters)) if size is None else tuple(size)
-                return [rng, self._draw(op.name, shape, [tape.lift(x) for x in parameters])]
+            case RandomVariable():
+                raise NotImplementedError("it has a random draw")
         return self._algebra(node, inputs) or self._rearrange(node, inputs)
 
     def _function(self, scalar_op: Any, node: Any) -> Callable[..., Symbols]:
@@ -204,7 +198,7 @@ class Recorder:
         op, tape = node.op, self._tape
         if node not in self._bodies:
             inner = [x.type() for x in op.inner_inputs]
-            self._bodies[node] = inner, Recorder(tape, op.fgraph.bind(inner), self._draw)
+            self._bodies[node] = inner, Recorder(tape, op.fgraph.bind(inner))
         inner, body = self._bodies[node]
         taps = [*op.info.mit_sot_in_slices, *op.info.sit_sot_in_slices]
         buffers = [

@@ -118,6 +118,14 @@ class Recording:
         table = np.stack(factors, axis=-1)
         return self._rows(FORM, table.reshape(*table.shape[:-2], 2 * table.shape[-2]))
 
+    def follow(self, lines: Indices, numbers: Indices) -> None:
+        """Record ``lines``: a code, a place for the result, a count, and that many places of operands.
+
+        ``numbers`` holds the instruction at each place.
+        """
+        self._reserve(len(lines), 3 * len(lines))
+        _record_lines(self.instructions, self._size, self._known, self._places, lines, numbers)
+
     def _record(self, code: int, *operands: Any) -> Symbols:
         numbers = [self.lift(operand).numbers for operand in operands]
         table = np.empty((*np.broadcast(*numbers).shape, len(numbers)), np.int64)
@@ -247,6 +255,15 @@ def _record_rows(
                 kind, offset, end = FORM, 1.0, first
         numbers[row] = _keep(tape, size, known, kind, offset, end) if found == NONE else found
     return numbers
+
+
+@compiled
+def _record_lines(
+    tape: Instructions, size: Indices, known: Array, places: Array, lines: Indices, numbers: Indices
+) -> None:
+    for line in lines:
+        operands = numbers[line[3 : 3 + line[2]]].reshape(1, -1)
+        numbers[line[1]] = _record_rows(tape, size, known, places, line[0], operands)[0]
 
 
 @compiled

@@ -4,6 +4,7 @@
 ``kernel``     makes one move
 ``chains``     tunes the moves, and repeats them until the chains agree
 ``tempering``  carries particles from one density to another, and gives the ratio of their masses
+``posterior``  puts these together, for draws of a density and its mass
 """
 
 import lazy_loader

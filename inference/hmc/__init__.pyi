@@ -1,3 +1,5 @@
-from .chains import Chains as Chains
 from .chains import Sample as Sample
 from .kernel import Points as Points
+from .posterior import log_mass as log_mass
+from .posterior import sample as sample
+from .tempering import temper as temper

@@ -21,7 +21,7 @@ _LEAST_ESS = 6  # for each half of a chain; chains that never move show 1
 _SETTLED_ESS = 1.6  # likewise: with this much the chains have forgotten their starts
 _COSTLY = 200_000  # operations for a gradient
 _MOST_MOVES = 6000
-_MOST_GRADIENTS = 150_000  # for one chain, which is what 1,000 draws of NUTS cost at a depth of 7
+MOST_GRADIENTS = 150_000  # for one chain, which is what 1,000 draws of NUTS cost at a depth of 7
 _FOR_THE_METRIC = 2048  # draws
 
 
@@ -40,6 +40,10 @@ class Sample:
     has_converged: bool
     gradients: int
     """How many each chain has computed."""
+    has_modes: bool = False
+    """Whether each chain has settled, but in places between which they do not move."""
+    log_mass: float | None = None
+    """The log of the density's integral, if that was found on the way."""
 
 
 def count_chains(cost: float) -> int:
@@ -61,7 +65,9 @@ class Chains:
         cost: float,
         rng: np.random.Generator,
         report: Callable[[float], None] = lambda share: None,
+        budget: float = MOST_GRADIENTS,
     ) -> None:
+        self._budget = budget
         self._density, self._cost, self._rng, self._report = density, cost, rng, report
         self._count = count_chains(cost)
         self._moves = self._gradients = 0
@@ -122,10 +128,11 @@ class Chains:
                 self._report(min(ess / wanted, 1.0))
                 import os
                 if os.environ.get("DBG"): print(f"  moves {history.moves} ess {ess:.0f} worst {worst} step {kernel.step:.3f} leaps {kernel.leaps} wide {kernel.metric.widest:.1f} rank {len(kernel.metric.variances)} acc {np.mean(acceptance):.2f} logp {points.log_density.mean():.1f}+-{points.log_density.std():.1f}")
-                is_spent = self._moves > _MOST_MOVES or self._gradients > _MOST_GRADIENTS
-                if is_spent or (ess >= wanted and history.moves >= each):
+                is_spent = self._moves > _MOST_MOVES or self._gradients > self._budget
+                has_modes = ess < wanted and history.is_divided(worst)
+                if is_spent or has_modes or (ess >= wanted and history.moves >= each):
                     kept, diverged = history.draws(draws)
-                    return Sample(kept, diverged, kernel, ess, worst, ess >= wanted, self._gradients)
+                    return Sample(kept, diverged, kernel, ess, worst, ess >= wanted, self._gradients, has_modes)
                 if ess < _SETTLED_ESS * 2 * self._count or np.mean(acceptance) < ACCEPTANCE - 0.2:
                     break
                 goal = max(each, math.ceil(history.moves * np.clip(wanted / ess, 1.2, 2.0)))
@@ -153,7 +160,7 @@ class Chains:
         good = np.flatnonzero(is_good)
         donors = np.where(is_good, np.arange(self._count), self._rng.choice(good, self._count))
         recent = history.points[len(history.points) // 4 :][-(_FOR_THE_METRIC // self._count) :]
-        return points.take(donors), _by_chain([one.take(good) for one in recent]), donors
+        return points.take(donors), by_chain([one.take(good) for one in recent]), donors
 
 
 class _History:
@@ -179,7 +186,7 @@ class _History:
         times = np.linspace(len(self.points) - 1, 0, -(-count // chains)).round().astype(int)[::-1]
         chosen = np.linspace(0, chains * len(times) - 1, count).round().astype(int)
         diverged = np.stack([self._diverged[k] for k in times], axis=-1).ravel()
-        return _by_chain([self.points[k] for k in times]).take(chosen), diverged[chosen]
+        return by_chain([self.points[k] for k in times]).take(chosen), diverged[chosen]
 
     def least_ess(self) -> tuple[float, int]:
         """Return the least of ``halves × variance / variance of the halves' means``, and where it is."""
@@ -198,8 +205,17 @@ class _History:
         where = int(worst.argmax())
         return 2 * values.shape[2] / max(worst[where], 1e-9), where if where < len(worst) - 1 else -1
 
+    def is_divided(self, coordinate: int) -> bool:
+        """Whether each chain agrees with itself in that coordinate, and not with the others."""
+        half = len(self.points) // 2
+        rows = [one.position[coordinate] if coordinate >= 0 else one.log_density for one in self.points]
+        values = np.array(rows[-2 * half :])
+        drift = np.mean((values[:half].mean(axis=0) - values[half:].mean(axis=0)) ** 2) / 4
+        within, between = values.var(axis=0).mean(), values.mean(axis=0).var()
+        return bool(self.moves >= 48 and drift < 0.12 * within and between > 12 * drift)
 
-def _by_chain(history: list[Points]) -> Points:
+
+def by_chain(history: list[Points]) -> Points:
     """Put the draws of one chain after those of another."""
     parts = (np.stack(part, axis=-1) for part in zip(*history, strict=True))
     return Points(*(part.reshape(*part.shape[:-2], -1) for part in parts))

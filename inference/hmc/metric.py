@@ -42,14 +42,18 @@ class Metric:
 
     @cached_property
     def _factors(self) -> tuple[Array, Array]:
-        scaled = self.scales * self.directions
-        return scaled * (self.variances - 1).T, np.ascontiguousarray(scaled.T)
+        stretched = self.directions * (self.variances - 1).T
+        # Single precision is twice as quick, but would lose a very narrow direction to cancellation.
+        precision = np.float32 if self.variances.min() > 1e-3 and self.variances.max() < 1e3 else float
+        return stretched.astype(precision), np.ascontiguousarray(self.directions.T, precision)
 
     def velocity(self, momentum: Array) -> Array:
         """Multiply by the covariance."""
-        velocity = self.scales**2 * momentum
-        if len(self.variances):
-            velocity += self._factors[0] @ (self._factors[1] @ momentum)
+        if not len(self.variances):
+            return self.scales**2 * momentum
+        (stretched, across), velocity = self._factors, self.scales * momentum
+        velocity += stretched @ (across @ velocity.astype(across.dtype, copy=False))
+        velocity *= self.scales
         return velocity
 
     def momentum(self, noise: Array) -> Array:

@@ -86,6 +86,12 @@ class ExactPart:
             self.equations.theta, self._before(stage), self.data(stage), [*outputs, log_weight], self._lanes
         )
 
+    def formulas(self, stage: int) -> tuple[list[Scalar], DataInputs, list[Scalar]]:
+        """Return a step's parameters and the slots it reads; its data; and those it leaves, and its weight."""
+        slots, log_weight = self._steps[stage]
+        outputs = [slots[place] for place in self._order[stage][: self.live[stage]]]
+        return [*self.equations.theta, *self._before(stage)], self.data(stage), [*outputs, log_weight]
+
     def _split(self, flat: Sequence[Scalar], size: Callable[[Belief], int]) -> list[Sequence[Scalar]]:
         ends = np.cumsum([size(belief) for belief in self.beliefs])
         return [flat[end - size(belief) : end] for belief, end in zip(self.beliefs, ends, strict=True)]

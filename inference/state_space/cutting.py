@@ -16,6 +16,7 @@ from ..graph.concrete import Concrete
 from ..graph.interpreter import BatchedFunction
 from ..graph.nodes import Variable, substitute
 from .axes import TIME, viewed
+from .chart import chart_of
 from .noise import SLOW_QUANTILES, Noise
 from .observations import NO_DENSITY, log_densities, parameters_of
 from .parameters import Parameter, Prior
@@ -233,6 +234,8 @@ class _Cut:
         for (name, lag), read in zip(self.reads, self.inputs, strict=True):
             index = feeds[name].index if name in feeds else None
             reads.append(Read(name, lag, read.type.shape[index is not None :], index))
+        model, path_density = self.builder.unrolled.model, self._density(list(self.step.paths.values()))
+        entries = [(x, model[key[0]], model.rvs_to_transforms[model[key[0]]]) for key, x in self.step.paths.items()]
         return Stage(
             width=after.width,
             noise_size=self.noise_size,
@@ -246,7 +249,7 @@ class _Cut:
                 name: self._function([after.vector], [graph]) for name, graph in self.predicted.items()
             },
             transition_density=self._transition_density(core),
-            path_density=self._density(list(self.step.paths.values())),
+            path_density=path_density,
             static_size=sum(
                 len(after.rows[s.unconstrained]) for s in statics if s.stand_in.dtype == "float64"
             ),
@@ -255,6 +258,7 @@ class _Cut:
             guided_noise=np.setdiff1d(np.arange(self.noise_size), self.unguided),
             paths=self._function([after.vector], substitute(list(self.step.paths.values()), self.present)),
             path_keys=tuple(self.step.paths),
+            chart=chart_of(entries, list(after.rows), self.given, path_density),
         )
 
     def _transition_density(self, core: list[Variable]) -> BatchedFunction | None:

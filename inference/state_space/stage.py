@@ -22,6 +22,7 @@ from ..graph.tracing import trace
 from ..numerics.arrays import Array, Indices
 from ..numerics.counter_rng import normal_noise
 from ..numerics.threads import one_blas_thread
+from .chart import Chart
 from .feeds import StepData
 
 _ONE_KEY = np.zeros(1, np.int64)  # the step's number then serves as the key, and costs no array
@@ -61,6 +62,7 @@ class Stage:
     guided_noise: Indices
     paths: BatchedFunction  # (state) -> the free variables' new entries
     path_keys: tuple[tuple[str, int, int], ...]  # for each, its name, time axis and position less the step's
+    chart: Chart | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -1,0 +1,96 @@
+"""Draws of a density and its mass: chains where they agree, and tempering where they find several modes."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+from scipy.special import logsumexp
+
+from ..numerics.arrays import Array
+from .chains import MOST_GRADIENTS, Chains, Sample, count_chains, rank_for
+from .kernel import Points
+from .metric import fit_metric
+from .tempering import between, temper
+
+_FOR_THE_MASS = 600  # particles
+
+
+class Density(Protocol):
+    """A log density with its gradient, which takes about ``cost`` operations for one point."""
+
+    @property
+    def cost(self) -> float: ...
+
+    def __call__(self, points: Array, /) -> tuple[Array, Array]: ...
+
+
+def sample(
+    density: Density,
+    start: Array | Points,
+    draws: int,
+    rng: np.random.Generator,
+    report: Callable[[float], None] = lambda share: None,
+    budget: float = MOST_GRADIENTS,
+) -> Sample:
+    """Draw from ``density``, starting about one point, or from valid draws of a density much like it.
+
+    Each chain computes at most about ``budget`` gradients.
+
+    Raises
+    ------
+    ArithmeticError
+        If the density is not finite at the start, or its modes cannot be weighed.
+    """
+    chains = Chains(density, density.cost, rng, report, budget)
+    found = chains.from_draws(start, draws) if isinstance(start, Points) else chains.from_scratch(start, draws)
+    if not found.has_modes:
+        return found
+    mixture = _ChainMixture(found.points, count_chains(density.cost))
+    count = max(draws, _FOR_THE_MASS)
+    weighed = temper(between(mixture, density), mixture.draws(count, rng), np.zeros(count), density.cost, rng)
+    again = Chains(density, density.cost, rng, report, budget).from_draws(weighed.points, draws)
+    if again.has_modes:  # chains would keep the modes in the shares in which they began
+        kept = np.arange(draws) * count // draws
+        points, diverged = weighed.points.take(kept), weighed.diverged[kept]
+        again = replace(again, points=points, diverged=diverged, ess=weighed.least_ess, has_converged=True)
+    return replace(again, log_mass=weighed.log_ratio)
+
+
+def log_mass(density: Density, draws: Array, rng: np.random.Generator) -> float:
+    """Return the log of the density's integral, by tempering from a Gaussian fitted to its ``draws``."""
+    points = Points.at(density, draws)
+    gaussian = fit_metric(points.position, points.gradient, rank_for(len(draws), density.cost), rng)
+    start = gaussian.draws(rng.standard_normal((len(draws), _FOR_THE_MASS)))
+    return temper(between(gaussian, density), start, np.zeros(_FOR_THE_MASS), density.cost, rng).log_ratio
+
+
+class _ChainMixture:
+    """An equal mixture of diagonal Gaussians, one for each chain."""
+
+    def __init__(self, points: Points, chains: int) -> None:
+        count = len(points.log_density)
+        parts = [points.take(own) for own in np.array_split(np.arange(count), min(chains, count // 4))]
+        spread, steepness = (
+            np.array([one[k].var(axis=1) for one in parts]) + 1e-300 for k in (0, 2)
+        )
+        # A few draws measure a variance poorly, so each chain's leans on that of all.
+        spread, steepness = (np.sqrt(x * np.median(x, axis=0)) for x in (spread, steepness))
+        self._centre = points.position.mean(axis=1, keepdims=True)
+        self._means = np.array([one.position.mean(axis=1) for one in parts]) - self._centre.T
+        self._precisions = np.sqrt(steepness / spread)
+        volumes = (np.log(self._precisions / (2 * math.pi)) - self._precisions * self._means**2).sum(axis=1)
+        self._constants = volumes[:, None] / 2 - math.log(len(parts))
+
+    def draws(self, count: int, rng: np.random.Generator) -> Array:
+        chosen = np.arange(count) * len(self._means) // count
+        noise = rng.standard_normal((count, self._means.shape[1]))
+        return np.ascontiguousarray(self._centre + (self._means[chosen] + noise / np.sqrt(self._precisions[chosen])).T)
+
+    def __call__(self, points: Array) -> tuple[Array, Array]:
+        x, pulls = points - self._centre, self._precisions * self._means
+        heights = self._constants + pulls @ x - self._precisions @ x**2 / 2
+        total = logsumexp(heights, axis=0)
+        shares = np.exp(heights - total)
+        return total, pulls.T @ shares - x * (self._precisions.T @ shares)
