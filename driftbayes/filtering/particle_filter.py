@@ -311,6 +311,8 @@ class ParticleFilter(Checkpointable):
             progressbar=progressbar,
         )
         warn_of_trouble(runs)
+        if runs[0].gave_way:
+            self._sampler = self._sampler.general.because(runs[0].gave_way)
         self._states = deque(runs[0].past, maxlen=self._states.maxlen)
         return results.run_tree(self._sampler.space, runs, self._sampler.settings, smooth)
 

@@ -79,7 +79,9 @@ class Replay:
         lines, loops = list[_Line](), dict[Fold, _Loop]()
 
         def flush() -> None:
-            script.append(np.array([(*line, *[0] * (7 - len(line))) for line in lines], np.int64).reshape(-1, 7))
+            script.append(
+                np.array([(*line, *[0] * (7 - len(line))) for line in lines], np.int64).reshape(-1, 7)
+            )
             lines.clear()
 
         for scalar in ancestry(outputs) + [x for x in outputs if not x.support]:

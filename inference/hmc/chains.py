@@ -127,12 +127,18 @@ class Chains:
                 ess, worst = history.least_ess()
                 self._report(min(ess / wanted, 1.0))
                 import os
-                if os.environ.get("DBG"): print(f"  moves {history.moves} ess {ess:.0f} worst {worst} step {kernel.step:.3f} leaps {kernel.leaps} wide {kernel.metric.widest:.1f} rank {len(kernel.metric.variances)} acc {np.mean(acceptance):.2f} logp {points.log_density.mean():.1f}+-{points.log_density.std():.1f}")
+
+                if os.environ.get("DBG"):
+                    print(
+                        f"  moves {history.moves} ess {ess:.0f} worst {worst} step {kernel.step:.3f} leaps {kernel.leaps} wide {kernel.metric.widest:.1f} rank {len(kernel.metric.variances)} acc {np.mean(acceptance):.2f} logp {points.log_density.mean():.1f}+-{points.log_density.std():.1f}"
+                    )
                 is_spent = self._moves > _MOST_MOVES or self._gradients > self._budget
                 has_modes = ess < wanted and history.is_divided(worst)
                 if is_spent or has_modes or (ess >= wanted and history.moves >= each):
                     kept, diverged = history.draws(draws)
-                    return Sample(kept, diverged, kernel, ess, worst, ess >= wanted, self._gradients, has_modes)
+                    return Sample(
+                        kept, diverged, kernel, ess, worst, ess >= wanted, self._gradients, has_modes
+                    )
                 if ess < _SETTLED_ESS * 2 * self._count or np.mean(acceptance) < ACCEPTANCE - 0.2:
                     break
                 goal = max(each, math.ceil(history.moves * np.clip(wanted / ess, 1.2, 2.0)))

@@ -92,7 +92,9 @@ def fit_metric(points: Array, gradients: Array, rank: int, rng: np.random.Genera
         basis, covariance, precision = None, _second_moment(x), _second_moment(g)
     elif each := min(rank // 2, count // 12):
         first, second = slice(count // 2), slice(count // 2, None)
-        basis = np.linalg.qr(np.hstack([_leading(x[:, first], each, rng), _leading(g[:, first], each, rng)]))[0]
+        basis = np.linalg.qr(np.hstack([_leading(x[:, first], each, rng), _leading(g[:, first], each, rng)]))[
+            0
+        ]
         covariance, precision = _second_moment(basis.T @ x[:, second]), _second_moment(basis.T @ g[:, second])
     else:
         return Metric.diagonal(mean, scales)

@@ -44,7 +44,9 @@ def sample(
         If the density is not finite at the start, or its modes cannot be weighed.
     """
     chains = Chains(density, density.cost, rng, report, budget)
-    found = chains.from_draws(start, draws) if isinstance(start, Points) else chains.from_scratch(start, draws)
+    found = (
+        chains.from_draws(start, draws) if isinstance(start, Points) else chains.from_scratch(start, draws)
+    )
     if not found.has_modes:
         return found
     mixture = _ChainMixture(found.points, count_chains(density.cost))
@@ -72,9 +74,7 @@ class _ChainMixture:
     def __init__(self, points: Points, chains: int) -> None:
         count = len(points.log_density)
         parts = [points.take(own) for own in np.array_split(np.arange(count), min(chains, count // 4))]
-        spread, steepness = (
-            np.array([one[k].var(axis=1) for one in parts]) + 1e-300 for k in (0, 2)
-        )
+        spread, steepness = (np.array([one[k].var(axis=1) for one in parts]) + 1e-300 for k in (0, 2))
         # A few draws measure a variance poorly, so each chain's leans on that of all.
         spread, steepness = (np.sqrt(x * np.median(x, axis=0)) for x in (spread, steepness))
         self._centre = points.position.mean(axis=1, keepdims=True)
@@ -86,7 +86,9 @@ class _ChainMixture:
     def draws(self, count: int, rng: np.random.Generator) -> Array:
         chosen = np.arange(count) * len(self._means) // count
         noise = rng.standard_normal((count, self._means.shape[1]))
-        return np.ascontiguousarray(self._centre + (self._means[chosen] + noise / np.sqrt(self._precisions[chosen])).T)
+        return np.ascontiguousarray(
+            self._centre + (self._means[chosen] + noise / np.sqrt(self._precisions[chosen])).T
+        )
 
     def __call__(self, points: Array) -> tuple[Array, Array]:
         x, pulls = points - self._centre, self._precisions * self._means

@@ -106,12 +106,16 @@ def temper(
         power, least = 1.0 if rise == 1 - power else power + rise, min(least, ess)
         chosen = np.sort(equal_weight(weights, count, rng))
         low, high = low.take(chosen), high.take(chosen)
-        points = Points(low.position, *((1 - power) * a + power * b for a, b in zip(low[1:], high[1:], strict=True)))
+        points = Points(
+            low.position, *((1 - power) * a + power * b for a, b in zip(low[1:], high[1:], strict=True))
+        )
         points, diverged, step = _moved(family(power), points, step, rank_for(size, cost), rng)
         position, log_weights = points.position, np.zeros(count)
         report(power)
         import os
-        if os.environ.get("DBG"): print(f"   T{temperatures} power {power:.3g} step {step:.3f} logZ {log_ratio:.1f}")
+
+        if os.environ.get("DBG"):
+            print(f"   T{temperatures} power {power:.3g} step {step:.3f} logZ {log_ratio:.1f}")
         if power == 1:
             return Tempered(points, diverged, log_ratio, least, temperatures)
     raise TooFarError(f"{temperatures} temperatures reached a power of {power:.2g}")
@@ -141,8 +145,17 @@ def _moved(
         diverged.append(np.stack([move.diverged for move in kept], axis=-1).ravel()[: len(own)])
         step = kernel.step
         import os
-        if os.environ.get("DBG"): print(f"      moves {len(moves)}+{failures} leaps {kernel.leaps} rank {len(kernel.metric.variances)} mem {_memory(start, latest):.2f}",end="")
-    return Points(*(np.concatenate(part, axis=-1) for part in zip(*parts, strict=True))), np.hstack(diverged), step
+
+        if os.environ.get("DBG"):
+            print(
+                f"      moves {len(moves)}+{failures} leaps {kernel.leaps} rank {len(kernel.metric.variances)} mem {_memory(start, latest):.2f}",
+                end="",
+            )
+    return (
+        Points(*(np.concatenate(part, axis=-1) for part in zip(*parts, strict=True))),
+        np.hstack(diverged),
+        step,
+    )
 
 
 def _memory(start: Points, end: Points) -> float:

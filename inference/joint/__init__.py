@@ -1,6 +1,4 @@
-"""A whole model as one density, with no steps.
-
-"""
+"""A whole model as one density, with no steps."""
 
 import lazy_loader
 

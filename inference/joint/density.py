@@ -125,7 +125,9 @@ class JointDensity:
 
     def _evaluate(self, given: Mapping[Variable, Array], outputs: Sequence[Variable], n: int) -> list[Array]:
         with np.errstate(all="ignore"):
-            return Plan(list(given), list(self._data), outputs).run([*given.values(), *self._data.values()], n)
+            return Plan(list(given), list(self._data), outputs).run(
+                [*given.values(), *self._data.values()], n
+            )
 
     def _split(self, points: Array) -> list[Array]:
         ends = np.cumsum([math.prod(shape) for shape in self._shapes])

@@ -1,6 +1,15 @@
 from . import loop as loop
 from .cloud import CloudSampler as CloudSampler
 from .fitted_mixture import FittedMixture as FittedMixture
+from .fitting import Fitted as Fitted
+from .fitting import by_chains as by_chains
+from .fitting import evidence_of as evidence_of
+from .fitting import fit_exact as fit_exact
+from .fitting import fit_paths as fit_paths
+from .fitting import is_exact as is_exact
+from .fitting import own_record as own_record
+from .fitting import state_of_values as state_of_values
+from .fitting import step_on as step_on
 from .inner import Effort as Effort
 from .inner import InnerFilter as InnerFilter
 from .loop import Weights as Weights
@@ -27,3 +36,5 @@ from .sampler import FilterSettings as FilterSettings
 from .sampler import Sampler as Sampler
 from .sampler import StepInfo as StepInfo
 from .smoothing import CloudState as CloudState
+from .whole_paths import PathSampler as PathSampler
+from .whole_paths import PathState as PathState

@@ -112,6 +112,9 @@ class CloudSampler:
     def footprint(self, state: CloudState) -> int:
         return state.particles.size + 2 * self.settings.particles
 
+    def checked(self, state: CloudState, threads: int) -> CloudState:
+        return state  # it keeps no past data
+
     def start(self) -> CloudState:
         count = self.settings.particles
         return CloudState(0, 0.0, (), np.empty((0, count)), Weights.equal(count), None, False, 0.0)

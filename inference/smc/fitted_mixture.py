@@ -49,6 +49,16 @@ class FittedMixture:
             shares = np.exp(heights - np.logaddexp.reduce(heights, axis=0))
         return fitted
 
+    def joined(self, other: "FittedMixture") -> "FittedMixture":
+        """Return an even mixture of the two."""
+        parts = (np.concatenate(pair) for pair in ((self.means, other.means), (self.roots, other.roots)))
+        return FittedMixture(np.r_[self.weights, other.weights] / 2, *parts)  # type: ignore[arg-type]
+
+    def distances(self, points: Array) -> Array:
+        """Return how many SDs each point is from its nearest component."""
+        white = np.linalg.inv(self.roots) @ (points - self.means[:, :, None])
+        return np.sqrt((white**2).sum(axis=1).min(axis=0))
+
     def with_tails(self) -> "FittedMixture":
         """Return a proposal: heavy tails, though less so in many dimensions, where they cost more."""
         return replace(self, freedom=4.0 + self.means.shape[1])

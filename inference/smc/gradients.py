@@ -128,11 +128,9 @@ class PathDensity(GrowingDensity):
         self._space = space
 
     def _advance(self, now: int, carried: Symbols, segment: Array) -> tuple[Symbols, Any, Symbols]:
-        stage = self._space.stage(now)
-        if stage.chart is None:
-            raise NotImplementedError("its steps are discrete, or have no density")
-        arguments, coordinates = stage.arguments(segment), self._tape.input((stage.chart.size,))
-        state, log_prior = self._call(stage.chart.enter, carried, coordinates, *arguments)
+        stage, chart = self._space.stage(now), self._space.chart(now)
+        arguments = stage.arguments(segment)
+        state, log_prior = self._call(chart.enter, carried, self._tape.input((chart.size,)), *arguments)
         terms = [self._call(term, state, *arguments)[0] for term in stage.terms.values()]
         return state, log_prior, sum(terms[1:], terms[0])
 
@@ -141,4 +139,6 @@ class PathDensity(GrowingDensity):
         with self._lock:
             carried = [step.carried for step in self._recorded(record)[steps.start + 1 : steps.stop + 1]]
             sweeps = Sweeps(self._tape, carried)
-        return np.split(sweeps.values(points), np.cumsum([math.prod(x.shape) for x in carried[:-1]], dtype=int))
+        return np.split(
+            sweeps.values(points), np.cumsum([math.prod(x.shape) for x in carried[:-1]], dtype=int)
+        )

@@ -11,6 +11,7 @@ from ..state_space.space import StateSpace
 from ..state_space.structure import Structure, Unit, find_structure
 from .beliefs import Belief
 from .forward import RegimeBelief
+from .gradients import MarginalDensity
 from .interpreted import InterpretedPart
 from .kalman import GaussianBelief
 from .laplace import LaplacePart, SiteBelief
@@ -24,6 +25,9 @@ type Part = ExactPart | InterpretedPart
 
 type InnerState = tuple[Array, ...]
 """For each part, an array of shape (slots, filters, particles)."""
+
+FEW_PARAMETERS = 12
+"""Up to this many move well without gradients, by proposals from a fitted mixture."""
 
 
 class Effort(NamedTuple):
@@ -70,6 +74,14 @@ class InnerFilter:
         exact = [part for part in self.parts if isinstance(part, ExactPart) and not part.sampled]
         draws = any(part.program(stage, True).draws for part in exact for stage in range(part.stages))
         return self.sampled or self.laplace is not None or draws
+
+    @cached_property
+    def marginal(self) -> MarginalDensity | None:
+        """The parameters' density with a gradient, if the filters are exact and the parameters many."""
+        (part, *_), prior = self.parts, self.prior
+        if self.is_random or len(prior.rows) <= FEW_PARAMETERS or prior.discrete.any():
+            return None
+        return MarginalDensity(prior, part) if isinstance(part, ExactPart) else None
 
     @cached_property
     def guided_parts(self) -> Sequence[Part] | None:

@@ -33,14 +33,16 @@ class Moved(NamedTuple):
     sweeps: int
 
 
-def rejuvenate(target: Target, population: Population, rng: np.random.Generator) -> Moved:
+def rejuvenate(
+    target: Target, population: Population, rng: np.random.Generator, most: int | None = None
+) -> Moved:
     """Move equally weighted particles until they have forgotten where they began, or that seems hopeless."""
     (size, count), steps = population.theta.shape, target.record.last - target.origin.first
     # Where a sweep takes seconds, settle for particles that remember more.
     enough = float(
         np.interp(np.log10(target.inner.cost(target.effort) * steps * count), [8.5, 10], [0.15, 0.45])
     )
-    most = 15 + 3 * size if target.inner.is_random else 30 + 10 * size
+    most = most or (15 + 3 * size if target.inner.is_random else 30 + 10 * size)
     began, moved, proposal = _ranks(population.theta), np.zeros(count, bool), _Proposal(rng)
     distinct = np.unique(population.theta, axis=1).shape[1] if size else count
     density, refreshed = target.log_prior(population.theta) + target.log_likelihood(population), 0.5

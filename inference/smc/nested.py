@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
+from ..errors import ImpossibleObservationError
+from ..hmc.tempering import TooFarError, largest_rise, temper
 from ..numerics.arrays import Array, Indices
 from ..numerics.counter_rng import generator
 from ..numerics.resampling import equal_weight
@@ -22,6 +24,9 @@ from ..numerics.threads import one_blas_thread
 from ..state_space.feeds import StepData
 from ..state_space.space import StateSpace
 from . import loop
+from .checks import better_draws, check_rng, distance, is_check_due, lost_mass, reconciled, scouting, seeded
+from .fitted_mixture import FittedMixture
+from .gradients import RecordedDensity
 from .inner import Effort, InnerFilter, take
 from .loop import Weights
 from .moves import (
@@ -43,12 +48,16 @@ from .sampler import (
     MOVE,
     REJUVENATE,
     FilterSettings,
+    SlowRouteError,
     StepInfo,
     collapse,
     impossible,
+    too_far,
 )
+from .tempering import PRECISE, tempered
+from .whole_paths import PathSampler
 
-EXACT_WINDOW, SAMPLED_WINDOW = 2**15, 2**12
+EXACT_WINDOW, SAMPLED_WINDOW = 2**23, 2**12
 """The most steps that a move runs over. Older ones are summed up in a fitted prior."""
 
 MOST_SAMPLED_FILTERS = 2000
@@ -56,11 +65,15 @@ MOST_SAMPLED_FILTERS = 2000
 
 _RECORD_VALUES = 2**23
 _TEMPER_BELOW, _TEMPER_TO = 0.15, 0.35  # shares of the particles
-_MOST_TEMPERATURES = 60
+_MOST_TEMPERATURES, _MANY_TEMPERATURES = 100, 25  # in one step; after many, another way is tried
+_BURN_IN = 4096  # steps, at most, in which a filter forgets a start that is not its own
+_BEYOND_SUMMARY = 3.0  # SDs past a fitted prior's own draws
+_SLOW_SWEEP, _SHARP = 1.5e9, 8  # operations, and inner particles for each step
 _HOPELESS_VARIANCE = 5.0
 _POOR_SITES = 0.7  # the SD of the log ratios
 _FEW_WASTED, _MOST_WASTED = 0.04, 0.2  # shares of fresh paths
-_USABLE, _PRECISE = 0.05, 0.15  # the ESS of a direct importance sample, as a share
+_USABLE = 0.05  # the ESS of a direct importance sample, as a share
+_MOST_CHECKED = 2000  # entries of a path
 _STUCK = 0.85  # the rank correlation between particles before and after all their moves
 
 
@@ -74,6 +87,7 @@ class NestedState(NamedTuple):
     origin: Origin
     effort: Effort
     trouble: str = ""
+    found: FittedMixture | None = None  # where a check at this step found mass that had been lost
 
 
 @dataclass(frozen=True)
@@ -98,7 +112,17 @@ class _Propagation:
 
 
 class NestedSampler:
-    def __init__(self, inner: InnerFilter, settings: FilterSettings, exact_steps: int = 0) -> None:
+    """``general`` can take over where the inner filters fail. A ``hint`` covers a mode that is yet to come."""
+
+    def __init__(
+        self,
+        inner: InnerFilter,
+        settings: FilterSettings,
+        exact_steps: int = 0,
+        general: PathSampler | None = None,
+        hint: FittedMixture | None = None,
+    ) -> None:
+        self.general, self.hint = general, hint
         self.inner, self.space, self.settings, self.exact_steps = inner, inner.space, settings, exact_steps
         self._has_theta = bool(inner.prior.parameters)
         # With no parameters there is one filter, unless its only particles would be a single path.
@@ -108,14 +132,20 @@ class NestedSampler:
         self._owners = np.arange(settings.particles) * self.filters // settings.particles
         self._shares = 1 / np.bincount(self._owners)[self._owners]
         costly = inner.sampled or inner.laplace is not None
-        self._burn_in = max((SAMPLED_WINDOW if costly else EXACT_WINDOW) // 8, 2 * settings.history + 2)
-        self.window = max(8 * self._burn_in, exact_steps)
+        window = SAMPLED_WINDOW if costly else EXACT_WINDOW
+        self._burn_in = max(min(window // 8, _BURN_IN), 2 * settings.history + 2)
+        self.window = max(window, 8 * self._burn_in, exact_steps)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return nested_sampler, (self.space, self.settings, self.exact_steps)
+        return nested_sampler, (self.space, self.settings, self.exact_steps, self.general)
 
     def with_settings(self, settings: FilterSettings, exact_steps: int = 0) -> "NestedSampler":
-        return NestedSampler(self.inner, settings, exact_steps)
+        general = self.general and self.general.with_settings(settings)
+        return NestedSampler(self.inner, settings, exact_steps, general, self.hint)
+
+    def with_hint(self, hint: FittedMixture) -> "NestedSampler":
+        """Return a sampler that keeps some particles where ``hint`` is, however little they weigh."""
+        return NestedSampler(self.inner, self.settings, self.exact_steps, self.general, hint)
 
     def memory(self, steps_back: int) -> int:
         return 1
@@ -173,6 +203,100 @@ class NestedSampler:
         return NestedState(0, 0.0, (), population, weights, Record.of(0, []), Origin(), effort)
 
     def step(self, state: NestedState, data: StepData, threads: int = 1) -> tuple[NestedState, StepInfo]:
+        new, info = self._absorbed(state, data, threads)
+        if info.resampled and (summary := new.origin.prior) is not None:
+            reach = np.median(summary.distances(new.population.theta)) - math.sqrt(len(new.population.theta))
+            if reach > _BEYOND_SUMMARY:
+                raise ImpossibleObservationError(
+                    f"At step {state.steps} the parameters {self.inner.prior.names} have left the region in "
+                    f"which a summary can stand for the steps before {new.origin.scored_from}, which are no "
+                    "longer kept. The filter has not moved. They seem to have changed: let them vary in "
+                    "time, or start a filter on the recent data."
+                )
+        return (self.checked(new, threads) if is_check_due(new.steps, self.settings) else new), info
+
+    def checked(self, state: NestedState, threads: int) -> NestedState:
+        if not self._has_theta or state.origin.first or not (self.general or not self.inner.is_random):
+            return state
+        rng, target = check_rng(self.settings, state.steps), self.target(state, threads)
+        ours = state.population.theta[:, np.sort(equal_weight(state.weights.normalised, self.filters, rng))]
+        with one_blas_thread():
+            if self.inner.is_random:
+                self._check_by_paths(state, ours, rng, threads)
+            elif (density := self.posterior(state, threads)) is not None:
+                if better := better_draws(density, ours, self.typical_point(rng), rng):
+                    state = self.settled(better[0], state.record, state.recent, better[1], threads)
+                    return state._replace(trouble=better[2])
+            elif lost := lost_mass(target, ours, rng):
+                weights = Weights.equal(self.filters)
+                return state._replace(
+                    population=lost[0], weights=weights, log_evidence=lost[1], found=lost[2], trouble=""
+                )
+        return state
+
+    def _check_by_paths(
+        self, state: NestedState, ours: Array, rng: np.random.Generator, threads: int
+    ) -> None:
+        """Inner filters are tuned where the particles are, so a region in which they are poor may vanish."""
+        assert self.general is not None
+        record, rows = (
+            self.plain_record(state),
+            [list(self.space.prior.rows).index(row) for row in self.inner.prior.rows],
+        )
+        if (state.steps * self.space.chart(state.steps).size) > _MOST_CHECKED:
+            return
+        density = self.general.posterior(record, threads)
+        scouts = scouting(density, self.general.typical_point(record, rng), rng)
+        if scouts is None or distance(ours, scouts.points.position[rows]) <= 1:
+            return
+        paths = self.general.points_of_states(self.paths([state], state.steps, 512, rng)[0], record)
+        found = reconciled(density, paths, scouts, rng)
+        if found and distance(ours, found.points.position[rows]) > 1:
+            raise SlowRouteError("a fit of all the data found mass that the inner filters had lost")
+
+    def plain_record(self, state: NestedState) -> Record:
+        """Return the record with nothing but the data."""
+        steps = range(state.record.first, state.steps)
+        return Record.of(steps.start, [self.inner.segment(state.record, step) for step in steps])
+
+    def posterior(self, state: NestedState, threads: int, tempered_from: int = 0) -> RecordedDensity | None:
+        """Return the parameters' density with its gradient, if it has one and they are many enough to need it."""
+        if state.origin.first or self.inner.marginal is None:
+            return None
+        try:
+            return self.inner.marginal.posterior(state.record, threads, tempered_from)
+        except NotImplementedError:
+            return None
+
+    def typical_point(self, rng: np.random.Generator) -> Array:
+        """Return the prior's median, as a start for chains."""
+        return np.median(self.inner.prior.draw_valid(1024, rng)[0], axis=1)
+
+    def settled(
+        self, theta: Array, record: Record, recent: Sequence[StepData], log_evidence: float, threads: int
+    ) -> NestedState:
+        """Return the state whose parameters are these draws of equal weight, with new inner filters."""
+        state, rng, span = self.start(theta), self.settings.rng(record.last, MOVE), self.settings.history + 1
+        theta = theta if self.inner.prior.discrete.any() and (theta % 1).any() else state.population.theta
+        marks = tuple(
+            m for m in (record.last // span * span - span, record.last // span * span) if m > 0 and span > 1
+        )
+        target = Target(self.inner, Origin(), record, state.effort, marks, threads=threads)
+        if self.inner.sampled and self._has_theta:
+            target = replace(
+                target, effort=choose_effort(target, theta, self.settings.proposal == "auto", rng)[0]
+            )
+        population = refiltered(
+            target, theta, tuple(range(0, record.last, 8)) if self.inner.laplace else (0,), rng
+        )
+        weights = Weights.equal(self.filters).times(
+            np.where(target.log_likelihood(population) > -np.inf, 0.0, -np.inf)
+        )
+        return NestedState(
+            record.last, log_evidence, tuple(recent), population, weights, record, Origin(), target.effort
+        )
+
+    def _absorbed(self, state: NestedState, data: StepData, threads: int) -> tuple[NestedState, StepInfo]:
         now, recent, record = state.steps, (*state.recent[-self.space.data_memory :], data), state.record
         if now - record.first >= self.window or (
             record.size > _RECORD_VALUES and now - record.first > self.exact_steps
@@ -192,7 +316,8 @@ class NestedSampler:
         if self.filters == 1 and self.inner.sampled:
             moved, after, effort = self._guided_if_better(state, record, moved, after)
         elif (
-            self.inner.sampled and after.ess < min(_TEMPER_BELOW, self.settings.ess_threshold) * self.filters
+            self.inner.sampled
+            and after.ess < min(_TEMPER_BELOW, self.settings.resampler.threshold) * self.filters
         ):
             # The fault may be the inner filters'. Tempering must keep to one estimate, so mend them first.
             state = self._retuned(state, record, threads)
@@ -216,22 +341,32 @@ class NestedSampler:
             state.effort,
         )
         guided = effort.guided or self.inner.laplace is not None
-        if now and self.filters > 1 and self._redraws_all(new):
+        if now and self.filters > 1 and self.settings.resampler.threshold and self._redraws_all(new):
             rng = self.settings.rng(new.steps, GUIDE)
             with one_blas_thread():
                 wasted = wasted_paths(self.target(state, threads), population, weights, rng)
                 if wasted >= _FEW_WASTED and (afresh := self._afresh(state, new, rng, threads)):
                     new, info = afresh
                     return new._replace(trouble=doubt or new.trouble), info
-            doubt = doubt or _waste(wasted)
+            doubt = doubt or self._unless_relieved(
+                state, _waste(wasted), "the paths that a Gaussian proposes are wasted"
+            )
         if self.filters > 1 and self.settings.resampler.is_due(after.ess, self.filters):
             with one_blas_thread():
-                new, increment, ess = self._rejuvenated(new, weights, threads)
-                if (evidence := self._direct_evidence(new, threads)) is not None:
-                    increment = evidence - state.log_evidence
-            return new._replace(
-                log_evidence=state.log_evidence + increment, trouble=doubt or new.trouble
-            ), StepInfo(ess, increment, True, guided)
+                new, increment, ess = self._rejuvenated(new, weights, state.log_evidence, threads)
+                evidence = self._direct_evidence(new, threads)
+                new = new._replace(
+                    log_evidence=state.log_evidence + increment if evidence is None else evidence
+                )
+                if self.hint is not None:
+                    rng, target = self.settings.rng(new.steps, EXPORT), self.target(new, threads)
+                    population, weights = seeded(target, new.population, self.hint, new.log_evidence, rng)
+                    new = new._replace(
+                        population=population,
+                        weights=weights,
+                        log_evidence=new.log_evidence + weights.log_total,
+                    )
+            return new._replace(trouble=doubt or new.trouble), StepInfo(ess, increment, True, guided)
         ess = self.ess(new) if self.filters > 1 or self.inner.sampled else float(self.settings.particles)
         if trouble := doubt or collapse(ess, self.settings.particles, self.settings.proposal):
             new = new._replace(trouble=trouble)
@@ -243,7 +378,7 @@ class NestedSampler:
             return None
         rng = self.settings.rng(state.steps, GUIDE)
         _, weights = importance_sampled(self.target(state, threads), state.population.theta, rng)
-        return weights.log_total if weights.ess > _PRECISE * self.filters else None
+        return weights.log_total if weights.ess > PRECISE * self.filters else None
 
     def _redraws_all(self, state: NestedState) -> bool:
         """Say whether each particle draws its whole path from the sites, back to the first step."""
@@ -262,7 +397,7 @@ class NestedSampler:
         state = after._replace(population=population, weights=weights, log_evidence=weights.log_total)
         if is_due := self.settings.resampler.is_due(weights.ess, self.filters):
             state = self.moved(state, 1.0, rng, threads)
-        return state, StepInfo(weights.ess, weights.log_total - before.log_evidence, is_due, True)
+        return state, StepInfo(weights.ess, after.weights.log_total, is_due, True)
 
     def _propagated(
         self, state: NestedState, record: Record, effort: Effort, threads: int
@@ -283,6 +418,7 @@ class NestedSampler:
         )
         if effort == state.effort:
             return state
+        self._check_effort(state, effort)
         population = refiltered(
             replace(target, effort=effort), population.theta, population.keys.firsts[:1], rng
         )
@@ -309,19 +445,50 @@ class NestedSampler:
             self.inner, state.origin, state.record, state.effort, tuple(state.population.marks), 1.0, threads
         )
 
+    def _unless_relieved(self, state: NestedState, trouble: str, reason: str) -> str:
+        """Return ``trouble``, or if there is any and whole paths can take over, give way to them."""
+        if trouble and self.general and not state.origin.first:
+            raise SlowRouteError(reason)
+        return trouble
+
+    def _check_effort(self, state: NestedState, effort: Effort) -> None:
+        steps = state.steps - state.origin.first
+        if effort.particles > _SHARP * steps and self.inner.cost(effort) * steps * self.filters > _SLOW_SWEEP:
+            reason = f"each inner filter would need {effort.particles} particles"
+            self._unless_relieved(state, reason, reason)
+
     def _rejuvenated(
-        self, state: NestedState, before: Weights, threads: int
+        self, state: NestedState, before: Weights, log_evidence: float, threads: int
     ) -> tuple[NestedState, float, float]:
         """Resample and move. If the step left few particles, take it again by degrees, with moves between.
 
-        Also return the step's log evidence, and the least ESS on the way.
+        Also return the step's log evidence, and the least ESS on the way. ``log_evidence`` is that before it.
         """
-        rng, weights, count = self.settings.rng(state.steps, REJUVENATE), before, self.filters
-        power, increment, least, trouble = 0.0, 0.0, float(count), ""
+        rng, count = self.settings.rng(state.steps, REJUVENATE), self.filters
+        try:
+            if (density := self.posterior(state, threads, state.steps - 1)) is not None:
+                found = temper(density.at, state.population.theta, before.log, density.cost, rng)
+                population = self.target(state, threads).run(found.points.position, Keys.fresh(count, rng))
+                state = state._replace(population=population, weights=Weights.equal(count))
+                return state, found.log_ratio + before.times(np.zeros(count)).log_total, found.least_ess
+            if taken := self._by_degrees(state, before, rng, threads):
+                return taken
+            # From where the particles are, the way is long. From the prior it may be short.
+            population, evidence = tempered(self.target(state, threads), None, count, rng)
+        except TooFarError as error:
+            raise too_far(state.steps - 1, error) from error
+        state = state._replace(population=population, weights=Weights.equal(count))
+        return state, evidence - log_evidence, count / 2
+
+    def _by_degrees(
+        self, state: NestedState, weights: Weights, rng: np.random.Generator, threads: int
+    ) -> tuple[NestedState, float, float] | None:
+        """Temper the latest step in. Return nothing if that is slow, and the whole record can be instead."""
+        count, power, increment, least, trouble = self.filters, 0.0, 0.0, float(self.filters), ""
         for temperatures in range(1, _MOST_TEMPERATURES + 1):
-            latest, rise = state.population.latest, 1 - power
-            if weights.times(rise * latest).ess < _TEMPER_BELOW * count and temperatures < _MOST_TEMPERATURES:
-                rise = _largest_rise(weights, latest, rise, _TEMPER_TO * count)
+            latest, rise = np.nan_to_num(state.population.latest, nan=-np.inf, neginf=-np.inf), 1 - power
+            if weights.times(rise * latest).ess < _TEMPER_BELOW * count:
+                rise = largest_rise(weights.log, latest, rise, _TEMPER_TO)
             weights, power = weights.times(rise * latest), 1.0 if rise == 1 - power else power + rise
             increment, least = increment + weights.log_total, min(least, weights.ess)
             state = state._replace(weights=weights)
@@ -329,9 +496,13 @@ class NestedSampler:
                 state = self.moved(state, power, rng, threads)
                 weights, trouble = state.weights, state.trouble
             if power == 1:
-                break
-        trouble = collapse(least, count, self.settings.proposal) or trouble
-        return state._replace(trouble=trouble), increment, least
+                trouble = collapse(least, count, self.settings.proposal) or trouble
+                return state._replace(trouble=trouble), increment, least
+            if temperatures == _MANY_TEMPERATURES and not (self.inner.is_random or state.origin.first):
+                return None
+            if temperatures == _MANY_TEMPERATURES and state.steps > len(self.space.stages):
+                self._unless_relieved(state, "slow", "an observation was far from all the particles")
+        raise TooFarError(f"{temperatures} temperatures reached a power of {power:.2g}")
 
     def moved(self, state: NestedState, power: float, rng: np.random.Generator, threads: int) -> NestedState:
         """Resample, give the inner filters the particles that they need, and move."""
@@ -346,6 +517,7 @@ class NestedSampler:
         if self.inner.sampled and power == 1:
             effort, variance = choose_effort(target, population.theta, self.settings.proposal == "auto", rng)
             if effort != target.effort:
+                self._check_effort(state, effort)
                 target = replace(target, effort=effort)
                 population = refiltered(target, population.theta, population.keys.firsts[:1], rng)
             if variance > _HOPELESS_VARIANCE:
@@ -369,6 +541,7 @@ class NestedSampler:
                 "posterior is not to be trusted. Look for a wild observation, or try more particles, "
                 "narrower priors or fewer parameters."
             )
+        self._unless_relieved(state, trouble, "the inner filters are too poor for the moves")
         if power == 1 and self.inner.is_random:
             population = population._replace(keys=population.keys.branching(state.steps, rng))
         return state._replace(
@@ -462,7 +635,7 @@ class NestedSampler:
     ) -> list[Array]:
         population, target = state.population, self.target(state)
         since = max((steps for steps in population.marks if steps <= first), default=state.origin.first)
-        theta, keys, start = population.theta, population.keys, lambda some: target.start(theta[:, some])
+        theta, keys, start = population.theta, population.keys, lambda some: target.initial(theta[:, some])
         if since in population.marks:
             start = lambda some: take(population.marks[since], some)  # noqa: E731
         elif self.filters == 1 and self.inner.sampled and state.steps - since > self.settings.history + 1:
@@ -493,9 +666,12 @@ class NestedSampler:
         return [part[:, order] for part in self._paths(state, first, owners, rng)], segments
 
 
-def nested_sampler(space: StateSpace, settings: FilterSettings, exact_steps: int = 0) -> NestedSampler:
+def nested_sampler(
+    space: StateSpace, settings: FilterSettings, exact_steps: int = 0, general: PathSampler | None = None
+) -> NestedSampler:
     """Asking for a proposal by name is asking for particles, so then nothing is marginalised."""
-    return NestedSampler(InnerFilter(space, marginalise=settings.proposal == "auto"), settings, exact_steps)
+    inner = InnerFilter(space, marginalise=settings.proposal == "auto")
+    return NestedSampler(inner, settings, exact_steps, general)
 
 
 def _waste(share: float) -> str:
@@ -503,13 +679,3 @@ def _waste(share: float) -> str:
         f"the state's posterior is far from Gaussian, so {share:.0%} of the proposed paths are "
         "wasted and the log evidence may be much too low. Narrow the vague priors."
     )
-
-
-def _largest_rise(weights: Weights, latest: Array, most: float, ess: float) -> float:
-    """Return the power of ``latest`` that leaves that ESS, or a tiny one if its zeros alone leave less."""
-    low, high = math.log(1e-300), math.log(most)
-    ess = min(ess, 0.7 * weights.times(1e-300 * latest).ess)
-    for _ in range(18):
-        middle = (low + high) / 2
-        low, high = (middle, high) if weights.times(math.exp(middle) * latest).ess >= ess else (low, middle)
-    return most if weights.times(most * latest).ess >= ess else math.exp(low)

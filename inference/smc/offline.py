@@ -1,5 +1,6 @@
 """Inner filters over the model's own data at parameter values from elsewhere."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -10,12 +11,11 @@ from ..numerics.arrays import Array
 from ..numerics.threads import one_blas_thread
 from ..state_space.space import StateSpace
 from .inner import Effort, InnerFilter
-from .loop import Weights
-from .moves import choose_effort, importance_sampled, refiltered
+from .moves import importance_sampled
 from .nested import NestedSampler, NestedState
 from .population import Origin, Target
 from .record import Keys, Record
-from .sampler import MOVE, FilterSettings
+from .sampler import GUIDE, MOVE, FilterSettings
 
 _BATCH_PARTICLES = 2**21
 _PILOTS = 200  # filters to whose paths the sites are fitted
@@ -77,6 +77,16 @@ def log_likelihood(
         )
 
 
+def taken_up(sampler: NestedSampler, values: Mapping[str, Array], threads: int) -> NestedState:
+    """Return the filter after the model's own data, with parameters from these draws and no evidence yet."""
+    inner, space, rng = sampler.inner, sampler.space, sampler.settings.rng(sampler.space.steps, GUIDE)
+    theta = inner.prior.unconstrain(values)
+    theta = theta[:, np.arange(sampler.filters) * theta.shape[1] // sampler.filters]
+    with one_blas_thread():
+        record = _own_record(inner, theta[:, :: max(sampler.filters // _PILOTS, 1)].copy(), rng)
+        return sampler.settled(theta, record, space.own_recent(space.steps - 1), math.nan, threads)
+
+
 def from_posterior(
     sampler: NestedSampler, values: Mapping[str, Array], threads: int
 ) -> tuple[NestedState, float]:
@@ -85,38 +95,16 @@ def from_posterior(
     Also return how far the moves that follow shift a parameter's mean, in SDs, which is little if the draws
     are of this posterior.
     """
-    inner, space, rng = sampler.inner, sampler.space, sampler.settings.rng(sampler.space.steps, MOVE)
-    theta = inner.prior.unconstrain(values)
-    if not np.isfinite(inner.prior.log_density(theta)).all():
+    inner, rng = sampler.inner, sampler.settings.rng(sampler.space.steps, MOVE)
+    if not np.isfinite(inner.prior.log_density(inner.prior.unconstrain(values))).all():
         raise ValueError(f"The trace has values of {inner.prior.names} that the model's prior rules out.")
-    state = sampler.start(theta[:, np.sort(np.resize(rng.permutation(theta.shape[1]), sampler.filters))])
-    theta, firsts = state.population.theta, tuple(range(0, space.steps, 8)) if inner.laplace else (0,)
+    sampler = NestedSampler(inner, sampler.settings)  # which will not give way
+    state = taken_up(sampler, values, threads)
+    if not state.weights.ess:
+        raise ValueError("No draw in the trace can explain the model's data. Fit the trace to this model.")
+    theta = state.population.theta
     with one_blas_thread():
-        record = _own_record(inner, theta[:, :: max(sampler.filters // _PILOTS, 1)].copy(), rng)
-        span = sampler.settings.history + 1
-        marks = tuple(
-            m for m in (space.steps // span * span - span, space.steps // span * span) if m > 0 and span > 1
-        )
-        target = Target(inner, Origin(), record, state.effort, marks, threads=threads)
-        if inner.sampled:
-            target = replace(
-                target, effort=choose_effort(target, theta, sampler.settings.proposal == "auto", rng)[0]
-            )
-        population = refiltered(target, theta, firsts, rng)
-        weights = Weights.equal(sampler.filters).times(
-            np.where(target.log_likelihood(population) > -np.inf, 0.0, -np.inf)
-        )
-        if not weights.ess:
-            raise ValueError(
-                "No draw in the trace can explain the model's data. Fit the trace to this model."
-            )
-        recent = tuple(space.own_recent(space.steps - 1))
-        state = sampler.moved(
-            NestedState(space.steps, 0.0, recent, population, weights, record, Origin(), target.effort),
-            1.0,
-            rng,
-            threads,
-        )
+        state = sampler.moved(state, 1.0, rng, threads)
         _, weights = importance_sampled(sampler.target(state, threads), state.population.theta, rng)
     after = state.population.theta
     shift = np.abs(after.mean(axis=1) - theta.mean(axis=1)) / np.maximum(after.std(axis=1), 1e-300)

@@ -63,7 +63,10 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Target:
-    """The posterior given the recorded steps, with the latest one's likelihood raised to ``power``."""
+    """The posterior given the recorded steps, with the latest one's likelihood raised to ``power``.
+
+    If it ``is_whole``, every step's is. With a ``start``, that stands at a power of 0 in place of the prior.
+    """
 
     inner: InnerFilter
     origin: Origin
@@ -72,8 +75,24 @@ class Target:
     marks: tuple[int, ...] = ()
     power: float = 1.0
     threads: int = 1
+    is_whole: bool = False
+    start: FittedMixture | None = None
 
     def log_prior(self, theta: Array) -> Array:
+        density = self._log_prior(theta)
+        if self.start is None or self.power == 1:
+            return density
+        return self.power * density + (1 - self.power) * self.start.log_density(theta)
+
+    def slope(self, population: Population) -> Array:
+        """Return the derivative of each particle's log density by the power."""
+        slope, theta = population.latest, population.theta
+        with np.errstate(invalid="ignore"):
+            if self.start is not None:
+                slope = slope + self._log_prior(theta) - self.start.log_density(theta)
+        return np.where(np.isfinite(slope), slope, -np.inf)
+
+    def _log_prior(self, theta: Array) -> Array:
         density = self.inner.prior.log_density(self.inner.values(theta))
         prior, bounds = self.origin.prior, self.origin.bounds
         if prior is None or bounds is None:
@@ -84,9 +103,11 @@ class Target:
     def log_likelihood(self, population: Population) -> Array:
         with np.errstate(invalid="ignore"):
             tempered = population.log_likelihood - (self.power < 1 and (1 - self.power) * population.latest)
+            if self.is_whole:  # the difference would lose a tiny power to rounding
+                tempered = self.power * population.log_likelihood
         return np.where(np.isfinite(tempered), tempered, -np.inf)
 
-    def start(self, theta: Array) -> InnerState:
+    def initial(self, theta: Array) -> InnerState:
         origin, filters = self.origin, theta.shape[1]
         if origin.state is None:
             return self.inner.initial(filters, self.effort)
@@ -120,13 +141,19 @@ class Target:
 
     def _state_at(self, step: int, theta: Array, keys: Keys) -> InnerState:
         theta, steps = np.ascontiguousarray(theta), range(self.origin.first, step)
-        return self.inner.advance(theta, self.start(theta), self.record, steps, keys, self.effort)[0]
+        return self.inner.advance(theta, self.initial(theta), self.record, steps, keys, self.effort)[0]
 
     def run(self, theta: Array, keys: Keys) -> Population:
         """Filter the recorded steps afresh for each column of ``theta``."""
         theta, origin, last = np.ascontiguousarray(theta), self.origin, self.record.last
-        state, total, marks = self.start(theta), np.zeros(theta.shape[1]), {}
-        stops = {origin.first, origin.scored_from, *self.marks, last - (self.power < 1), last}
+        state, total, marks = self.initial(theta), np.zeros(theta.shape[1]), {}
+        stops = {
+            origin.first,
+            origin.scored_from,
+            *self.marks,
+            last - (self.power < 1 and not self.is_whole),
+            last,
+        }
         part = total
         for first, stop in pairwise(sorted(stops)):
             state, part = self.inner.advance(
@@ -136,7 +163,7 @@ class Target:
                 total = total + part if first >= origin.scored_from else total
             if stop in self.marks:
                 marks[stop] = state
-        return Population(theta, total, part, state, marks, keys)
+        return Population(theta, total, total if self.is_whole else part, state, marks, keys)
 
     def with_better_sites(self, population: Population, rng: np.random.Generator) -> "Target":
         """Return the same posterior, with the sites that are still in use fitted to the particles' paths."""
@@ -148,7 +175,7 @@ class Target:
         )
         path = self.inner.paths(
             population.theta,
-            lambda some: self.start(population.theta[:, some]),
+            lambda some: self.initial(population.theta[:, some]),
             self.record,
             steps,
             population.keys,

@@ -9,22 +9,39 @@ from ..graph.tracing import trace
 from ..state_space.space import StateSpace
 from ..state_space.structure import Structure, Unit
 from .cloud import CloudSampler
+from .inner import FEW_PARAMETERS
 from .nested import NestedSampler, nested_sampler
+from .pilot import coupled_entries, general_route, has_gradient
 from .sampler import FilterSettings, Sampler
+from .whole_paths import PathSampler
 
 
-def choose_sampler(space: StateSpace, settings: FilterSettings) -> Sampler[Any]:
+def choose_sampler(space: StateSpace, settings: FilterSettings, may_give_way: bool = True) -> Sampler[Any]:
+    """Return the sampler for a model. Unless it ``may_give_way``, it is never one of whole paths."""
     if settings.proposal == "guided" and space.stages[-1].gradient is None:
         raise UnfilterableModelError(
             "The guided proposal needs continuous steps and a likelihood with a gradient. Use "
             "proposal='auto'."
         )
-    if settings.parameters == "kernel" or any(p.log_prior is None for p in space.prior.parameters):
+    if settings.parameters == "kernel":
         return CloudSampler(space, settings)
+    for parameter in space.prior.parameters:
+        if parameter.log_prior is None:
+            raise UnfilterableModelError(
+                f"Cannot filter {parameter.name!r}: PyMC finds no density for its prior, and exact moves need "
+                "one. Give it a logp, or declare it as a function of other random variables."
+            )
     if not space.prior.parameters and settings.proposal != "auto":
         return CloudSampler(space, settings)
+    general = general_route(space, settings) if may_give_way else None
+    if general and (count := coupled_entries(general)):
+        return general.because(f"{count} entries of each step are not Gaussian, and depend on each other")
     nested = nested_sampler(space, settings)
-    structure = nested.inner.structure
+    if general and nested.inner.is_random and has_gradient(general):
+        nested = NestedSampler(nested.inner, settings, general=general)
+    structure, size = nested.inner.structure, len(nested.inner.prior.rows)
+    if nested.general and size > FEW_PARAMETERS:
+        return nested.general.because(f"there are {size} parameters, and the state cannot be marginalised")
     is_plain = (
         not space.prior.parameters and nested.inner.sampled and (structure is None or structure.is_one_cloud)
     )
@@ -34,15 +51,16 @@ def choose_sampler(space: StateSpace, settings: FilterSettings) -> Sampler[Any]:
 def describe(sampler: Sampler[Any], state: Any) -> str:
     """Return a line each for the parameters, the parts of the state, and what is compiled."""
     space, names = sampler.space, sampler.space.prior.names
-    if not isinstance(sampler, NestedSampler):
-        why = (
-            "as asked"
-            if sampler.settings.parameters == "kernel"
-            else "because PyMC finds no density for their prior"
+    if isinstance(sampler, PathSampler):
+        return _lines(
+            f"{names} are exact, and move with the state." if names else "none.",
+            [f"{sampler.settings.particles} whole paths, with Hamiltonian moves, because {sampler.reason}."],
+            "the gradient of all the steps.",
         )
+    if not isinstance(sampler, NestedSampler):
         is_compiled = space.stages[-1].bootstrap_program is not None
         return _lines(
-            f"{names} ride in the particles and move by Liu and West's kernel, {why}. That is approximate."
+            f"{names} ride in the particles and move by Liu and West's kernel. That is approximate."
             if names
             else "none.",
             [
@@ -56,10 +74,9 @@ def describe(sampler: Sampler[Any], state: Any) -> str:
     inner, theta = sampler.inner, sampler.inner.prior.names
     absorbed = [name for name in names if name not in theta]
     method = "SMC²" if inner.sampled or inner.laplace else "IBIS"
-    parameters = [
-        f"{theta} are exact, by {method} with {sampler.filters} particles and a window of "
-        f"{sampler.window} steps."
-    ]
+    moves = " and Hamiltonian moves" * (inner.marginal is not None)
+    window = f" and a window of {sampler.window} steps" * inner.is_random
+    parameters = [f"{theta} are exact, by {method} with {sampler.filters} particles{moves}{window}."]
     parameters = parameters * bool(theta) + [f"{absorbed} are integrated out with the state."] * bool(
         absorbed
     )

@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from ..numerics.arrays import Array
 from ..numerics.resampling import systematic_rows
 from ..numerics.weights import summarise
 from ..state_space.space import StateSpace
+from .checks import is_final_check_due
 from .cloud import CloudSampler
-from .nested import nested_sampler
+from .fitted_mixture import FittedMixture
+from .nested import NestedSampler, NestedState, nested_sampler
 from .predictive import predict_steps
-from .sampler import Sampler, StepInfo
+from .sampler import Sampler, SlowRouteError, StepInfo
 
 PREDICTIVE_VALUES = 2**24
 """The most that a run's one-step predictive holds. A long run keeps fewer draws of each step."""
@@ -27,6 +30,7 @@ class Run:
     """Filtered arrays have time first. The others have the model's axes. All have draws last."""
 
     past: Sequence[Any] = ()  # the last states
+    gave_way: str = ""  # why whole paths took the place of the sampler that was given, if they did
     infos: list[StepInfo] = field(default_factory=list)
     troubles: dict[int, str] = field(default_factory=dict)  # by step
     means: dict[str, Array] = field(default_factory=dict)
@@ -45,7 +49,34 @@ def run_filter(
     threads: int = 1,
     progress: Callable[[int], None] | None = None,
 ) -> Run:
-    """Filter the model's own data. ``progress`` is told of each step."""
+    """Filter the model's own data. ``progress`` is told of each step.
+
+    If a check finds mass that was lost, the steps before it were wrong too, so the run begins again and keeps
+    some particles there. It also begins again if its route gives way to whole paths.
+    """
+    attempt = partial(
+        _run, draws=draws, smooth=smooth, predictive=predictive, threads=threads, progress=progress
+    )
+    try:
+        run, found = attempt(sampler)
+    except SlowRouteError as reason:
+        assert isinstance(sampler, NestedSampler) and sampler.general is not None
+        return replace(attempt(sampler.general.because(str(reason)))[0], gave_way=str(reason))
+    if found and isinstance(sampler, NestedSampler):
+        return attempt(sampler.with_hint(reduce(FittedMixture.joined, found).with_tails()))[0]
+    return run
+
+
+def _run(
+    sampler: Sampler[Any],
+    *,
+    draws: int,
+    smooth: bool,
+    predictive: bool,
+    threads: int,
+    progress: Callable[[int], None] | None,
+) -> tuple[Run, list[FittedMixture]]:
+    hints = list[FittedMixture]()
     space, settings, run = sampler.space, sampler.settings, Run()
     sampler = sampler.with_settings(settings, space.steps if smooth else 0)
     by_other_filters = smooth and _paths_would_merge(sampler)
@@ -59,6 +90,7 @@ def run_filter(
     predicted = int(np.clip(PREDICTIVE_VALUES // max(observed, 1), 1, draws)) * predictive
     order, parents = rng.permutation(draws), np.empty((1, 0, predicted))
     for states in _batches(sampler, run, past, threads, progress):
+        hints += [state.found for state in states if isinstance(state, NestedState) and state.found]
         first, stage = states[0].steps - 1, space.stage(states[0].steps - 1)
         particles, weights = sampler.particles(states), np.array([sampler.weights(state) for state in states])
         chosen = systematic_rows(weights, rng.random(len(states)), order)
@@ -91,7 +123,7 @@ def run_filter(
         sampler = nested_sampler(space, settings, space.steps)
         deque(_batches(sampler, Run(), past, threads, None), maxlen=0)
     run.posterior = path_values(space, space.steps - steps, *sampler.paths(past, steps, draws, rng))
-    return run
+    return run, hints
 
 
 def _paths_would_merge(sampler: Sampler[Any]) -> bool:
@@ -111,6 +143,8 @@ def _batches(
     space, state, states, size = sampler.space, sampler.start(), [], 1
     for now in range(space.steps):
         state, info = sampler.step(state, space.feeds.own(now), threads)
+        if now == space.steps - 1 and is_final_check_due(state.steps, sampler.settings):
+            state = sampler.checked(state, threads)
         run.infos.append(info)
         if state.trouble:
             run.troubles[now] = state.trouble

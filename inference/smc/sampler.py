@@ -42,7 +42,7 @@ class FilterSettings:
 
     @cached_property
     def resampler(self) -> Resampling:
-        return Resampling(self.resampling, self.ess_threshold)
+        return Resampling(self.resampling, 0.0 if self.parameters == "deferred" else self.ess_threshold)
 
     def key(self, step: int, stream: int) -> int:
         """Return a key. Whatever draws from it scrambles it first, so keys need only lie far apart."""
@@ -110,6 +110,9 @@ class Sampler[State: SamplerState](Protocol):
     def step(self, state: State, data: StepData, threads: int = 1) -> tuple[State, StepInfo]:
         """Absorb one step's data. The result does not depend on ``threads``."""
 
+    def checked(self, state: State, threads: int) -> State:
+        """Return the state, or a better one if a fit of all its data shows it to be wrong."""
+
     def weights(self, state: State) -> Array:
         """Return the normalised weights of ``settings.particles`` particles."""
 
@@ -151,6 +154,18 @@ def collapse(ess: float, particles: int, proposal: str) -> str:
         "uncertainty is not "
         f"to be trusted. Look for a wild observation, or try {cure}, a likelihood with heavier tails, "
         "or a prior that lets the state move more."
+    )
+
+
+class SlowRouteError(Exception):
+    """A sampler would stall or fail at this step, and whole paths can take over. The message says why."""
+
+
+def too_far(now: int, error: ArithmeticError) -> Exception:
+    """Return the error for data that tempering cannot reach."""
+    return ImpossibleObservationError(
+        f"The data of step {now} are too far from all that the model expects: {error}. The filter has not "
+        "moved. Check the values, or use a likelihood with heavier tails; NaN skips a value."
     )
 
 

@@ -62,9 +62,13 @@ def chart_of(
         if transform is not None:
             jacobian += transform.log_jac_det(own, *inputs).sum()
         forward.append(moved.reshape((-1,)))
-        numbers = pt.constant(np.arange(math.prod(concrete.shape(held))).reshape(concrete.shape(held)), dtype=held.dtype)
+        numbers = pt.constant(
+            np.arange(math.prod(concrete.shape(held))).reshape(concrete.shape(held)), dtype=held.dtype
+        )
         places = np.ravel(concrete.value(substitute([entry], {held: numbers})[0])).astype(int)
-        parts.setdefault(held, []).append((places, own if transform is None else transform.backward(own, *inputs)))
+        parts.setdefault(held, []).append(
+            (places, own if transform is None else transform.backward(own, *inputs))
+        )
     for held, pieces in parts.items():
         places, shape = np.concatenate([places for places, _ in pieces]), concrete.shape(held)
         if sorted(places) != list(range(math.prod(shape))):

@@ -14,6 +14,7 @@ import xarray as xr
 from ..errors import UnfilterableModelError
 from ..graph.interpreter import BatchedFunction
 from ..numerics.arrays import Array
+from .chart import Chart
 from .check import AUDITED_STEPS, NOISE_SCALES, check_densities, check_forward_draws
 from .cutting import StageBuilder
 from .feeds import Feeds, StepData
@@ -128,6 +129,12 @@ class StateSpace:
     def stage(self, step: int) -> Stage:
         """Return the functions of the step with this number, counting from 0."""
         return self.stages[step if step < len(self.stages) else -1]
+
+    def chart(self, step: int) -> Chart:
+        """Return a step's coordinates, or raise ``NotImplementedError``."""
+        if (chart := self.stage(step).chart) is None:
+            raise NotImplementedError("its steps are discrete, or have no density")
+        return chart
 
     @cached_property
     def reported(self) -> list[str]:
