@@ -50,7 +50,7 @@ class Sweeps:
     def _run(self, points: Array, weights: Array, threads: int) -> tuple[Array, Array]:
         count = points.shape[1]
         if count % LANES:
-            points = np.pad(points, ((0, 0), (0, -count % LANES)), "edge")
+            points = np.hstack([points, np.repeat(points[:, -1:], -count % LANES, axis=1)])
         values = np.empty((len(self._outputs), points.shape[1]))
         gradient = np.zeros(points.shape) if len(weights) else _NO_GRADIENT
         work = partial(self._blocks, np.ascontiguousarray(points), weights, values, gradient)

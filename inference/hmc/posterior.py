@@ -33,6 +33,7 @@ def sample(
     rng: np.random.Generator,
     report: Callable[[float], None] = lambda share: None,
     budget: float = MOST_GRADIENTS,
+    weighs_modes: bool = True,
 ) -> Sample:
     """Draw from ``density``, starting about one point, or from valid draws of a density much like it.
 
@@ -47,7 +48,7 @@ def sample(
     found = (
         chains.from_draws(start, draws) if isinstance(start, Points) else chains.from_scratch(start, draws)
     )
-    if not found.has_modes:
+    if not (found.has_modes and weighs_modes):
         return found
     mixture = _ChainMixture(found.points, count_chains(density.cost))
     count = max(draws, _FOR_THE_MASS)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..numerics.arrays import Array
+from ..numerics.lanes import LANES
 from ..numerics.resampling import equal_weight
 from ..numerics.weights import normalise
 from .chains import by_chain, rank_for
@@ -130,19 +131,21 @@ def _moved(
     for own, others in zip(halves, halves[::-1], strict=True):
         known = points.take(others)
         kernel = Kernel(fit_metric(known.position, known.gradient, rank, rng), step, _MOST_LEAPS)
-        survivors = -(-len(own) // _STATES)
+        survivors = -(-len(own) // (_STATES * LANES)) * LANES
         start = points.take(own[((np.arange(survivors) + rng.random()) * len(own) / survivors).astype(int)])
-        moves, latest, failures = [], start, 0
-        while len(moves) < _STATES or (len(moves) < _MOST_MOVES and _memory(start, latest) > _MEMORY):
+        moves, latest, failures, memories = [], start, 0, [1.0]
+        while len(moves) < _STATES or (len(moves) < _MOST_MOVES and _is_worth_going_on(memories)):
             move = kernel.move(density, latest, rng)
             latest, kernel = move.points, kernel.tuned(move, 2.0 / math.sqrt(1 + len(moves)))
             if move.acceptance.mean() < 0.25 and failures < 20:  # the step size is still far out
                 failures += 1
             else:
                 moves.append(move)
+                memories.append(_memory(start, latest))
         kept = [moves[(k + 1) * len(moves) // _STATES - 1] for k in range(_STATES)]
-        parts.append(by_chain([move.points for move in kept]).take(np.arange(len(own))))
-        diverged.append(np.stack([move.diverged for move in kept], axis=-1).ravel()[: len(own)])
+        spaced = np.arange(len(own)) * survivors * _STATES // len(own)
+        parts.append(by_chain([move.points for move in kept]).take(spaced))
+        diverged.append(np.stack([move.diverged for move in kept], axis=-1).ravel()[spaced])
         step = kernel.step
         import os
 
@@ -156,6 +159,11 @@ def _moved(
         np.hstack(diverged),
         step,
     )
+
+
+def _is_worth_going_on(memories: list[float]) -> bool:
+    """Moves never make a particle forget its mode, so they stop when they gain little."""
+    return memories[-1] > _MEMORY and memories[-3] - memories[-1] > 0.06
 
 
 def _memory(start: Points, end: Points) -> float:

@@ -1,4 +1,9 @@
-"""A whole model as one density, with no steps."""
+"""A whole model at once, with no steps.
+
+``density``   its joint log density and gradient, as NUTS would see them
+``outcomes``  its deterministics and log likelihoods at given draws
+``table``     its data, and how they differ from another day's
+"""
 
 import lazy_loader
 

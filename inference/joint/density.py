@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from pymc.initial_point import make_initial_point_expression
 from pymc.pytensorf import compile as compile_graph
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
 
 from ..errors import UnfilterableModelError
 from ..graph.interpreter import Plan
@@ -22,7 +22,6 @@ from ..graph.sweeps import Sweeps
 from ..numerics.arrays import Array
 
 MOST_UNKNOWNS = 50_000
-_CHUNK = 2**23  # numbers in the arrays of one call, roughly
 _IMPROPER = {"flat", "half_flat", "icar"}
 _ONE = np.ones(1)
 
@@ -31,7 +30,7 @@ class JointDensity:
     """The density that NUTS would sample, with PyMC's transforms. Points are of shape (size, particles).
 
     The data are read once, so later changes to the model have no effect. A missing observation that nothing
-    else reads is integrated out, and drawn when values are reported.
+    else reads is integrated out.
 
     Raises
     ------
@@ -49,15 +48,15 @@ class JointDensity:
         self.names = [rv.name for rv in self._free]
         """The free variables that a point holds."""
         self.is_proper = not any(getattr(rv.owner.op, "name", "") in _IMPROPER for rv in self._free)
+        if not self._free:
+            raise UnfilterableModelError("The model has no free variable.")
         if discrete := discrete_unknowns(model):
             raise UnfilterableModelError(f"{discrete[0]!r} is discrete, so the density has no gradient.")
 
-        reported = [*self._free, *missing, *model.deterministics]
-        constrained = dict(zip(self._free, model.replace_rvs_by_values(self._free), strict=True))
-        log_density, *outputs = stabilised(
-            [_log_density(model, missing), *substitute(reported, constrained | self._observed)]
-        )
-        self._outputs = dict(zip((variable.name for variable in reported), outputs, strict=True))
+        constrained = model.replace_rvs_by_values(self._free)
+        (log_density,) = stabilised([_log_density(model, missing)])
+        if any(isinstance(x.type, RandomType) for x in ancestors([log_density])):
+            raise UnfilterableModelError("The model's density is random, as with minibatches or a simulator.")
         initial = make_initial_point_expression(
             free_rvs=model.free_RVs,
             rvs_to_transforms=model.rvs_to_transforms,
@@ -65,11 +64,7 @@ class JointDensity:
             return_transformed=True,
         )
         initial = [x for rv, x in zip(model.free_RVs, initial, strict=True) if rv not in missing]
-        self._data = {
-            leaf: leaf.get_value()
-            for leaf in ancestors([log_density, *outputs, *initial, *self._free])
-            if isinstance(leaf, SharedVariable) and is_tensor(leaf)
-        }
+        self._constrained, self._data = constrained, data_of([log_density, *initial, *self._free])
         starts = [x[..., 0] for x in self._evaluate({}, initial, 1)]
         self._shapes = [x.shape for x in starts]
         self.initial = np.concatenate([np.empty(0), *(x.ravel() for x in starts)])
@@ -88,19 +83,10 @@ class JointDensity:
         values, gradient = self._sweeps.gradient(points, _ONE, self._threads)
         return values[0], gradient
 
-    def report(self, points: Array, rng: np.random.Generator) -> dict[str, Array]:
-        """Return every free variable and deterministic as declared, with the particles on a last axis."""
-        count, chunks = points.shape[1], []
-        width = max(_CHUNK * 8 // max(self.cost, 1), 8)
-        for start in range(0, count, width):
-            part = points[:, start : start + width]
-            arguments = [*self._split(part), *self._data.values()]
-            with np.errstate(all="ignore"):
-                chunks.append(self._reporter.run(arguments, part.shape[1], int(rng.integers(2**63))))
-        return {
-            name: np.concatenate(parts, axis=-1).astype(_reported_type(output), copy=False)
-            for (name, output), *parts in zip(self._outputs.items(), *chunks, strict=True)
-        }
+    def constrain(self, points: Array) -> dict[str, Array]:
+        """Return the free variables as declared, with the particles on a last axis."""
+        given = dict(zip(self._values, self._split(points), strict=True))
+        return dict(zip(self.names, self._evaluate(given, self._constrained, points.shape[1]), strict=True))
 
     def unconstrain(self, values: Mapping[str, Array]) -> Array:
         """Return the points of the free variables' ``values``. They are not finite outside the support."""
@@ -118,10 +104,6 @@ class JointDensity:
         """Return the variable that a coordinate of a point belongs to."""
         ends = np.cumsum([math.prod(shape) for shape in self._shapes])
         return self.names[int(np.searchsorted(ends, coordinate, side="right"))]
-
-    @cached_property
-    def _reporter(self) -> Plan:
-        return Plan(self._values, list(self._data), list(self._outputs.values()))
 
     def _evaluate(self, given: Mapping[Variable, Array], outputs: Sequence[Variable], n: int) -> list[Array]:
         with np.errstate(all="ignore"):
@@ -176,6 +158,12 @@ class _OneAtATime:
         return values, gradient
 
 
+def data_of(graphs: Sequence[Variable]) -> dict[Variable, Array]:
+    """Return a copy of each shared array that the graphs read."""
+    leaves = (leaf for leaf in ancestors(graphs) if isinstance(leaf, SharedVariable) and is_tensor(leaf))
+    return {leaf: leaf.get_value() for leaf in leaves}
+
+
 def unread_missing_values(model: Any) -> list[Variable]:
     """Return the variables that PyMC made for missing observations, where no density reads them."""
     parents = [x for rv in model.basic_RVs for x in rv.owner.inputs]
@@ -198,7 +186,3 @@ def _log_density(model: Any, missing: list[Variable]) -> Variable:
     except (NotImplementedError, RuntimeError, ValueError) as error:
         raise UnfilterableModelError(f"PyMC finds no density for the model: {error}") from error
     return total
-
-
-def _reported_type(output: Variable) -> Any:
-    return float if output.dtype.startswith("float") else output.dtype

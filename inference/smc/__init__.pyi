@@ -8,7 +8,7 @@ from .fitting import fit_exact as fit_exact
 from .fitting import fit_paths as fit_paths
 from .fitting import is_exact as is_exact
 from .fitting import own_record as own_record
-from .fitting import state_of_values as state_of_values
+from .fitting import states_of_values as states_of_values
 from .fitting import step_on as step_on
 from .inner import Effort as Effort
 from .inner import InnerFilter as InnerFilter
@@ -36,5 +36,11 @@ from .sampler import FilterSettings as FilterSettings
 from .sampler import Sampler as Sampler
 from .sampler import StepInfo as StepInfo
 from .smoothing import CloudState as CloudState
-from .whole_paths import PathSampler as PathSampler
-from .whole_paths import PathState as PathState
+from .path_sampler import PathSampler as PathSampler
+from .path_sampler import PathState as PathState
+from .fitting import heights_of as heights_of
+from .fitting import is_past_of as is_past_of
+from .fitting import parameter_draws as parameter_draws
+from .fitting import refit as refit
+from .fitting import whole_paths as whole_paths
+from .runs import sampler_after as sampler_after

@@ -12,21 +12,23 @@ from ..hmc.chains import Sample
 from ..hmc.kernel import Points
 from ..hmc.posterior import Density, log_mass, sample
 from ..hmc.tempering import TooFarError
-from ..numerics.arrays import Array
+from ..numerics.arrays import Array, Indices
 from ..numerics.resampling import equal_weight
 from ..numerics.threads import one_blas_thread
 from ..state_space.feeds import StepData
 from ..state_space.space import StateSpace
 from .checks import check_rng, distance
 from .fitted_mixture import FittedMixture
+from .inner import Effort
 from .moves import importance_sampled
 from .nested import NestedSampler, NestedState
 from .offline import taken_up
-from .population import Target
-from .record import Record
+from .population import Origin, Target
+from .record import Keys, Record
+from .runs import run_filter
 from .sampler import Sampler, SlowRouteError, StepInfo, too_far
 from .tempering import tempered
-from .whole_paths import PathSampler, PathState
+from .path_sampler import PathSampler, PathState
 
 type Report = Callable[[float], None]
 
@@ -99,7 +101,7 @@ def _by_tempering(
 ) -> tuple[Array, float, str]:
     """Start from the earlier draws, and from a rough fit that looks for mass where they have none."""
     start, method = None, "tempering from the prior"
-    if earlier is not None:
+    if earlier is not None and earlier.shape[1] >= count // 2:
         start, method = FittedMixture.fit(earlier, rng), "tempering from the last posterior"
         scouts = tempered(target, None, 256, rng, is_rough=True)[0].theta
         start = (
@@ -116,16 +118,17 @@ def by_chains(
     count: int,
     rng: np.random.Generator,
     report: Report,
+    **options: Any,
 ) -> tuple[Sample, str]:
     """Run chains from the ``earlier`` draws, or afresh if those are lacking, not valid, or lead nowhere."""
     if earlier is not None:
         points = Points.at(density, earlier)
         valid = np.flatnonzero(points.log_density > -np.inf)
         if len(valid) >= max(earlier.shape[1] // 2, 32):
-            found = sample(density, points.take(valid), count, rng, report)
+            found = sample(density, points.take(valid), count, rng, report, **options)
             if found.has_converged:
                 return found, "Hamiltonian moves from the last posterior"
-    return sample(density, centre(), count, rng, report), "Hamiltonian moves from a fresh start"
+    return sample(density, centre(), count, rng, report, **options), "Hamiltonian moves from a fresh start"
 
 
 def fit_paths(
@@ -154,26 +157,109 @@ def fit_paths(
     return Fitted(sampler.settled(chains.points.position, record, recent, evidence), method, chains)
 
 
-def state_of_values(sampler: Sampler[Any], values: Mapping[str, Array], threads: int) -> Any:
-    """Return the state after the model's own data, from as many posterior draws as it has particles.
+def refit(sampler: Sampler[Any], state: Any, threads: int, report: Report) -> Fitted:
+    """Fit the steps that a state has absorbed.
 
-    Its evidence is NaN.
+    Raises
+    ------
+    ValueError
+        If the sampler keeps no record of them.
     """
-    space, count = sampler.space, sampler.settings.particles
-    if isinstance(sampler, PathSampler):
-        record, recent = own_record(space)
-        return sampler.settled(
-            sampler.points_of_values(values, record, count, sampler.settings.seed), record, recent, math.nan
+    if not isinstance(sampler, NestedSampler | PathSampler):
+        raise ValueError(
+            "This filter keeps no past data, so the steps that were given to it cannot be fitted again. Its "
+            "posterior of the latest step is up to date. For whole paths, pass update() a model of all the data."
         )
+    chosen = _equal_weight(sampler, state)
+    if isinstance(sampler, PathSampler):
+        return fit_paths(sampler, state.record, state.recent, state.points[:, chosen], threads, report)
+    if is_exact(sampler) and not state.origin.first:
+        return fit_exact(sampler, state.record, state.recent, state.population.theta[:, chosen], threads, report)
+    if sampler.filters > 1:
+        with one_blas_thread():
+            steady = NestedSampler(sampler.inner, sampler.settings)
+            state = steady.moved(state, 1.0, check_rng(sampler.settings, state.steps), threads)
+    return Fitted(state, "moving the filter's own particles")
+
+
+def _equal_weight(sampler: Sampler[Any], state: NestedState | PathState) -> Indices:
+    if not np.ptp(state.weights.log):
+        return np.arange(state.weights.log.size)
+    rng = check_rng(sampler.settings, state.steps + 2**41)
+    return np.sort(equal_weight(state.weights.normalised, state.weights.log.size, rng))
+
+
+def whole_paths(sampler: Sampler[Any], state: Any, draws: int) -> tuple[int, list[Array], list[Array]]:
+    """Return the first step that is kept, paths from there on in the particles' order, and the segments."""
+    chosen, rng = _equal_weight(sampler, state), sampler.settings.rng(state.steps)
+    owners = chosen[np.arange(draws) * len(chosen) // draws]
+    if isinstance(sampler, PathSampler):
+        steps = range(state.steps)
+        return 0, sampler.density.states(state.record, steps, state.points[:, owners]), [*map(state.record.segment, steps)]
+    assert isinstance(sampler, NestedSampler)
+    steps = range(state.origin.first, state.steps)
+    segments = [sampler.inner.segment(state.record, step) for step in steps]
+    return steps.start, sampler.paths_of(state, steps.start, owners, rng), segments
+
+
+def parameter_draws(sampler: Sampler[Any], state: Any, probed: int) -> tuple[dict[str, Array], Array]:
+    """Return the static parameters that have particles, by name and of equal weight.
+
+    If the filters are exact, also return the log posterior density of the first few.
+    """
+    if not isinstance(sampler, NestedSampler):
+        return {}, np.empty(0)
+    space, chosen, last = sampler.space, _equal_weight(sampler, state), state.steps - 1
+    theta, states = state.population.theta[:, chosen], np.zeros((space.stage(last).width, len(chosen)))
+    states[sampler.inner.prior.rows] = sampler.inner.values(theta)
+    segment = sampler.inner.segment(state.record, last)
+    draws = {name: space.report(name, last, states, segment) for name in sampler.inner.prior.names}
+    if sampler.inner.is_random or state.origin.first:
+        return draws, np.empty(0)
+    return draws, sampler.target(state).log_prior(theta[:, :probed]) + state.population.log_likelihood[chosen[:probed]]
+
+
+def heights_of(sampler: NestedSampler, record: Record, draws: Mapping[str, Array], count: int) -> Array:
+    """Return the log posterior density of the first ``count`` draws of the parameters, given a whole record."""
+    theta = sampler.inner.prior.unconstrain(draws)[:, :count]
+    target = Target(sampler.inner, Origin(), record, Effort(1, False))
+    population = target.run(theta, Keys.fresh(theta.shape[1], np.random.default_rng(0)))
+    return target.log_prior(theta) + target.log_likelihood(population)
+
+
+def is_past_of(old: Sampler[Any], state: Any, sampler: Sampler[Any]) -> bool:
+    """Whether a nested state has absorbed just the first steps of another sampler's own data, and suits it."""
+    if not (isinstance(old, NestedSampler) and isinstance(sampler, NestedSampler)) or state.origin.first:
+        return False
+    if not 0 < state.steps <= sampler.space.steps or old.outline() != sampler.outline() or not sampler.fits(state):
+        return False
+    if not all(
+        np.array_equal(old.inner.segment(state.record, step), sampler.space.own_segment(step), equal_nan=True)
+        for step in range(state.steps)
+    ):
+        return False
+    draws, heights = parameter_draws(old, state, 4)
+    return not len(heights) or bool(np.allclose(heights_of(sampler, state.record, draws, 4), heights, 1e-9, 1e-7))
+
+
+def states_of_values(sampler: Sampler[Any], values: Mapping[str, Array], threads: int) -> Sequence[Any]:
+    """Return the last states after the model's own data, from as many posterior draws as there are particles.
+
+    The evidence may be NaN.
+    """
+    if isinstance(sampler, PathSampler):
+        record, recent = own_record(sampler.space)
+        points = sampler.points_of_values(values, record, sampler.settings.particles, sampler.settings.seed)
+        return [sampler.settled(points, record, recent, math.nan)]
     if isinstance(sampler, NestedSampler) and sampler.inner.prior.parameters:
-        return taken_up(sampler, values, threads)
-    return None
+        return [taken_up(sampler, values, threads)]
+    return run_filter(sampler, draws=1, smooth=False, threads=threads).past
 
 
 def evidence_of(sampler: Sampler[Any], state: NestedState | PathState, threads: int) -> float:
     """Estimate the log evidence of a state's record from its particles."""
     rng = check_rng(sampler.settings, state.steps + 2**41)
-    chosen = np.sort(equal_weight(state.weights.normalised, state.weights.log.size, rng))
+    chosen = _equal_weight(sampler, state)
     with one_blas_thread():
         if isinstance(sampler, PathSampler) and isinstance(state, PathState):
             return log_mass(sampler.posterior(state.record, threads), state.points[:, chosen], rng)

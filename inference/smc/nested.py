@@ -55,7 +55,7 @@ from .sampler import (
     too_far,
 )
 from .tempering import PRECISE, tempered
-from .whole_paths import PathSampler
+from .path_sampler import PathSampler
 
 EXACT_WINDOW, SAMPLED_WINDOW = 2**23, 2**12
 """The most steps that a move runs over. Older ones are summed up in a fitted prior."""
@@ -630,7 +630,7 @@ class NestedSampler:
         theta = np.array([inner.values(state.population.theta) for state in states])
         return inner.assemble(step, theta if self.filters == count else theta[..., owners], rows)
 
-    def _paths(
+    def paths_of(
         self, state: NestedState, first: int, owners: Indices, rng: np.random.Generator
     ) -> list[Array]:
         population, target = state.population, self.target(state)
@@ -652,7 +652,7 @@ class NestedSampler:
 
     def lagged(self, past: Sequence[NestedState], lag: int) -> tuple[Array, Array]:
         state, then = past[-1], past[-1].steps - 1 - lag
-        path = self._paths(state, then, self._owners, self.settings.rng(state.steps))
+        path = self.paths_of(state, then, self._owners, self.settings.rng(state.steps))
         return path[0], self.inner.segment(state.record, then)
 
     def paths(
@@ -663,7 +663,7 @@ class NestedSampler:
         if steps == 1:
             return [self.particles([state])[0][:, equal_weight(self.weights(state), draws, rng)]], segments
         owners, order = np.sort(equal_weight(state.weights.normalised, draws, rng)), rng.permutation(draws)
-        return [part[:, order] for part in self._paths(state, first, owners, rng)], segments
+        return [part[:, order] for part in self.paths_of(state, first, owners, rng)], segments
 
 
 def nested_sampler(

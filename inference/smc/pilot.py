@@ -7,7 +7,7 @@ from ..numerics.weights import normalise
 from ..state_space.space import StateSpace
 from .record import Record
 from .sampler import FilterSettings
-from .whole_paths import LEAST_PARTICLES, PathSampler
+from .path_sampler import LEAST_PARTICLES, PathSampler
 
 MOST_COUPLED = 8
 """Particle filters and Gaussian proposals serve up to this many entries that are not Gaussian, in one unit."""

@@ -13,7 +13,7 @@ from .inner import FEW_PARAMETERS
 from .nested import NestedSampler, nested_sampler
 from .pilot import coupled_entries, general_route, has_gradient
 from .sampler import FilterSettings, Sampler
-from .whole_paths import PathSampler
+from .path_sampler import PathSampler
 
 
 def choose_sampler(space: StateSpace, settings: FilterSettings, may_give_way: bool = True) -> Sampler[Any]:

@@ -67,6 +67,13 @@ def run_filter(
     return run
 
 
+def sampler_after(sampler: Sampler[Any], run: Run) -> Sampler[Any]:
+    """Return the sampler that goes on from the end of a run."""
+    if run.gave_way and isinstance(sampler, NestedSampler) and sampler.general:
+        return sampler.general.because(run.gave_way)
+    return sampler
+
+
 def _run(
     sampler: Sampler[Any],
     *,

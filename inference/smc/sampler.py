@@ -42,7 +42,7 @@ class FilterSettings:
 
     @cached_property
     def resampler(self) -> Resampling:
-        return Resampling(self.resampling, 0.0 if self.parameters == "deferred" else self.ess_threshold)
+        return Resampling(self.resampling, self.ess_threshold)
 
     def key(self, step: int, stream: int) -> int:
         """Return a key. Whatever draws from it scrambles it first, so keys need only lie far apart."""

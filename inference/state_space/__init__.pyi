@@ -10,3 +10,5 @@ from .space import Description as Description
 from .space import StateSpace as StateSpace
 from .stage import Read as Read
 from .stage import Stage as Stage
+from .named_tensors import without_named_tensors as without_named_tensors
+from .recognition import probe_of as probe_of

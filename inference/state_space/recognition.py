@@ -11,7 +11,23 @@ from .space import StateSpace
 from .stage import Stage
 
 _DRAWS = 2000
+_COLUMNS, _MOST_PROBED = 16, 24
 _NOISE_SCALES = np.array([1.0, 0.1, 0.001])
+
+
+def probe_of(space: StateSpace, recent: Sequence[StepData]) -> list[StepData]:
+    """Return data on which two models will differ if they do anywhere.
+
+    They are the first steps', those at which each feed is largest or first present, and the latest.
+    """
+    steps = set(range(min(space.steps, 3)))
+    for name, feed in space.feeds.by_name.items():
+        sizes = np.nan_to_num(np.abs(feed.values), nan=-1.0).reshape(len(feed.values), -1)
+        if sizes.size:
+            steps |= {int(step) for step in space.feeds.steps_of(name)[sizes.argmax(axis=0)[:_COLUMNS]]}
+    chosen = sorted(step for step in steps if 0 <= step < space.steps)[:_MOST_PROBED]
+    # An early step lacks what starts late, which the model's own last step has.
+    return [*map(space.feeds.own, chosen), space.feeds.own(space.steps - 1) | (recent[-1] if recent else {})]
 
 
 def fingerprint(space: StateSpace, probe: Sequence[StepData]) -> dict[str, Any]:

@@ -1,0 +1,178 @@
+"""All that a ``ParticleFilter`` holds: its model, the stream of steps, and any fit of the joint density."""
+
+import math
+import pickle
+from collections import deque
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import cloudpickle
+import numpy as np
+import pymc as pm
+
+from driftbayes.inference import errors, hmc, joint, numerics, smc, state_space
+
+type Values = dict[str, numerics.Array]
+"""Named variables as the model declares them, with draws on a last axis."""
+
+PROBED = 4
+"""The log density at this many draws tells whether a model is the one that they are of."""
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A model as it was when it was given, and its data."""
+
+    frozen: Any  # a pickle, or the model itself if it has a part that cannot be pickled
+    table: joint.Table
+
+    @classmethod
+    def of(cls, model: Any, time_dim: str) -> tuple[Self, pm.Model]:
+        """Also return the model in plain tensors, which is only for use at once."""
+        if not isinstance(model, pm.Model):
+            raise ValueError(f"Expected a pm.Model, not a {type(model).__name__}.")
+        with pm.Model(model=None):  # so that nothing is added to a model whose block the caller is inside
+            plain = state_space.without_named_tensors(model)
+        try:
+            frozen = cloudpickle.dumps(plain)
+        except (pickle.PicklingError, TypeError, RecursionError):
+            frozen = plain
+        return cls(frozen, joint.Table.of(plain, time_dim)), plain
+
+    def model(self) -> pm.Model:
+        return cloudpickle.loads(self.frozen) if isinstance(self.frozen, bytes) else self.frozen
+
+
+class Stream(NamedTuple):
+    """A sampler, and its latest states with the present last."""
+
+    sampler: smc.Sampler[Any]
+    states: deque[Any]
+
+    @classmethod
+    def at(cls, sampler: smc.Sampler[Any], *states: Any) -> Self:
+        return cls(sampler, deque(states, maxlen=sampler.memory(sampler.settings.history)))
+
+
+@dataclass(eq=False)
+class JointFit:
+    """Draws of equal weight from a model's joint density."""
+
+    free: Values
+    log_density: numerics.Array
+    diverged: numerics.Array
+    time_axes: dict[str, int]
+    log_evidence: float = math.nan  # until it is asked for
+    reported: Values = field(default_factory=dict, init=False)  # with the deterministics, once they are known
+
+
+@dataclass(eq=False)
+class Knowledge:
+    """While there is a ``fit`` it is the posterior, and a stream is derived from it when one is needed.
+
+    Only ``step`` changes one of these. Whatever else moves a filter on gives it a new one when all is done.
+    """
+
+    settings: smc.FilterSettings
+    threads: int
+    time_dim: str
+    source: Source | None  # pickles of versions before 0.2.0 have none
+    held: Stream | None = None
+    refusal: str = ""  # why the model has no steps
+    fit: JointFit | None = None
+    absorbed: joint.Table | None = None  # the data that were taken from a model, and not given to step
+    given_steps: int = 0  # since then
+
+    @classmethod
+    def before_data(cls, source: Source, model: pm.Model, settings: smc.FilterSettings, threads: int) -> Self:
+        """Raise UnfilterableModelError if the model has neither steps nor a gradient."""
+        known = cls(settings, threads, source.table.time_dim, source)
+        try:
+            sampler = known._sampler_of(model)
+        except errors.UnfilterableModelError as error:
+            if settings.proposal != "auto" or joint.discrete_unknowns(model) or not model.free_RVs:
+                raise
+            return replace(known, refusal=str(error))
+        return replace(known, held=Stream.at(sampler, sampler.start()))
+
+    def _sampler_of(self, model: pm.Model) -> smc.Sampler[Any]:
+        return smc.choose_sampler(state_space.StateSpace.from_model(model, self.time_dim), self.settings)
+
+    @property
+    def stream(self) -> Stream:
+        """Raise UnfilterableModelError if the model has no steps."""
+        if self.held is None and not self.refusal:
+            assert self.source is not None
+            assert self.fit is not None
+            try:
+                sampler = self._sampler_of(self.source.model())
+            except errors.UnfilterableModelError as error:
+                self.refusal = str(error)
+            else:
+                self.held = Stream.at(sampler, *smc.states_of_values(sampler, self.fit.free, self.threads))
+        if self.held is None:
+            raise errors.UnfilterableModelError(
+                f"{self.refusal} Without steps there is no step(), run() or forecast(), but fit() and "
+                "update() take the model as it is."
+            )
+        return self.held
+
+    @property
+    def steps(self) -> int:
+        if self.held is not None:
+            return self.held.states[-1].steps
+        if self.fit is None or self.source is None:
+            return 0
+        lengths = [self.fit.free[name].shape[axis] for name, axis in self.fit.time_axes.items() if name in self.fit.free]
+        if (steps := self.source.table.steps) is not None or self.refusal:
+            return steps or max(lengths, default=0)
+        try:
+            return self.stream.states[-1].steps
+        except errors.UnfilterableModelError:
+            return max(lengths, default=0)
+
+    @cached_property
+    def density(self) -> joint.JointDensity:
+        assert self.source is not None
+        return joint.JointDensity(self.source.model(), self.threads)
+
+    def log_evidence(self) -> float:
+        """A fit by chains has none until it is asked for, since that takes about as long again."""
+        if (fit := self.fit) is not None:
+            if math.isnan(fit.log_evidence) and self.density.is_proper:
+                with numerics.one_blas_thread():
+                    points = self.density.unconstrain(fit.free)
+                    points = points[:, np.isfinite(points).all(axis=0)]
+                    fit.log_evidence = hmc.log_mass(self.density, points, self.settings.rng(-1))
+            return fit.log_evidence
+        if self.held is None:
+            return 0.0
+        sampler, states = self.held
+        if math.isnan(states[-1].log_evidence):
+            states[-1] = states[-1]._replace(log_evidence=smc.evidence_of(sampler, states[-1], self.threads))
+        return states[-1].log_evidence
+
+    def reported(self) -> Values:
+        """Return the fit's free variables and deterministics."""
+        assert self.fit is not None
+        if not self.fit.reported:
+            assert self.source is not None
+            rng = self.settings.rng(0)
+            self.fit.reported = joint.outcomes_of(self.source.model(), self.fit.free, rng, self.density.cost).posterior
+        return self.fit.reported
+
+    def step(self, given: dict[str, Any]) -> smc.StepInfo:
+        """Absorb one step, or raise an error and change nothing."""
+        sampler, states = self.stream
+        state = states[-1]
+        data = sampler.space.feeds.observe(given, state.steps)
+        if self.fit is not None or math.isnan(state.log_evidence):
+            state = state._replace(log_evidence=self.log_evidence())
+        successor, state, info = smc.step_on(sampler, state, data, self.threads)
+        if successor is sampler:
+            states.append(state)
+        else:
+            self.held = Stream.at(successor, state)
+        self.fit, self.given_steps = None, self.given_steps + 1
+        return info
