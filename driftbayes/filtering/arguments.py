@@ -22,6 +22,12 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {list(choices)}, not {value!r}.")
 
 
+def out_of_range(space: state_space.StateSpace, error: IndexError) -> ValueError:
+    """Return the error for a step's data that index past the end of an array."""
+    names = [name for name, feed in space.feeds.by_name.items() if feed.whole_numbers and feed.index != name]
+    return ValueError(f"One of {names} points past the end of an array in the model: {error}.")
+
+
 def draw_seed(random_seed: Any) -> int:
     """Return the integer from which all random numbers follow."""
     try:

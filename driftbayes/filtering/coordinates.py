@@ -1,6 +1,5 @@
-"""Coordinates that netCDF and Zarr can hold, and the dates that follow a model's own."""
+"""Coordinates that netCDF and Zarr can hold."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -55,26 +54,3 @@ def storable(tree: xr.DataTree) -> xr.DataTree:
         return dataset.assign_coords({dim: coordinate(str(dim), index) for dim, index in odd.items()})
 
     return xr.DataTree.from_dict({node.path: relabelled(node.to_dataset()) for node in tree.subtree})
-
-
-def continued_dates(labels: pd.Index, steps: range) -> pd.DatetimeIndex | None:
-    """Return the dates of those steps, if the model's times are dates at a regular interval.
-
-    Dates that are all weekdays, and mostly consecutive, go on by weekdays: holidays to come are not known.
-    """
-    if (dates := as_dates(labels)) is None or len(dates) < 2:
-        return None
-    last, gaps = dates[-260:], dates[-260:].to_series().diff().iloc[1:]
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # text or an offset will do
-        interval: Any = pd.infer_freq(last) if len(last) > 2 else None
-    if interval is None and (last.day_of_week < 5).all() and gaps.median() == pd.Timedelta(days=1):
-        interval = "B"
-    elif interval is None and (gaps == gaps.median()).mean() > 0.8 and gaps.median() > pd.Timedelta(0):
-        interval = gaps.median()
-    elif interval is None and (last.day == last[0].day).all():  # the same day of each month, or of every few
-        months = np.unique(np.diff(12 * last.year + last.month))
-        interval = pd.DateOffset(months=int(months[0])) if len(months) == 1 else None
-    if interval is None:
-        return None
-    later = pd.date_range(dates[-1], periods=max(steps.stop - len(dates), 0) + 1, freq=interval)[1:]
-    return dates.append(later)[steps.start : steps.stop]

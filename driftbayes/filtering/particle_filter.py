@@ -13,7 +13,8 @@ from driftbayes.checkpoint import Checkpointable
 from driftbayes.inference import errors, numerics, smc
 
 from . import results
-from .arguments import build_sampler, check_count
+from .arguments import build_sampler, check_count, out_of_range
+from .forecasting import forecast
 from .parameter_values import batch_of_values, posterior_draws
 from .running import run_replicates, warn_of_trouble
 
@@ -236,7 +237,7 @@ class ParticleFilter(Checkpointable):
         try:
             state, info = sampler.step(state, sampler.space.feeds.observe(data, state.steps), self._threads)
         except IndexError as error:
-            raise self._out_of_range(error) from error
+            raise out_of_range(sampler.space, error) from error
         if state.trouble:
             warnings.warn(f"At step {state.steps - 1} {state.trouble}", CollapseWarning, stacklevel=2)
         self._states.append(state)
@@ -313,11 +314,6 @@ class ParticleFilter(Checkpointable):
         warn_of_trouble(runs)
         self._states = deque(runs[0].past, maxlen=self._states.maxlen)
         return results.run_tree(self._sampler.space, runs, self._sampler.settings, smooth)
-
-    def _out_of_range(self, error: IndexError) -> ValueError:
-        feeds = self._sampler.space.feeds.by_name
-        names = [name for name, feed in feeds.items() if feed.whole_numbers and feed.index != name]
-        return ValueError(f"One of {names} points past the end of an array in the model: {error}.")
 
     def log_likelihood(self, /, **values: ArrayLike) -> Any:
         """Return the log likelihood of the model's own data at given parameters, and change nothing.
@@ -581,7 +577,7 @@ class ParticleFilter(Checkpointable):
         return results.posterior_tree(sampler.space, [values], pd.RangeIndex(first, self.steps))
 
     def forecast(self, steps: int = 1, /, *, draws: int = 1000, **data: Any) -> xr.DataTree:
-        """Simulate the next steps, and change nothing.
+        """Draw the next steps, given any of their values that are known, and change nothing.
 
         Parameters
         ----------
@@ -591,14 +587,20 @@ class ParticleFilter(Checkpointable):
             Of each.
         **data
             Each ``pm.Data`` that varies in time, as for :meth:`step`: one value for all steps, or a sequence
-            with one for each. An observed variable that has rows is drawn for the rows that these give. If it
-            has no such data, as on a hold-out, pass it a NaN for each row that is wanted: ``y=[np.nan]``.
+            with one for each. Values of an observed variable are conditioned on, and its NaNs are drawn. One
+            that has rows is drawn for the rows that the data give, or for one row a step if it needs no data.
+            A Series, DataFrame or DataArray is matched by its labels.
 
         Returns
         -------
         xarray.DataTree
             With the latent paths and the observed variables in ``predictions``, and step numbers as times. If
-            the model's times are dates at a regular interval, the coordinate ``date`` continues them.
+            the model's times are dates that keep to a calendar, the coordinate ``date`` continues them.
+
+        Warns
+        -----
+        CollapseWarning
+            If the values that were given are so unlikely that the draws are not to be trusted.
 
         Examples
         --------
@@ -610,17 +612,8 @@ class ParticleFilter(Checkpointable):
         >>> result = pf.run()
         >>> pf.forecast(2)["predictions"]["y"].time.values
         array([3, 4])
+        >>> scenario = pf.forecast(2, y=[np.nan, 3.0])["predictions"]
+        >>> bool(scenario["level"].sel(time=3).mean() > pf.mean("level"))
+        True
         """
-        check_count("steps", steps)
-        check_count("draws", draws)
-        sampler, state, space = self._sampler, self._states[-1], self._sampler.space
-        times, rng = range(state.steps, state.steps + steps), sampler.settings.rng(state.steps)
-        future = [
-            space.feeds.parse(x, now) for x, now in zip(space.feeds.split(data, steps), times, strict=True)
-        ]
-        origins = sampler.paths(self._states, 1, draws, rng)[0][0] if state.steps else np.empty((0, draws))
-        try:
-            values = smc.forecast(space, state.steps, origins, state.recent, future, rng)
-        except IndexError as error:
-            raise self._out_of_range(error) from error
-        return results.forecast_tree(space, values, times)
+        return forecast(self._sampler, self._states, steps, draws, data)

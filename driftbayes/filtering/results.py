@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import xarray as xr
 
 from driftbayes.inference import numerics, smc, state_space
 
-from .coordinates import continued_dates, coordinate
+from .coordinates import coordinate
 
 INTERVAL = {"eti89_lb": 0.055, "eti89_ub": 0.945}
 
@@ -85,22 +85,6 @@ def labelled(space: state_space.StateSpace, dataset: xr.Dataset, times: Any = No
     return dataset.assign_coords(
         {dim: coordinate(dim, labels) for dim, labels in coords.items() if dim in dataset.dims}
     )
-
-
-def forecast_tree(space: state_space.StateSpace, values: Draws, steps: range) -> xr.DataTree:
-    variables = dict(space.variables)
-    for name in values.keys() & space.feeds.by_name.keys():
-        # Even one that starts late has an entry for each step of a forecast.
-        if space.feeds.by_name[name].index is None:
-            dims = list(variables[name].dims)
-            dims[variables[name].time_axis or 0] = space.time_dim
-            variables[name] = replace(variables[name], dims=tuple(dims))
-    dataset = draws_dataset(replace(space, variables=variables), [values], pd.Index(steps))
-    dates = continued_dates(space.coords[space.time_dim], steps) if space.time_dim in space.coords else None
-    if dates is not None and space.time_dim in dataset.dims:
-        # Where the dimension itself is called "date", dates take the place of step numbers.
-        dataset = dataset.assign_coords(date=coordinate(space.time_dim, dates))
-    return xr.DataTree.from_dict({"predictions": dataset})
 
 
 def run_tree(

@@ -1,6 +1,9 @@
 from . import loop as loop
 from .cloud import CloudSampler as CloudSampler
 from .fitted_mixture import FittedMixture as FittedMixture
+from .forecasts import Forecast as Forecast
+from .forecasts import forecast as forecast
+from .forecasts import log_scores as log_scores
 from .inner import Effort as Effort
 from .inner import InnerFilter as InnerFilter
 from .loop import Weights as Weights
@@ -11,7 +14,6 @@ from .offline import from_posterior as from_posterior
 from .offline import log_likelihood as log_likelihood
 from .population import Origin as Origin
 from .population import Population as Population
-from .predictive import forecast as forecast
 from .record import Keys as Keys
 from .record import Record as Record
 from .routes import choose_sampler as choose_sampler

@@ -1,4 +1,4 @@
-"""Looking ahead from the filter: draws of the next step's observations, and forecasts."""
+"""Draws of each step's observations, given the steps before it."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -36,6 +36,9 @@ def predict_steps(
         states = np.stack(
             [x[:, _allowed(space, first, x, s, rng)] for x, s in zip(states, segments, strict=True)]
         )
+    if skippable := space.feeds.skippable:  # their distributions are blanked out wherever they are missing
+        present = {name: np.ones(space.feeds.by_name[name].values.shape[1:]) for name in skippable}
+        segments = [stage.segment([*recent[:-1], recent[-1] | present]) for recent in recents]
     found = {}
     for name, function in stage.predictions.items():
         variable, keys = space.variables[name], rng.integers(2**63, size=(steps,))
@@ -54,46 +57,3 @@ def _allowed(space: StateSpace, step: int, state: Array, segment: Array, rng: np
     return (
         equal_weight(weights, len(weights), rng) if 0 < ess < len(weights) - 1e-6 else np.arange(len(weights))
     )
-
-
-def forecast(
-    space: StateSpace,
-    first: int,
-    state: Array,
-    recent: Sequence[StepData],
-    future: Sequence[StepData],
-    rng: np.random.Generator,
-) -> dict[str, Array]:
-    """Simulate the steps whose data is ``future``. Each result has the model's axes, then draws."""
-    names = [name for name in space.reported if space.variables[name].time_axis is not None]
-    results: dict[str, list[Array]] = {name: [] for name in (*names, *space.stages[-1].predictions)}
-    for now, data in enumerate(future, start=first):
-        stage, recent = space.stage(now), (*recent[-space.data_memory :], data)
-        segment = stage.segment(recent)
-        arguments = stage.arguments(segment)
-        noise = rng.standard_normal((stage.noise_size, state.shape[1]))
-        (state,) = stage.advance(state, noise, *arguments, seed=int(rng.integers(2**63)))
-        if space.potentials or not now:
-            chosen = _allowed(
-                space, now, state, stage.segment([*recent[:-1], space.feeds.unobserved(data)]), rng
-            )
-            state, results = (
-                state[:, chosen],
-                {name: [x[..., chosen] for x in parts] for name, parts in results.items()},
-            )
-        for name in names:
-            results[name].append(
-                np.expand_dims(space.report(name, now, state, segment), space.variables[name].time_axis or 0)
-            )
-        for name in [n for n in results if n not in names]:
-            if name not in stage.predictions:  # its first step is yet to come
-                missing = np.full((*space.variables[name].other_shape, state.shape[1]), np.nan)
-                results[name].append(np.expand_dims(missing, space.variables[name].time_axis or 0))
-                continue
-            try:
-                results[name] += stage.predictions[name](state, *arguments, seed=int(rng.integers(2**63)))
-            except NotImplementedError:
-                del results[name]
-    return {
-        name: np.concatenate(parts, axis=space.variables[name].time_axis) for name, parts in results.items()
-    }

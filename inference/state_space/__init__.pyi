@@ -1,5 +1,9 @@
+from .feedback import has_gap as has_gap
 from .feeds import Feed as Feed
 from .feeds import Feeds as Feeds
+from .feeds import StepData as StepData
+from .labels import in_order as in_order
+from .missing import can_complete as can_complete
 from .named_tensors import without_named_tensors as without_named_tensors
 from .parameters import Parameter as Parameter
 from .parameters import Prior as Prior

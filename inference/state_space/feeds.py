@@ -8,7 +8,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from numpy.typing import NDArray
+
+from .labels import Axis, in_order
 
 STEP_NUMBER = "step number"
 """The name under which a step reads its own number. No keyword can clash with it."""
@@ -29,6 +32,7 @@ class Feed:
     first_step: int = 0
     labels: tuple[Any, ...] = ()  # the model's coordinates for the last axis of a step's value
     plain: str = ""  # describes a NumPy array, which has values for the model's own steps alone
+    axes: tuple[Axis, ...] = ()  # those of a step's value, or of a row
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class Feeds:
     ambiguous: tuple[str, ...] = ()  # observed variables whose slice could be a lag or a hold-out
     ending: tuple[str, ...] = ()  # potentials whose slice has no meaning past the model's own steps
     fixed_rows: tuple[tuple[str, str], ...] = ()  # a time index, and a potential on it with no data by row
+    slices: tuple[tuple[str, str], ...] = ()  # an observed variable, and the feed that it is the end of
+    skippable: frozenset[str] = frozenset()  # observed variables that the model reads back, testing for NaN
 
     @cached_property
     def _rows_by_step(self) -> dict[str, dict[Any, NDArray[np.int64]]]:
@@ -86,6 +92,11 @@ class Feeds:
                     f"The model computes the observed {name!r} from {source!r}, so give the step both. "
                     "Use NaN for a missing observation."
                 )
+        self.check_unambiguous(given)
+        return self.parse(given, step)
+
+    def check_unambiguous(self, given: Mapping[str, Any]) -> None:
+        """Refuse values of an observed variable whose slice does not say which step they belong to."""
         for name in self.ambiguous:
             if not np.all(pd.isna(given.get(name))):
                 raise ValueError(
@@ -93,7 +104,6 @@ class Feeds:
                     "of this step or of an earlier one. For a lag, observe a slice of pm.Data, as in "
                     "observed=data[1:]. For a hold-out, count from 0, as in path[:80]."
                 )
-        return self.parse(given, step)
 
     def parse(self, given: Mapping[str, Any], step: int) -> StepData:
         """Check a user's values for one step. An observed variable that is left out is missing."""
@@ -129,6 +139,8 @@ class Feeds:
         by_step: list[dict[str, Any]] = [{} for _ in range(steps)]
         for key, value in given.items():
             feed = self.by_name.get(self.aliases.get(key, key))
+            if feed is not None and isinstance(value, pd.Series | pd.DataFrame | xr.DataArray):
+                value = _by_name(feed, value) if value.ndim > _depth(feed) else value
             ragged = isinstance(value, list | tuple) and len(value) > 0
             depth = 1 + np.ndim(value[0]) if ragged else np.ndim(value)
             several = feed is not None and depth > _depth(feed)
@@ -144,7 +156,7 @@ class Feeds:
         plain = isinstance(value, float) and not (shape or feed.index)
         if plain and (value.is_integer() if feed.whole_numbers else math.isfinite(value)):
             return value
-        if feed.labels and isinstance(value, pd.Series | pd.DataFrame) and value.ndim == _depth(feed):
+        if isinstance(value, pd.Series | pd.DataFrame | xr.DataArray) and value.ndim == _depth(feed):
             value = _by_name(feed, value)
         try:
             array = _floats(value)
@@ -209,13 +221,8 @@ def _depth(feed: Feed) -> int:
 
 
 def _by_name(feed: Feed, value: Any) -> Any:
-    """Put a Series's entries or a DataFrame's columns in the model's order, if they are named."""
-    names = list(value.axes[-1])
-    if not all(isinstance(name, str) for name in (*names, *feed.labels)):
-        return value
-    if sorted(names) != sorted(feed.labels):
-        raise ValueError(f"{feed.name!r} has the names {names}, where the model has {list(feed.labels)}.")
-    return value[list(feed.labels)]
+    """Put labelled entries in the model's order. Of an older pickle's axes only the last is known."""
+    return in_order(feed.name, value, feed.axes or [(None, feed.labels)])
 
 
 def _floats(value: Any) -> NDArray[np.float64]:

@@ -145,7 +145,7 @@ def likelihood_term(observation: Observation, value: Variable, named: Container[
     if isinstance(distribution.owner.op, MvNormalRV):
         # A missing entry becomes an independent standard normal at its mean, which is then divided out.
         mean, covariance = distribution.owner.op.dist_params(distribution.owner)
-        marginal = pm.MvNormal.dist(mean, _set_apart(missing, covariance))
+        marginal = pm.MvNormal.dist(mean, set_apart(missing, covariance))
         term = density(marginal, pt.switch(missing, mean, value))
         return term + missing.sum(axis=-1) * (np.log(2 * np.pi) / 2)
 
@@ -164,7 +164,7 @@ def likelihood_term(observation: Observation, value: Variable, named: Container[
     return pt.switch(absent.dimshuffle(*range(term.ndim)), 0.0, term)
 
 
-def _set_apart(missing: Variable, covariance: Variable) -> Variable:
+def set_apart(missing: Variable, covariance: Variable) -> Variable:
     """Give the missing entries the rows and columns of the identity matrix."""
     return pt.switch(missing[..., None] | missing[..., None, :], pt.eye(covariance.shape[-1]), covariance)
 
@@ -172,7 +172,7 @@ def _set_apart(missing: Variable, covariance: Variable) -> Variable:
 def _student_t_marginal(value: Variable, freedom: Variable, mean: Variable, scale: Variable) -> Variable:
     """The entries that are present are Student-t too, with their own block of the scale matrix."""
     missing = pt.isnan(value)
-    root, count = pt.linalg.cholesky(_set_apart(missing, scale)), pt.switch(missing, 0.0, 1.0).sum(axis=-1)
+    root, count = pt.linalg.cholesky(set_apart(missing, scale)), pt.switch(missing, 0.0, 1.0).sum(axis=-1)
     white = pt.linalg.solve_triangular(root, pt.switch(missing, mean, value) - mean, lower=True, b_ndim=1)
     freedom = freedom.astype("float64")
     return (

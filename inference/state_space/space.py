@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,9 @@ from ..graph.interpreter import BatchedFunction
 from ..numerics.arrays import Array
 from .check import AUDITED_STEPS, NOISE_SCALES, check_densities, check_forward_draws
 from .cutting import StageBuilder
+from .feedback import Echo, Widening, allowing_gaps, find_echoes
 from .feeds import Feeds, StepData
+from .missing import completed
 from .named_tensors import without_named_tensors
 from .parameters import Prior
 from .stage import Stage
@@ -133,6 +135,33 @@ class StateSpace:
     def reported(self) -> list[str]:
         """The named variables that every step can report."""
         return [name for name in self.variables if all(name in stage.reports for stage in self.stages)]
+
+    @cached_property
+    def echoes(self) -> tuple[Echo, ...]:
+        """The observed variables that the model reads back."""
+        return find_echoes(self.stages, self.feeds)
+
+    @cached_property
+    def fed_back(self) -> "StateSpace":
+        """The same model with its :attr:`echoes` in the state, where they are drawn if they are missing."""
+        if not self.echoes:
+            return self
+        stages = [Widening(stage, k, self.echoes, self.feeds).build() for k, stage in enumerate(self.stages)]
+        return replace(self, stages=tuple(stages), feeds=allowing_gaps(self.feeds, self.echoes))
+
+    @cached_property
+    def completions(self) -> dict[Stage, dict[str, BatchedFunction]]:
+        """For each stage and observed variable: (state) -> its value, drawn where it is missing."""
+        return {
+            stage: {
+                name: BatchedFunction(f.particle_inputs, f.data_inputs, [completed(stage, self.feeds, name)])
+                for name, f in stage.predictions.items()
+            }
+            for stage in self.stages
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def own_recent(self, step: int) -> list[StepData]:
         """Return the model's own data at ``step``, after those of the earlier steps that it may read."""

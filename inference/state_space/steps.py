@@ -8,13 +8,15 @@ import numpy as np
 from pymc.distributions.custom import CustomSymbolicDistRV
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.subtensor import Subtensor
 
 from ..errors import UnfilterableModelError
 from ..graph.concrete import Concrete
 from ..graph.nodes import Variable
-from .axes import TIME
+from .axes import TIME, bare
 from .distributions import check_distributions
 from .feeds import Feed, Feeds
+from .missing import missing_codes
 from .observations import (
     NO_DENSITY,
     log_densities,
@@ -144,18 +146,45 @@ class UnrolledModel:
     def _gather_feeds(self, data_names: dict[Variable, str]) -> Feeds:
         reads = {read: key for key, read in self.unroller.reads.items()}
         last = len(self.steps) - 1
-        used = [
-            reads[v] for v in ancestors(self.roots(self.steps[last]), self._older_than(last)) if v in reads
-        ]
-        lagged = {name for name, step in used if step < last}  # a later step cannot do without these
+        graph = list(ancestors(self.roots(self.steps[last]), self._older_than(last)))
+        past = [v for v in graph if v in reads and reads[v][1] < last]
+        codes = missing_codes(graph, past)
+        lagged = {reads[v][0] for v in past if v not in codes}  # a later step cannot do without these
         observed = {term.name for term in self.terms if term.observation} - lagged
+        skippable = {reads[v][0]: code for v, code in codes.items() if reads[v][0] in observed}
         aliases = {
             data.name: name
             for data, name in data_names.items()
             if data.name not in (name, None) and data in self.model.data_vars
         }
         feeds = {name: self._described(feed) for name, feed in self.unroller.feeds.items()}
-        return self._with_limits(Feeds(feeds, frozenset(observed), aliases, self.axes.steps), data_names)
+        for name, code in skippable.items():
+            values = feeds[name].values
+            feeds[name] = replace(feeds[name], values=np.where(values == code, np.nan, values))
+        gathered = Feeds(
+            feeds,
+            frozenset(observed),
+            aliases,
+            self.axes.steps,
+            slices=self._slices(feeds, data_names),
+            skippable=frozenset(skippable),
+        )
+        return self._with_limits(gathered, data_names)
+
+    def _slices(self, feeds: dict[str, Feed], data_names: dict[Variable, str]) -> tuple[tuple[str, str], ...]:
+        """Find the variables that are declared as in ``observed=data[1:]``."""
+        found = []
+        for term in self.terms:
+            node = bare(term.observation.holder).owner if term.observation and term.clock is TIME else None
+            if node and isinstance(node.op, Subtensor):
+                whole, part = feeds.get(data_names.get(bare(node.inputs[0]), "")), feeds[term.name]
+                if (
+                    whole
+                    and not whole.index
+                    and np.array_equal(whole.values[-len(part.values) :], part.values)
+                ):
+                    found.append((part.name, whole.name))
+        return tuple(found)
 
     def _with_limits(self, feeds: Feeds, data_names: dict[Variable, str]) -> Feeds:
         """Add what a stream may not do, because the model's own steps do not say what it would mean."""
@@ -190,9 +219,11 @@ class UnrolledModel:
         seen = next((term.observation for term in self.terms if term.name == feed.name), None)
         if seen and not seen.distribution.dtype.startswith("float"):
             feed = replace(feed, whole_numbers=True)
-        declared = self.model.named_vars_to_dims.get(feed.name, ())
+        holders = [data.name for data, name in self.unroller.data_names.items() if name == feed.name]
+        declared = next(filter(None, map(self.model.named_vars_to_dims.get, [feed.name, *holders])), ())
         dims = [dim for axis, dim in enumerate(declared) if axis != feed.axis]
-        return replace(feed, labels=self.model.coords.get(dims[-1]) or ()) if dims else feed
+        axes = tuple((dim, self.model.coords.get(dim) or ()) for dim in dims)
+        return replace(feed, labels=axes[-1][1], axes=axes) if dims else feed
 
     @staticmethod
     def roots(step: UnrolledStep) -> list[Variable]:

@@ -240,9 +240,8 @@ def test_every_sampler_gives_the_models_own_evidence(declare, monkeypatch):
         ratios = np.exp([run.past[-1].log_evidence - exact for run in runs])
         assert abs(ratios.mean() - 1) < 4.5 * np.hypot(stats.sem(ratios), error) < 0.25 + is_slow
         assert runs[0].posterior["h"].shape == (*space.variables["h"].shape, 5)
-    last, rng = runs[0].past[-1], np.random.default_rng(0)
-    start = last.particles[:, np.argsort(-last.weights.normalised)[:4]]
-    future = smc.forecast(space, T, start, last.recent, [space.feeds.own(T - 1)] * 2, rng)
+    ahead = space.feeds.unobserved(space.feeds.own(T - 1))
+    future = smc.forecast(sampler, runs[0].past, [ahead] * 2, 4).values
     assert np.isfinite(future["h"]).all()
     assert ("y" in future) == (declare not in (custom_density, truncated_counts))
 

@@ -1,0 +1,213 @@
+"""Forecasts: draws of the steps to come, given the data so far and any later values that are known.
+
+For a state ``x`` that includes the static parameters, a filter at step ``T`` and later values ``g``,
+
+    p(x[T+1:T+h] | y[:T], g) ∝ ∫ p(x[T] | y[:T]) ∏ p(x[t] | x[t-1]) p(g[t] | x[t]) dx[T].
+
+The filter itself takes the steps up to the last value of ``g``, and smooths back over them, so those are as
+exact as it is. The rest are simulated. It cannot pass a gap in a series that the model reads back; from there
+on the simulation is a bootstrap filter of whole paths (Gordon, Salmond and Smith, 1993).
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+
+from ..errors import ImpossibleObservationError
+from ..numerics.arrays import Array, Indices
+from ..numerics.resampling import equal_weight
+from ..numerics.weights import normalise
+from ..state_space.feedback import has_gap, with_echoes
+from ..state_space.feeds import StepData
+from ..state_space.space import StateSpace
+from .sampler import Sampler
+
+_MOST_PATHS, _MOST_VALUES = 2**18, 2**25
+"""Limits on the simulation, where given values make it draw more paths than it returns."""
+
+_ENOUGH, _TOO_FEW = 0.5, 0.05
+"""The effective number of distinct paths, as shares of the draws."""
+
+
+class Forecast(NamedTuple):
+    values: dict[str, Array]  # with the model's axes, and then draws
+    trouble: str  # why they are not to be trusted, or nothing
+
+
+class _Step(NamedTuple):
+    """Draws of the state at one step, and the data that go with them."""
+
+    space: StateSpace
+    number: int
+    recent: tuple[StepData, ...]
+    state: Array
+
+    @property
+    def arguments(self) -> list[Any]:
+        stage = self.space.stage(self.number)
+        return stage.arguments(stage.segment(self.recent))
+
+
+def forecast(
+    sampler: Sampler[Any], past: Sequence[Any], future: Sequence[StepData], draws: int, threads: int = 1
+) -> Forecast:
+    """Draw the steps whose data are ``future``, in which an observation that is NaN is to be drawn."""
+    space, first = sampler.space, past[-1].steps
+    given = [_is_given(space, data) for data in future]
+    gap = next((k for k, data in enumerate(future) if has_gap(space.echoes, data)), len(future))
+    filtered = max((k + 1 for k in range(gap) if given[k]), default=0)
+    states = list(past)
+    for data in future[:filtered]:
+        states.append(sampler.step(states[-1], data, threads)[0])
+    taken = states[len(past) :]
+    trouble = next((f"At step {state.steps - 1} {state.trouble}" for state in taken if state.trouble), "")
+
+    rng, count = sampler.settings.rng(first), draws
+    most = min(_MOST_PATHS, _MOST_VALUES // (len(future) * max(space.fed_back.stages[-1].width, 1)))
+    while True:
+        path = _paths(sampler, states, max(filtered, 1), count, rng)
+        later, origins = _simulate(space, states[-1], path[-1], future[filtered:], rng)
+        distinct = count**2 / np.square(np.bincount(origins)).sum()
+        if not any(given[filtered:]) or distinct >= _ENOUGH * draws or count >= most:
+            break
+        count = min(int(count * max(2, draws / distinct)), most)
+    if any(given[filtered:]) and distinct < _TOO_FEW * draws:
+        trouble = trouble or (
+            f"Only about {distinct:.0f} of {count} simulated paths agree with the values that were given, so "
+            "the forecast is not to be trusted. Give fewer or likelier values, or leave no gap before them."
+        )
+
+    kept = rng.permutation(count)[:draws]
+    steps = [
+        _Step(space, state.steps - 1, state.recent, part[:, origins[kept]])
+        for state, part in zip(taken, path, strict=False)
+    ]
+    steps += [step._replace(state=step.state[:, kept]) for step in later]
+    return Forecast(_values(steps, rng), trouble)
+
+
+def _is_given(space: StateSpace, data: StepData) -> bool:
+    return any(not np.isnan(data[name]).all() for name in space.fed_back.feeds.observed & data.keys())
+
+
+def _paths(
+    sampler: Sampler[Any], past: Sequence[Any], steps: int, draws: int, rng: np.random.Generator
+) -> list[Array]:
+    return sampler.paths(past, steps, draws, rng)[0] if past[-1].steps else [np.empty((0, draws))]
+
+
+def _simulate(
+    space: StateSpace, last: Any, state: Array, future: Sequence[StepData], rng: np.random.Generator
+) -> tuple[list[_Step], Indices]:
+    """Carry draws of the state on from the filter ``last``. Also return which of them each path is from."""
+    step = _Step(space.fed_back, last.steps - 1, last.recent, with_echoes(space.echoes, state, last.recent))
+    steps, parents, count = [], [], state.shape[1]
+    for data in future:
+        step, chosen = _advance(step, data, rng), np.arange(count)
+        if space.potentials or not step.number or _is_given(space, data):
+            weights, _, ess = normalise(_log_likelihood(space, step))
+            if not ess and _is_given(space, data):
+                raise ImpossibleObservationError(
+                    f"No simulated path can explain the values that were given for step {step.number}."
+                )
+            if 0 < ess < count - 1e-6:
+                chosen = equal_weight(weights, count, rng)
+                step = step._replace(state=step.state[:, chosen])
+        steps.append(step)
+        parents.append(chosen)
+    line = np.arange(count)
+    for k in reversed(range(len(steps))):
+        steps[k] = steps[k]._replace(state=steps[k].state[:, line])
+        line = parents[k][line]
+    return steps, line
+
+
+def _advance(last: _Step, data: StepData, rng: np.random.Generator) -> _Step:
+    step = last._replace(number=last.number + 1, recent=(*last.recent[-last.space.data_memory :], data))
+    stage = step.space.stage(step.number)
+    noise = rng.standard_normal((stage.noise_size, last.state.shape[1]))
+    (state,) = stage.advance(last.state, noise, *step.arguments, seed=int(rng.integers(2**63)))
+    return step._replace(state=state)
+
+
+def _log_likelihood(space: StateSpace, step: _Step) -> Array:
+    """An invalid parameter rules a path out. An echo may be NaN, where the model skips missing values."""
+    own = step.state[: space.stage(step.number).width]
+    is_valid = np.isfinite(own[: space.prior.width]).all(axis=0) & ~np.isnan(own).any(axis=0)
+    total = sum(term(step.state, *step.arguments)[0] for term in step.space.stage(step.number).terms.values())
+    return np.where(is_valid & ~np.isnan(total), total, -np.inf)
+
+
+def _values(steps: Sequence[_Step], rng: np.random.Generator) -> dict[str, Array]:
+    """Return the named paths and the observed variables along some steps."""
+    space, values = steps[0].space, {}
+    for name in space.reported:
+        if (axis := space.variables[name].time_axis) is not None:
+            parts = [s.space.stage(s.number).reports[name](s.state, *s.arguments)[0] for s in steps]
+            values[name] = np.stack(parts, axis)
+    for name in space.stages[-1].predictions:
+        try:
+            parts = [_observation(step, name, int(rng.integers(2**63))) for step in steps]
+        except NotImplementedError:  # a CustomDist with a density but no way to draw
+            continue
+        values[name] = np.concatenate(parts, space.variables[name].time_axis)
+    return values
+
+
+def _observation(step: _Step, name: str, seed: int) -> Array:
+    space, stage, variable = step.space, step.space.stage(step.number), step.space.variables[name]
+    if name not in stage.predictions:  # its first step is yet to come
+        missing = np.full((*variable.other_shape, step.state.shape[1]), np.nan)
+        return np.expand_dims(missing, variable.time_axis or 0)
+    is_plain = np.isnan(step.recent[-1][name]).all() and name not in space.feeds.skippable
+    function = stage.predictions[name] if is_plain else space.completions[stage][name]
+    return function(step.state, *step.arguments, seed=seed)[0]
+
+
+def log_scores(
+    sampler: Sampler[Any], past: Sequence[Any], future: Sequence[StepData], names: Sequence[str], draws: int
+) -> Iterator[dict[str, float]]:
+    """Yield for each later step the log density of each named observation, with none seen since ``past``.
+
+    That is the filter's own evidence for the value, after steps with nothing observed. A model that reads its
+    observations back has its likelihood averaged over ``draws`` simulated paths.
+    """
+    space, state = sampler.space, past[-1]
+    unobserved = space.fed_back.feeds.unobserved
+    if {echo.source for echo in space.echoes} <= space.feeds.skippable:
+        # One step's evidence needs no moves, which would go over all the past.
+        sampler = sampler.with_settings(replace(sampler.settings, ess_threshold=0.0))
+        for data in future:
+            blank = unobserved(data)
+            after, info = sampler.step(state, blank)
+            totals = {
+                name: _evidence(sampler, state, blank | {name: data[name]}) for name in names if name in data
+            }
+            yield {name: total - info.log_evidence_increment for name, total in totals.items()}
+            state = after
+        return
+    rng = sampler.settings.rng(state.steps)
+    origins = _paths(sampler, past, 1, draws, rng)[0]
+    step = _Step(
+        space.fed_back, state.steps - 1, state.recent, with_echoes(space.echoes, origins, state.recent)
+    )
+    for data in future:
+        blank = unobserved(data)
+        after = _advance(step, blank, rng)
+        potentials = _log_likelihood(space, after)
+        seen = {name: _advance(step, blank | {name: data[name]}, rng) for name in names if name in data}
+        yield {
+            name: float(logsumexp(_log_likelihood(space, one)) - logsumexp(potentials))
+            for name, one in seen.items()
+        }
+        step = after._replace(state=after.state[:, equal_weight(normalise(potentials)[0], draws, rng)])
+
+
+def _evidence(sampler: Sampler[Any], state: Any, data: StepData) -> float:
+    try:
+        return sampler.step(state, data)[1].log_evidence_increment
+    except ImpossibleObservationError:
+        return -np.inf
