@@ -16,6 +16,7 @@ from .filtering import CollapseWarning as CollapseWarning
 from .filtering import ImpossibleObservationError as ImpossibleObservationError
 from .filtering import ParticleFilter as ParticleFilter
 from .filtering import UnfilterableModelError as UnfilterableModelError
+from .filtering.backtest import backtest as backtest
 from .filtering.calibration import CalibrationReport as CalibrationReport
 from .filtering.calibration import calibrate_filter as calibrate_filter
 from .filtering.comparison import compare_filters as compare_filters

@@ -1,6 +1,8 @@
 from .gp import plot_probability_surface as plot_probability_surface
 from .gp import plot_relevance as plot_relevance
 from .gp import plot_reliability as plot_reliability
+from .paths import plot_forecast as plot_forecast
+from .paths import plot_states as plot_states
 from .predictive import pit as pit
 from .predictive import plot_pit as plot_pit
 from .predictive import plot_residuals as plot_residuals
