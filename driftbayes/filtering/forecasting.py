@@ -69,7 +69,8 @@ def _in_time_order(
             index = value.index
         rows, given = np.arange(len(index)), as_dates(index)
         if given is None:
-            wanted = index.get_indexer(_labels(space, times)) if index.is_unique else rows
+            is_named = index.is_unique and not index.equals(pd.RangeIndex(len(index)))
+            wanted = index.get_indexer(_labels(space, times)) if is_named else rows
             rows = wanted if (wanted >= 0).all() else rows
         elif dates is not None and given.is_unique and _naive(dates).isin(_naive(given)).all():
             rows = _naive(given).get_indexer(_naive(dates))
@@ -100,14 +101,14 @@ def _parse(space: state_space.StateSpace, given: dict[str, Any], step: int) -> s
     given = _one_row_each(feeds, given, step) | given
     data = feeds.parse(given, step)
     feeds.check_unambiguous(given)
-    for echo in space.echoes:
-        if echo.name in data and echo.source in data:
-            value, source = data[echo.name], data[echo.source]
-            if np.any(np.abs(value - source) > 0):
+    for name, source in feeds.slices:
+        if name in data and source in feeds.observed:
+            if np.any(np.abs(data[name] - data[source]) > 0):
                 raise ValueError(
-                    f"{echo.name!r} is a slice of {echo.source!r}, but their values for step {step} differ."
+                    f"{name!r} is a slice of {source!r}, but their values for step {step} differ."
                 )
-            data[echo.name] = data[echo.source] = np.where(np.isnan(value), source, value)
+            data[name] = data[source] = np.where(np.isnan(data[name]), data[source], data[name])
+    for echo in space.echoes:
         if echo.name not in space.stage(step).predictions and state_space.has_gap([echo], data):
             raise ValueError(
                 f"Step {step} needs a value for {echo.source!r}: the model has no distribution for it yet."

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from driftbayes.inference import numerics, state_space
@@ -17,6 +18,9 @@ def batch_of_values(
     for name, value in given.items():
         if name not in parameters:
             raise ValueError(f"The model has no static parameter {name!r}. It has {list(parameters)}.")
+        if isinstance(value, pd.Series | pd.DataFrame | xr.DataArray):
+            axes = [(dim, tuple(space.coords.get(dim, ()))) for dim in space.variables[name].dims]
+            value = state_space.in_order(name, value, axes)
         try:
             values[name], shape = np.asarray(value, dtype=float), parameters[name].shape
         except (TypeError, ValueError) as error:
@@ -48,6 +52,4 @@ def posterior_draws(
         raise ValueError("trace must be a DataTree with a posterior group, as pm.sample returns.")
     if missing := [name for name in names if name not in trace.data_vars]:
         raise ValueError(f"The trace has no draws of {missing}. Fit it to this model.")
-    return batch_of_values(
-        space, {name: trace[name].transpose("chain", "draw", ...).to_numpy() for name in names}
-    )[1]
+    return batch_of_values(space, {name: trace[name].transpose("chain", "draw", ...) for name in names})[1]

@@ -93,6 +93,9 @@ def plot_states(
     for title, one in data:
         if title in panels:
             _draw_data(panels[title], places[one.steps], one)
+    for title, ax in panels.items():
+        if others := [one.title for followed, one in data if followed == title != one.title]:
+            ax.set_title(f"{title}, with {', '.join(others[:3])}", loc="left", fontsize="medium")
     return _finished(figure, time, places)
 
 
@@ -233,7 +236,7 @@ def _followed(data: _Series, paths: Sequence[_Series]) -> str:
     values, steps = data.values[present, 0], data.steps[present]
     errors = {data.title: float(values.var()) if len(values) else 0.0}
     for path in paths:
-        if len(values) and path.entry in (data.entry, "") and np.isin(steps, path.steps).all():
+        if len(values) and path.entry == data.entry and np.isin(steps, path.steps).all():
             medians = np.median(path.values, axis=1)[np.searchsorted(path.steps, steps)]
             errors[path.title] = float(np.mean((values - medians) ** 2))
     return min(errors, key=errors.__getitem__)
@@ -283,7 +286,7 @@ def _draw_band(
     else:
         pooled = [series.values[series.steps == step].astype(float) for step in steps]
         median, *bounds = np.transpose([np.quantile(values, levels) for values in pooled])
-    ax.plot(places[firsts], median, "-" if len(steps) > 1 else "_", color=color, label=label, zorder=2.5)
+    ax.plot(places[firsts], median, "-" if len(steps) > 1 else "o", color=color, label=label, zorder=2.5)
     for (band, alpha), low, high in zip(bands.items(), bounds[::2], bounds[1::2], strict=True):
         style: dict[str, Any] = {"color": color, "alpha": alpha, "label": f"{label}, {band:.0%}"}
         if len(steps) > 1:
@@ -300,7 +303,7 @@ def _draw_data(ax: Axes, places: NDArray[Any], series: _Series) -> None:
         ".",
         color="0.15",
         markersize=size,
-        label=f"observed {literal(series.name)}",
+        label="observed",
     )
 
 
@@ -316,5 +319,11 @@ def _finished(figure: Figure, axis: str, places: NDArray[Any]) -> Figure:
         for ax in figure.axes
         for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
     }
-    figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(
+        entries.values(),
+        entries.keys(),
+        loc="outside lower center",
+        ncols=min(len(entries), 5),
+        frameon=False,
+    )
     return figure

@@ -201,6 +201,8 @@ def test_a_series_and_its_slice_are_one():
     xr.testing.assert_equal(ahead(pf, 2, series=[1.0, NAN]), ahead(pf, 2, y=[1.0, NAN]))
     with pytest.raises(ValueError, match="values for step 8 differ"):
         pf.forecast(series=1.0, y=2.0)
+    with pytest.raises(ValueError, match="later steps read it"):
+        pf.step(series=NAN, y=NAN)
     with pytest.raises(ValueError, match="Step 0 needs a value for 'series'"):
         db.ParticleFilter(autoregression()[0]).forecast(3)
 
@@ -285,6 +287,13 @@ def test_wrong_labels_are_named():
     with pytest.warns(UserWarning, match="calendar goes on from 2025-03-09"):
         late = stores().forecast(3, X=X, heat=pd.Series(0.0, DAYS[T:].shift(1)))
     assert "date" not in late["predictions"].coords
+
+
+def test_parameters_are_matched_by_name():
+    with pm.Model(coords={"time": range(T), "store": STORES}) as model:
+        pm.Normal("y", pm.Normal("mean", dims="store"), observed=np.c_[Y, -Y], dims=("time", "store"))
+    found = db.ParticleFilter(model).log_likelihood(mean=pd.Series({101: 1.0, 205: 2.0}))
+    assert found == pytest.approx(stats.norm([2, 1]).logpdf(np.c_[Y, -Y]).sum())
 
 
 # Dates

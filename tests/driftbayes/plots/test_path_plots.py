@@ -31,18 +31,18 @@ def lines(ax):
 def test_paths_are_drawn_with_the_data_that_follow_them(fitted):
     result, _ = fitted
     path, apart = db.plots.plot_states(result, coords={"site": "c"}).axes
-    assert [ax.get_title("left") for ax in (path, apart)] == ["x[c]", "total"]
+    assert [ax.get_title("left") for ax in (path, apart)] == ["x[c], with y[c]", "total"]
     for label, group in ("filtered", "filtered"), ("smoothed", "posterior"):
         exact = result[group]["x"].sel(site="c").median(("chain", "draw"))
         np.testing.assert_allclose(lines(path)[label].get_ydata(), exact)
-    np.testing.assert_array_equal(lines(path)["observed y"].get_ydata(), Y[:, 2])
-    assert list(lines(apart)["observed total"].get_xdata()) == list(DAYS[[1, 1, 5]])
+    np.testing.assert_array_equal(lines(path)["observed"].get_ydata(), Y[:, 2])
+    assert list(lines(apart)["observed"].get_xdata()) == list(DAYS[[1, 1, 5]])
 
 
 def test_a_fan_follows_the_latest_data(fitted):
     result, forecast = fitted
     ax, _ = db.plots.plot_forecast(forecast, result, coords={"site": ["b"]}, history=4).axes
-    assert [*lines(ax)["observed y"].get_xdata(), *lines(ax)["forecast"].get_xdata()] == list(DAYS[T - 4 :])
+    assert [*lines(ax)["observed"].get_xdata(), *lines(ax)["forecast"].get_xdata()] == list(DAYS[T - 4 :])
     heights = ax.collections[1].get_paths()[0].vertices[:, 1]
     exact = forecast["predictions"]["y"].sel(site="b").quantile([0.055, 0.945], ("chain", "draw"))
     np.testing.assert_allclose(np.unique(heights), np.sort(exact.values.ravel()))
