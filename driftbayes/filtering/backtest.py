@@ -18,9 +18,6 @@ from .scores import Naive, Scores, of_draws
 
 _COLUMNS = ["observations", *Scores._fields, *(f"naive_{field}" for field in Scores._fields)]
 
-_CONVINCING = 8
-"""So many matching changes show that a covariate is an earlier observation."""
-
 
 def backtest(
     model: Any,
@@ -136,8 +133,10 @@ def _scores(
     """Yield the horizon, the variable and the columns of each forecast from one origin."""
     space = sampler.space
     future = [space.feeds.own(now) for now in range(state.steps, min(state.steps + horizon, space.steps))]
-    drawn = smc.forecast(sampler, [state], [space.fed_back.feeds.unobserved(x) for x in future], draws).values
-    log_scores = list(smc.log_scores(sampler, [state], future, list(naive), draws))
+    drawn = smc.forecast(
+        sampler, [state], state_space.withheld(space.echoes, space.feeds, future), draws
+    ).values
+    log_scores = smc.log_scores(sampler, [state], future, list(naive), draws)
     found = []
     for name in naive:
         feed, used = space.feeds.by_name[name], 0
@@ -175,26 +174,26 @@ def _refuse_leaks(space: state_space.StateSpace, names: list[str], horizon: int)
                 f"forecast {horizon} steps ahead would see the future. Use horizon={read.lag}, or observe "
                 "the data themselves or a slice of them, as in observed=data[1:]."
             )
-        for name, lag in product(names, range(max(read.lag, 1), horizon)):
+        for name, lag in product(names, range(read.lag, horizon if horizon > 1 else 0)):
             if _is_copy(feed, feeds.by_name[name], lag - read.lag):
                 raise ValueError(
                     f"The model reads {name!r} at lag {lag} from {label}, so a forecast {horizon} steps "
-                    f"ahead would see the future. Use horizon={lag}, or take the lags from one pm.Data, as "
-                    "in data[:-1] with observed=data[1:]."
+                    f"ahead would see the future. Use horizon={max(lag, 1)}, or take the lags from one "
+                    "pm.Data, as in data[:-1] with observed=data[1:]."
                 )
 
 
 def _is_copy(covariate: state_space.Feed, observed: state_space.Feed, shift: int) -> bool:
     """Whether a column of the covariate is an observed series ``shift`` steps before, in any units."""
     length = min(len(covariate.values), len(observed.values) - shift)
-    if covariate.index or observed.index or length < _CONVINCING:
+    if covariate.index or observed.index or length < 1:
         return False
     columns = covariate.values[-length:].reshape(length, -1)
     for series in observed.values[: len(observed.values) - shift][-length:].reshape(length, -1).T:
         present = np.isfinite(series)
         # Changes are compared, so that a trend is not taken for a copy of a series that rises evenly.
         changes, others = np.diff(series[present]), np.diff(columns[present], axis=0)
-        if np.count_nonzero(np.diff(changes).round(12)) >= _CONVINCING:
+        if state_space.is_telling(series[present]):
             squares = (changes @ changes) * (others**2).sum(axis=0)
             if ((changes @ others) ** 2 > (1 - 1e-9) * squares).any():
                 return True

@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,7 @@ def forecast(
     dates = _calendar_dates(space, times)
     data, misdated = _in_time_order(space, data, times, dates)
     future = [_parse(space, x, now) for x, now in zip(space.feeds.split(data, steps), times, strict=True)]
+    _fill_copies(space, states[-1].recent, times, future)
     try:
         values, trouble = smc.forecast(sampler, states, future, draws)
     except IndexError as error:
@@ -122,6 +125,34 @@ def _parse(space: state_space.StateSpace, given: dict[str, Any], step: int) -> s
                 "MvNormal's other entries can be drawn. Give the whole row or none of it."
             )
     return data
+
+
+def _fill_copies(space: state_space.StateSpace, recent: Future, times: range, future: Future) -> None:
+    """Complete the covariates that are copies of observations, as far as those are known and not drawn."""
+    known = dict(zip(range(times.start - len(recent), times.stop), [*recent, *future], strict=True))
+    for echo in space.echoes:
+        # The model's own data can stand in for older steps, if they are what the filter has taken.
+        checks = [
+            np.array_equal(data.get(echo.name, 0), space.feeds.own(step).get(echo.name, 0), equal_nan=True)
+            for step, data in known.items()
+            if step < min(times.start, space.steps)
+        ]
+        own = range(space.steps if all(checks) and (checks or not recent) else 0)
+        for (name, shift), now in product(echo.copies.items(), times):
+            then = now - shift
+            if name not in known[now]:
+                continue
+            values = [known[now][name], known.get(then, {}).get(echo.name, np.nan)]
+            if then < times.start and now in own:
+                values.append(space.feeds.own(now)[name])
+            if then < times.start and then in own:
+                values.append(space.feeds.own(then).get(echo.name, np.nan))
+            known[now][name] = reduce(lambda first, other: np.where(np.isnan(first), other, first), values)
+            if then < times.start and np.isnan(known[now][name]).any():
+                raise ValueError(
+                    f"Step {now} needs a value for {name!r}: the filter does not hold {echo.name!r} at "
+                    f"step {then}. Give NaN for the steps at which it is a forecast."
+                )
 
 
 def _one_row_each(feeds: state_space.Feeds, given: Mapping[str, Any], step: int) -> dict[str, Any]:

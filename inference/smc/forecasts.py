@@ -20,7 +20,8 @@ from ..errors import ImpossibleObservationError
 from ..numerics.arrays import Array, Indices
 from ..numerics.resampling import equal_weight
 from ..numerics.weights import normalise
-from ..state_space.feedback import has_gap, with_echoes
+from ..state_space.echoes import Echo, has_gap, reads_gap, withheld
+from ..state_space.feedback import with_echoes
 from ..state_space.feeds import StepData
 from ..state_space.space import StateSpace
 from .sampler import Sampler
@@ -57,7 +58,8 @@ def forecast(
     """Draw the steps whose data are ``future``, in which an observation that is NaN is to be drawn."""
     space, first = sampler.space, past[-1].steps
     given = [_is_given(space, data) for data in future]
-    gap = next((k for k, data in enumerate(future) if has_gap(space.echoes, data)), len(future))
+    echoes = space.echoes if any(reads_gap(space.echoes, data) for data in future) else ()
+    gap = next((k for k, data in enumerate(future) if has_gap(echoes, data)), len(future))
     filtered = max((k + 1 for k in range(gap) if given[k]), default=0)
     states = list(past)
     for data in future[:filtered]:
@@ -66,10 +68,12 @@ def forecast(
     trouble = next((f"At step {state.steps - 1} {state.trouble}" for state in taken if state.trouble), "")
 
     rng, count = sampler.settings.rng(first), draws
-    most = min(_MOST_PATHS, _MOST_VALUES // (len(future) * max(space.fed_back.stages[-1].width, 1)))
+    most = min(_MOST_PATHS, _MOST_VALUES // (len(future) * (space.fed_back.stages[-1].width or 1)))
     while True:
         path = _paths(sampler, states, max(filtered, 1), count, rng)
-        later, origins = _simulate(space, states[-1], path[-1], future[filtered:], rng)
+        later, origins = _simulate(
+            space, _origin(space, echoes, states[-1], path[-1]), future[filtered:], rng
+        )
         distinct = count**2 / np.square(np.bincount(origins)).sum()
         if not any(given[filtered:]) or distinct >= _ENOUGH * draws or count >= most:
             break
@@ -90,7 +94,7 @@ def forecast(
 
 
 def _is_given(space: StateSpace, data: StepData) -> bool:
-    return any(not np.isnan(data[name]).all() for name in space.fed_back.feeds.observed & data.keys())
+    return any(not np.isnan(data[name]).all() for name in space.variables.keys() & data.keys())
 
 
 def _paths(
@@ -99,12 +103,17 @@ def _paths(
     return sampler.paths(past, steps, draws, rng)[0] if past[-1].steps else [np.empty((0, draws))]
 
 
+def _origin(space: StateSpace, echoes: Sequence[Echo], last: Any, state: Array) -> _Step:
+    """Return draws from the filter ``last`` as the start of a simulation that feeds the ``echoes`` back."""
+    widened = with_echoes(echoes, state, last.recent)
+    return _Step(space.fed_back if echoes else space, last.steps - 1, last.recent, widened)
+
+
 def _simulate(
-    space: StateSpace, last: Any, state: Array, future: Sequence[StepData], rng: np.random.Generator
+    space: StateSpace, step: _Step, future: Sequence[StepData], rng: np.random.Generator
 ) -> tuple[list[_Step], Indices]:
-    """Carry draws of the state on from the filter ``last``. Also return which of them each path is from."""
-    step = _Step(space.fed_back, last.steps - 1, last.recent, with_echoes(space.echoes, state, last.recent))
-    steps, parents, count = [], [], state.shape[1]
+    """Carry draws of the state on from a step. Also return which of them each path is from."""
+    steps, parents, count = [], [], step.state.shape[1]
     for data in future:
         step, chosen = _advance(step, data, rng), np.arange(count)
         if space.potentials or not step.number or _is_given(space, data):
@@ -129,7 +138,13 @@ def _advance(last: _Step, data: StepData, rng: np.random.Generator) -> _Step:
     step = last._replace(number=last.number + 1, recent=(*last.recent[-last.space.data_memory :], data))
     stage = step.space.stage(step.number)
     noise = rng.standard_normal((stage.noise_size, last.state.shape[1]))
-    (state,) = stage.advance(last.state, noise, *step.arguments, seed=int(rng.integers(2**63)))
+    try:
+        (state,) = stage.advance(last.state, noise, *step.arguments, seed=int(rng.integers(2**63)))
+    except NotImplementedError as error:
+        raise ValueError(
+            f"The model reads its own observations, and one of {list(stage.predictions)} cannot be drawn. "
+            "Give its CustomDist a dist or a random function."
+        ) from error
     return step._replace(state=state)
 
 
@@ -169,41 +184,55 @@ def _observation(step: _Step, name: str, seed: int) -> Array:
 
 def log_scores(
     sampler: Sampler[Any], past: Sequence[Any], future: Sequence[StepData], names: Sequence[str], draws: int
-) -> Iterator[dict[str, float]]:
-    """Yield for each later step the log density of each named observation, with none seen since ``past``.
+) -> list[dict[str, float]]:
+    """Return for each later step the log density of each named observation, with none seen since ``past``.
 
-    That is the filter's own evidence for the value, after steps with nothing observed. A model that reads its
-    observations back has its likelihood averaged over ``draws`` simulated paths.
+    That is the filter's own evidence for the value, after steps with nothing observed. Where the filter
+    cannot take such steps, it is the likelihood averaged over ``draws`` simulated paths.
     """
-    space, state = sampler.space, past[-1]
-    unobserved = space.fed_back.feeds.unobserved
-    if {echo.source for echo in space.echoes} <= space.feeds.skippable:
-        # One step's evidence needs no moves, which would go over all the past.
-        sampler = sampler.with_settings(replace(sampler.settings, ess_threshold=0.0))
-        for data in future:
-            blank = unobserved(data)
-            after, info = sampler.step(state, blank)
-            totals = {
-                name: _evidence(sampler, state, blank | {name: data[name]}) for name in names if name in data
-            }
-            yield {name: total - info.log_evidence_increment for name, total in totals.items()}
-            state = after
-        return
-    rng = sampler.settings.rng(state.steps)
-    origins = _paths(sampler, past, 1, draws, rng)[0]
-    step = _Step(
-        space.fed_back, state.steps - 1, state.recent, with_echoes(space.echoes, origins, state.recent)
-    )
-    for data in future:
-        blank = unobserved(data)
-        after = _advance(step, blank, rng)
-        potentials = _log_likelihood(space, after)
-        seen = {name: _advance(step, blank | {name: data[name]}, rng) for name in names if name in data}
-        yield {
-            name: float(logsumexp(_log_likelihood(space, one)) - logsumexp(potentials))
-            for name, one in seen.items()
+    space = sampler.space
+    blanks = withheld(space.echoes, space.feeds, future)
+    # One step's evidence needs no moves, which would go over all the past.
+    still = sampler.with_settings(replace(sampler.settings, ess_threshold=0.0))
+    if all(echo.read_from <= space.feeds.skippable for echo in space.echoes):
+        return list(_filtered_scores(still, past[-1], future, blanks, names))
+    rng = sampler.settings.rng(past[-1].steps)
+    origin = _origin(space, space.echoes, past[-1], _paths(sampler, past, 1, draws, rng)[0])
+    scores = list(_simulated_scores(space, origin, future, blanks, names, rng))
+    if len(names) == 1 and not space.potentials:  # the first step then has no gap
+        scores[0] = {names[0]: _evidence(still, past[-1], future[0])}
+    return scores
+
+
+def _filtered_scores(
+    sampler: Sampler[Any],
+    state: Any,
+    future: Sequence[StepData],
+    blanks: Sequence[StepData],
+    names: Sequence[str],
+) -> Iterator[dict[str, float]]:
+    for data, blank in zip(future, blanks, strict=True):
+        totals = {
+            name: _evidence(sampler, state, blank | {name: data[name]}) for name in names if name in data
         }
-        step = after._replace(state=after.state[:, equal_weight(normalise(potentials)[0], draws, rng)])
+        state, info = sampler.step(state, blank)  # whose evidence is that of any potentials
+        yield {name: total - info.log_evidence_increment for name, total in totals.items()}
+
+
+def _simulated_scores(
+    space: StateSpace,
+    step: _Step,
+    future: Sequence[StepData],
+    blanks: Sequence[StepData],
+    names: Sequence[str],
+    rng: np.random.Generator,
+) -> Iterator[dict[str, float]]:
+    for data, blank in zip(future, blanks, strict=True):
+        seen = {name: _advance(step, blank | {name: data[name]}, rng) for name in names if name in data}
+        step = _advance(step, blank, rng)
+        weights, baseline, _ = normalise(_log_likelihood(space, step))
+        yield {name: float(logsumexp(_log_likelihood(space, one)) - baseline) for name, one in seen.items()}
+        step = step._replace(state=step.state[:, equal_weight(weights, len(weights), rng)])
 
 
 def _evidence(sampler: Sampler[Any], state: Any, data: StepData) -> float:

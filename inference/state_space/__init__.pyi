@@ -1,4 +1,7 @@
-from .feedback import has_gap as has_gap
+from .echoes import has_gap as has_gap
+from .echoes import is_telling as is_telling
+from .echoes import reads_gap as reads_gap
+from .echoes import withheld as withheld
 from .feeds import Feed as Feed
 from .feeds import Feeds as Feeds
 from .feeds import StepData as StepData

@@ -1,4 +1,4 @@
-"""Models that read their own observations, such as autoregressions on ``pm.Data`` and exponential smoothing.
+"""Feed draws back into a model that reads its own observations.
 
 While every observation is there, it is data like any other. One that is missing, as in a forecast, is an
 unknown that later steps depend on. So the state is widened to hold the latest observations,
@@ -8,75 +8,19 @@ unknown that later steps depend on. So the state is widened to hold the latest o
 and whatever read ``y[t - k]`` from the data reads ``v[t - k]`` from the state.
 """
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from graphlib import CycleError, TopologicalSorter
+from dataclasses import replace
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.traversal import ancestors
 
 from ..graph.interpreter import BatchedFunction
-from ..graph.nodes import Variable, is_draw, substitute
+from ..graph.nodes import Variable, substitute
 from ..numerics.arrays import Array
+from .echoes import Echo
 from .feeds import Feeds, StepData
 from .missing import completed
 from .stage import Read, Stage
-
-
-@dataclass(frozen=True)
-class Echo:
-    """An observed variable that the model reads back."""
-
-    name: str
-    source: str  # the feed that is read: the variable itself, or the pm.Data that it is a slice of
-    lags: int
-    shape: tuple[int, ...]  # at one step
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-
-def find_echoes(stages: Sequence[Stage], feeds: Feeds) -> tuple[Echo, ...]:
-    """Return the observed variables that are read back, each after those that it reads at its own step."""
-    last, echoes = stages[-1], {}
-    for name, prediction in last.predictions.items():
-        feed, source = feeds.by_name[name], dict(feeds.slices).get(name, name)
-        lags = max([0, *(read.lag for stage in stages for read in stage.reads if read.name == source)])
-        others = [function for other, function in last.predictions.items() if other != name]
-        # An observed series, such as pm.AR, holds its own draw in the state, and its prediction draws none.
-        is_drawn = any(map(is_draw, ancestors(prediction.outputs)))
-        is_read_now = source in _read_now(last, [last.advance, *last.reports.values(), *others])
-        if feed.index is None and (lags or (is_drawn and is_read_now)):
-            echoes[name] = Echo(name, source, lags, feed.values.shape[1:])
-    needs = {
-        name: [
-            other.name
-            for other in echoes.values()
-            if other.source in _read_now(last, [last.predictions[name]]) - ({name} & feeds.skippable)
-        ]
-        for name in echoes
-    }
-    try:
-        return tuple(echoes[name] for name in TopologicalSorter(needs).static_order())
-    except CycleError as error:
-        raise ValueError(
-            f"Cannot draw {sorted(set(error.args[1]))}: the distribution at a step depends on the value "
-            "at that same step. Use only earlier values."
-        ) from error
-
-
-def _read_now(stage: Stage, functions: Sequence[BatchedFunction]) -> set[str]:
-    used = set(ancestors([output for function in functions for output in function.outputs]))
-    inputs = zip(stage.reads, stage.advance.data_inputs, strict=True)
-    return {read.name for read, variable in inputs if variable in used and not read.lag}
-
-
-def has_gap(echoes: Sequence[Echo], data: StepData) -> bool:
-    """Whether a step lacks a value that the model reads back."""
-    return any(np.isnan(data.get(echo.source, 0.0)).any() for echo in echoes)
 
 
 def with_echoes(echoes: Sequence[Echo], state: Array, recent: Sequence[StepData]) -> Array:
@@ -154,13 +98,24 @@ class Widening:
         return state[start : start + echo.size].reshape(echo.shape)
 
     def _reading(self, values: Mapping[tuple[str, int], Variable]) -> dict[Variable, Variable]:
-        return {self.inputs[key]: value for key, value in values.items() if key in self.inputs}
+        """Return what replaces the data that hold those values. A copy is replaced only where missing."""
+        changes = {self.inputs[key]: value for key, value in values.items() if key in self.inputs}
+        return changes | self._copies(values)
+
+    def _copies(self, values: Mapping[tuple[str, int], Variable]) -> dict[Variable, Variable]:
+        return {
+            read: pt.switch(pt.isnan(read), values[echo.source, lag + echo.copies[name]], read)
+            for echo in self.echoes
+            for (name, lag), read in self.inputs.items()
+            if name in echo.copies and (echo.source, lag + echo.copies[name]) in values
+        }
 
     def _of_state(self, function: BatchedFunction, is_term: bool = False) -> BatchedFunction:
         """Return a function of the state alone. A likelihood must still see what is missing at this step."""
         state = self._vector(self.stage.width + self.extra)
-        scored = {(echo.name, 0) for echo in self.echoes if is_term}
-        changes = self._reading({key: self._slot(state, *key) for key in self.slots if key not in scored})
+        changes = self._reading({key: self._slot(state, *key) for key in self.slots})
+        for echo in self.echoes if is_term else ():
+            changes.pop(self.inputs.get((echo.name, 0)), None)
         changes[function.particle_inputs[0]] = state[: self.stage.width]
         return self._function([state], substitute(function.outputs, changes))
 
@@ -199,5 +154,6 @@ class Widening:
 
 def allowing_gaps(feeds: Feeds, echoes: Sequence[Echo]) -> Feeds:
     """Return feeds in which what is read back may be missing."""
-    names = {name for echo in echoes for name in (echo.name, echo.source)}
-    return replace(feeds, observed=feeds.observed | names)
+    names = {name for echo in echoes for name in (echo.name, echo.source, *echo.copies)}
+    endless = {name: replace(feeds.by_name[name], plain="") for name in names}
+    return replace(feeds, by_name=feeds.by_name | endless, observed=feeds.observed | names)

@@ -16,7 +16,8 @@ from ..graph.interpreter import BatchedFunction
 from ..numerics.arrays import Array
 from .check import AUDITED_STEPS, NOISE_SCALES, check_densities, check_forward_draws
 from .cutting import StageBuilder
-from .feedback import Echo, Widening, allowing_gaps, find_echoes
+from .echoes import Echo, find_echoes
+from .feedback import Widening, allowing_gaps
 from .feeds import Feeds, StepData
 from .missing import completed
 from .named_tensors import without_named_tensors

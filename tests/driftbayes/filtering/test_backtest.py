@@ -61,10 +61,11 @@ def test_parameters_know_only_the_past_and_one_step_scores_are_their_predictive(
         assert found == pytest.approx(exact, abs=4 / (DRAWS / 2) ** 0.5)
 
 
-def test_an_autoregression_is_scored_on_its_own_draws():
-    with pm.Model(coords={"time": range(T)}) as model:
-        series = pm.Data("series", Y, dims="time")
-        pm.Normal("y", pm.Normal("rho", 0.9, 1e-6) * series[:-1], 1, observed=series[1:])
+@pytest.mark.parametrize("is_data", [True, False])
+def test_an_autoregression_is_scored_on_its_own_draws(is_data):
+    with pm.Model(coords={"time": range(0 if is_data else 1, T)}) as model:
+        series, dims = (pm.Data("series", Y, dims="time"), None) if is_data else (Y, "time")
+        pm.Normal("y", pm.Normal("rho", 0.9, 1e-6) * series[:-1], 1, observed=series[1:], dims=dims)
     for (origin, ahead), row in db.backtest(model, 3, 12, draws=DRAWS, random_seed=0).iterrows():
         exact = stats.norm(0.9**ahead * Y[origin], np.sqrt((0.81 ** np.arange(ahead)).sum()))
         value = Y[origin + ahead]
@@ -78,8 +79,8 @@ def test_an_autoregression_is_scored_on_its_own_draws():
 def test_a_covariate_that_gives_the_future_away_is_refused(lagged):
     with pm.Model(coords={"time": range(T)}) as model:
         series = Y if lagged == "array" else pm.Data("series", Y, dims="time")
-        observed = series[1:] - series[:-1] if lagged == "differences" else Y[1:]
-        pm.Normal("y", walk()[1:] + 0.5 * series[:-1], 1, observed=observed)
+        observed = series[1:] - series[:-1] if lagged == "differences" else 2 * Y[1:]
+        pm.Normal("y", walk()[1:] + 0.3 * series[:-1], 1, observed=observed)
     with pytest.raises(ValueError, match="would see the future"):
         db.backtest(model, horizon=2)
     assert len(db.backtest(model, start=T - 2, draws=10)) == 2

@@ -212,6 +212,34 @@ def test_values_that_few_paths_agree_with_are_warned_of():
         reading_back("smoothing")[0].forecast(2, y=[NAN, 40.0])
 
 
+LONG = np.random.default_rng(1).normal(size=(30, 2))
+LAGS = {1: np.array([[0.5, 0.3], [-0.2, 0.4]]), 4: np.array([[0.4, 0.0], [0.3, -0.3]])}
+
+
+@pytest.mark.parametrize("holder", ["arrays", "lagged data", "whole data"])
+def test_covariates_that_are_copies_of_the_observations_are_fed_back(holder):
+    with pm.Model(coords={"time": range(30 if holder == "whole data" else 26)}) as model:
+        series = pm.Data("past", LONG, dims=("time", None)) if holder == "whole data" else LONG
+        lagged = {lag: series[4 - lag : -lag] for lag in LAGS}
+        if holder == "lagged data":
+            lagged = {lag: pm.Data(f"lag_{lag}", values) for lag, values in lagged.items()}
+        mean = pm.Normal("one", 1, 1e-6) * sum(pt.dot(lagged[lag], matrix.T) for lag, matrix in LAGS.items())
+        if holder == "whole data":
+            mean += pm.Normal("jitter", 0, 1e-6, dims="time")[4:, None]
+        pm.MvNormal("y", mean, NOISE, observed=LONG[4:])
+    pf, values = filtered(model), np.full((6, 2), NAN)
+    values[0], values[2, 1] = [1.0, -1.0], 2.0
+    lags = np.eye(72) - sum(np.kron(np.eye(36, k=-lag), matrix) for lag, matrix in LAGS.items())
+    joint = np.linalg.solve(lags, np.linalg.solve(lags, np.kron(np.eye(36), NOISE)).T)
+    assert_moments(ahead(pf, 6, y=values)["y"], *conditional(joint, np.r_[LONG, values].ravel()), DRAWS / 4)
+    if holder == "lagged data":
+        assert_moments(ahead(pf, 2, lag_1=[0, 0], lag_4=[0, 0])["y"], np.zeros(4), np.kron(np.eye(2), NOISE))
+        for _ in range(3):
+            pf.step(y=[0, 0], lag_1=[0, 0], lag_4=[0, 0])
+        with pytest.raises(ValueError, match="needs a value for 'lag_4'"):
+            pf.forecast(3)
+
+
 def test_counts_are_fed_back():
     with pm.Model(coords={"time": range(4)}) as model:
         counts = pm.Data("counts", np.array([3, 1, 4, 10]), dims="time")
