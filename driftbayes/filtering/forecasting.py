@@ -157,7 +157,7 @@ def _fill_copies(space: state_space.StateSpace, recent: Future, times: range, fu
 
 def _one_row_each(feeds: state_space.Feeds, given: Mapping[str, Any], step: int) -> dict[str, Any]:
     """Return a missing row for each variable whose rows need no data, as on a hold-out, if none is given."""
-    rows = {}
+    rows: dict[str, Any] = {}
     named = {feeds.aliases.get(key, key) for key in given}
     for index in feeds.by_name.values():
         members = {name for name, feed in feeds.by_name.items() if feed.index == index.name != name}

@@ -151,7 +151,8 @@ def plot_forecast(
     names = _chosen(var_names, available, [name for name in available if name in observed] or available)
     _check_coords(coords, [predictions])
     ahead = _all_series(predictions, names, time, coords, first)
-    last, labels = max(one.steps.max() for one in ahead), _times(result, time)
+    last = max(int(one.steps.max()) for one in ahead)
+    labels = _times(result, time)
     since = len(labels) - (max(4 * (last + 1 - first), _LEAST_HISTORY) if history is None else history)
     places, axis = _continued(labels, predictions.coords.get("date"), first, last, time)
 
