@@ -6,7 +6,7 @@ For a state ``x`` that includes the static parameters, a filter at step ``T`` an
 
 The filter itself takes the steps up to the last value of ``g``, and smooths back over them, so those are as
 exact as it is. The rest are simulated. It cannot pass a gap in a series that the model reads back; from there
-on the simulation is a bootstrap filter of whole paths (Gordon, Salmond and Smith, 1993).
+on the simulation is a bootstrap filter of whole paths.
 """
 
 from collections.abc import Iterator, Sequence
