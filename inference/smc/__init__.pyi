@@ -10,6 +10,9 @@ from .fitting import is_exact as is_exact
 from .fitting import own_record as own_record
 from .fitting import states_of_values as states_of_values
 from .fitting import step_on as step_on
+from .forecasts import Forecast as Forecast
+from .forecasts import forecast as forecast
+from .forecasts import log_scores as log_scores
 from .inner import Effort as Effort
 from .inner import InnerFilter as InnerFilter
 from .loop import Weights as Weights
@@ -20,7 +23,6 @@ from .offline import from_posterior as from_posterior
 from .offline import log_likelihood as log_likelihood
 from .population import Origin as Origin
 from .population import Population as Population
-from .predictive import forecast as forecast
 from .record import Keys as Keys
 from .record import Record as Record
 from .routes import choose_sampler as choose_sampler
