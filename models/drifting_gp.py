@@ -121,10 +121,10 @@ def drifting_softmax_gp(
         damping = pm.Deterministic(
             "damping", (1 + walked / pm.Data("ceiling", _CEILING) ** 2) ** -0.5, dims="time"
         )
-        value = _autoregression(
-            damping[:, None, None], (damping * value_sd)[:, None, None] * (covariance.root @ value_step)
-        )
-        level = _autoregression(damping[:, None], (damping * level_sd)[:, None] * level_step)
+        contrasts = len(rows.classes) - 1
+        value_change = (damping * value_sd)[:, None, None] * (covariance.root @ value_step)
+        value = _autoregression(damping[:, None, None], value_change, (len(inducing), contrasts))
+        level = _autoregression(damping[:, None], (damping * level_sd)[:, None] * level_step, (contrasts,))
         weights = pt.linalg.cho_solve((covariance.root, True), value, b_ndim=2)
 
         def latent(x: Any, step: Any) -> Any:
@@ -186,14 +186,15 @@ def _scores(model: pm.Model, kinds: dict[str, tuple[float, float]], dt: Any) -> 
     step = pm.StudentT("score_step", nu=tail_df, dims=("time", "hyperparameter"))
 
     step_scale = pt.switch(pt.eq(dt[:, None], 0), 1.0, pt.sqrt(-pt.expm1(-2 * dt[:, None] / memory)))
-    score = _autoregression(pt.exp(-dt[:, None] / memory), step_scale * step)
+    score = _autoregression(pt.exp(-dt[:, None] / memory), step_scale * step, (len(kinds),))
     return pm.Deterministic("score", score, dims=("time", "hyperparameter"))
 
 
-def _autoregression(kept: Any, added: Any) -> Any:
-    """Return ``path[t] = kept[t] path[t-1] + added[t]``, which starts from zero."""
-    start = pt.zeros(tuple(added.shape)[1:])
-    return pytensor.scan(lambda a, b, last: a * last + b, [kept, added], [start], return_updates=False)
+def _autoregression(kept: Any, added: Any, shape: tuple[int, ...]) -> Any:
+    """Return ``path[t] = kept[t] path[t-1] + added[t]``, which starts from zeros of that ``shape``."""
+    # pm.sample fixes the dimensions' lengths. A scan has no gradient if one turns out to be 1 only then.
+    sequences = [pt.specify_shape(pt.broadcast_arrays(x, added)[0], (None, *shape)) for x in (kept, added)]
+    return pytensor.scan(lambda a, b, last: a * last + b, sequences, [pt.zeros(shape)], return_updates=False)
 
 
 class _Covariance:
