@@ -1,6 +1,8 @@
 """Filters' results as labelled arrays that ArviZ reads."""
 
+import math
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -14,6 +16,8 @@ from driftbayes.inference import numerics, smc, state_space
 from .coordinates import continued_dates, coordinate
 
 INTERVAL = {"eti89_lb": 0.055, "eti89_ub": 0.945}
+
+_LARGEST_DETERMINISTIC = 2 * 2**30  # bytes
 
 type Draws = Mapping[str, numerics.Array]
 """Named variables with the model's own axes, and then draws."""
@@ -61,10 +65,34 @@ def posterior_tree(space: state_space.StateSpace, chains: Sequence[Draws], times
     return xr.DataTree(children={"posterior": (LastStep if is_last_step else xr.DataTree)(dataset)})
 
 
+def whole_paths_tree(space: state_space.StateSpace, chains: Sequence[Draws]) -> xr.DataTree:
+    """Return a ``posterior`` of whole paths, with the ``Deterministic``s that no single step reports."""
+    variables, completed = dict(space.variables), [dict(chain) for chain in chains]
+    draws = sum(next(iter(chain.values()), np.empty(0)).shape[-1] for chain in chains)
+    for name, (description, function) in (space.of_whole_paths or {}).items():
+        if (size := 8 * draws * math.prod(description.shape)) > _LARGEST_DETERMINISTIC:
+            message = f"{name!r} would take {size / 2**30:.0f} GiB, so it is left out. Ask for fewer draws."
+            warnings.warn(message, stacklevel=4)
+        elif draws and chains[0].keys() >= set(function.inputs):
+            variables[name] = description
+            for chain in completed:
+                chain[name] = function(chain)
+    return xr.DataTree.from_dict({"posterior": draws_dataset(replace(space, variables=variables), completed)})
+
+
+def _as_declared(values: numerics.Array, dtype: str) -> numerics.Array:
+    """Return counts as integers, unless some are missing."""
+    is_counts = np.dtype(dtype).kind in "iu" and values.dtype.kind == "f"
+    return values.astype(np.int64) if is_counts and (np.abs(values) < 2**62).all() else values
+
+
 def draws_dataset(space: state_space.StateSpace, chains: Sequence[Draws], times: Any = None) -> xr.Dataset:
     """Label one mapping for each chain. Without ``times``, they cover the model's own steps and rows."""
     variables = {
-        name: (("chain", "draw", *space.variables[name].dims), _stacked([chain[name] for chain in chains]))
+        name: (
+            ("chain", "draw", *space.variables[name].dims),
+            _as_declared(_stacked([chain[name] for chain in chains]), space.variables[name].dtype),
+        )
         for name in chains[0]
     }
     return labelled(space, xr.Dataset(variables), times)
@@ -127,7 +155,8 @@ def run_tree(
     stats["log_evidence"] = stats["log_evidence_increment"].sum(time)
 
     times = space.coords.get(time, pd.RangeIndex(space.steps))
-    tree = posterior_tree(space, [run.posterior for run in runs], times if smooth else times[-1:])
+    posteriors = [run.posterior for run in runs]
+    tree = whole_paths_tree(space, posteriors) if smooth else posterior_tree(space, posteriors, times[-1:])
     tree["filtered"], tree["filter_stats"] = labelled(space, filtered), labelled(space, stats)
     tree["summary"] = labelled(space, summary).assign_coords(
         statistic=coordinate("statistic", ["mean", "sd", *INTERVAL, "mcse_mean"])
@@ -154,7 +183,12 @@ def _interval(chains: list[numerics.Array]) -> list[numerics.Array]:
 def with_data(space: state_space.StateSpace, tree: xr.DataTree) -> xr.DataTree:
     """Add the groups ``observed_data`` and ``constant_data``."""
     observed = {
-        name: (variable.dims, np.moveaxis(space.feeds.by_name[name].values, 0, variable.time_axis).copy())
+        name: (
+            variable.dims,
+            _as_declared(
+                np.moveaxis(space.feeds.by_name[name].values, 0, variable.time_axis).copy(), variable.dtype
+            ),
+        )
         for name, variable in space.variables.items()
         if name in space.feeds.by_name and variable.time_axis is not None
     }

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from numpy.typing import NDArray
+from pymc.distributions.distribution import DiracDeltaRV
 from pymc.distributions.truncated import TruncatedRV
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile.builders import OpFromGraph
@@ -100,7 +101,7 @@ class Concrete:
             return variable.data
         if isinstance(variable, SharedVariable):
             return variable.get_value()
-        if node is None or is_draw(variable):
+        if node is None or (is_draw(variable) and not isinstance(node.op, DiracDeltaRV)):
             raise NotImplementedError(f"the value of {variable} is needed where only data may be used")
         if isinstance(node.op, Shape | Shape_i):
             shape = np.array(self.shape(node.inputs[0]), dtype=np.int64)

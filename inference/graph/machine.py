@@ -84,7 +84,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "float_of": vector_math.float_of,
     **{function.__name__: njit(error_model="numpy")(function) for function in (erfcx, erfcinv)},
     **{name: getattr(math, name) for name in ("erf", "erfc", "lgamma")},
-    **{name: getattr(variates, name) for name in ("gamma", "poisson", "binomial")},
+    **{name: getattr(variates, name) for name in ("gamma", "beta", "poisson", "binomial")},
     **{name: getattr(counter_rng, name) for name in ("normal_pair", "open_unit", "random_bits")},
 }
 

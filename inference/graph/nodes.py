@@ -30,11 +30,21 @@ def is_tensor(variable: Variable) -> bool:
     return isinstance(variable.type, pt.TensorType)
 
 
+def is_real(variable: Variable) -> bool:
+    """Whether a tensor holds floats, of any precision."""
+    return variable.dtype.startswith("float")
+
+
 def can_inline(op: Any) -> bool:
     """Whether ``op`` is a composite of other operations, with no open-ended loop among them."""
     return isinstance(op, OpFromGraph) and not any(
         isinstance(node.op, Scan) and node.op.info.as_while for node in op.fgraph.toposort()
     )
+
+
+def bound(node: Any, inputs: Sequence[Variable]) -> list[Variable]:
+    """Return the outputs of a composite operation on ``inputs``, in terms of the operations inside it."""
+    return node.op.fgraph.bind(list(inputs))
 
 
 def substitute(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:

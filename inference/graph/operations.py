@@ -17,8 +17,8 @@ FORMULAS = {
     "Sub": "a - b",
     "Mul": "a * b",
     "TrueDiv": "a / b",
-    "IntDiv": "np.floor(a / b)",
-    "Mod": "a - b * np.floor(a / b)",
+    "IntDiv": "a // b",
+    "Mod": "a % b",
     "Pow": "a**b",
     "Neg": "-a",
     "Abs": "abs(a)",
@@ -59,7 +59,12 @@ FORMULAS = {
     "MulSub": "c - a * b",
 }
 
-DRAWS = {"Gamma": "gamma(key, a)", "Poisson": "poisson(key, a)", "Binomial": "binomial(key, a, b)"}
+DRAWS = {
+    "Gamma": "gamma(key, a)",
+    "Beta": "beta(key, a, b)",
+    "Poisson": "poisson(key, a)",
+    "Binomial": "binomial(key, a, b)",
+}
 """Random operations, which also take a stream. ``Normal`` and ``Uniform`` are written into the machine."""
 
 RANDOM = {"Normal", "Uniform", *DRAWS}

@@ -25,10 +25,13 @@ from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.utils import import_func_from_string
+from scipy import special
 
 from ..numerics.arrays import Array
 
 type Rule = Callable[..., Any]
+
+_SMALLEST_SHARE = 1e-300
 
 
 def spread(x: Array, count: int) -> Array:
@@ -235,6 +238,13 @@ def gather(x: Array, indices: tuple[Any, ...]) -> Array:
     return np.moveaxis(picked, range(depth), range(place, place + depth))
 
 
+def _dirichlet(rng: Any, shapes: Array, size: tuple[int, ...]) -> Array:
+    """Normalise gamma variates by their logs. NumPy's rounds small shares to 0, where they have no density."""
+    shapes = np.broadcast_to(np.where(shapes > 0, shapes, np.nan), (*size, shapes.shape[-1]))
+    logs = np.log(rng.standard_gamma(shapes + 1)) - rng.standard_exponential(shapes.shape) / shapes
+    return np.maximum(special.softmax(logs, axis=-1), _SMALLEST_SHARE)
+
+
 def draw(node: Any, batched: list[bool], count: int, rng: Any, size: Any, *parameters: Any) -> list[Any]:
     """Draw from a random variable for each of ``count`` particles."""
     op = node.op
@@ -250,11 +260,13 @@ def draw(node: Any, batched: list[bool], count: int, rng: Any, size: Any, *param
         shapes = [x.shape[1 : x.ndim - core] for x, core in zip(first, op.ndims_params, strict=True)]
         size = np.broadcast_shapes(*shapes)
 
+    sampler = _dirichlet if op.name == "dirichlet" else op.rng_fn
+
     def sample(among: slice) -> Array:
         # NumPy refuses the whole call if one particle has an invalid parameter. Halving finds which.
         length = among.stop - among.start
         try:
-            return op.rng_fn(rng, *(x[among] if len(x) > 1 else x for x in first), (length, *size))
+            return sampler(rng, *(x[among] if len(x) > 1 else x for x in first), (length, *size))
         except (ValueError, np.linalg.LinAlgError):
             if length == 1 or not any(batched):
                 support = node.outputs[1].type.shape[len(size) :]

@@ -73,11 +73,6 @@ def _choice(t: Tape, *masses: Scalar) -> Scalar:
     return t.apply("Choice", valid.choose(t.choice(masses, t.draw("Uniform")), math.nan), *masses)
 
 
-def _beta(t: Tape, a: Scalar, b: Scalar) -> Scalar:
-    first = t.draw("Gamma", a)
-    return first / (first + t.draw("Gamma", b))
-
-
 _DRAWS: dict[str, Callable[..., Scalar]] = {
     "normal": lambda t, mean, sd: mean + sd * t.draw("Normal"),
     "halfnormal": lambda t, low, sd: low + sd * t.apply("Abs", t.draw("Normal")),
@@ -87,13 +82,13 @@ _DRAWS: dict[str, Callable[..., Scalar]] = {
     "exponential": lambda t, scale: -scale * t.draw("Uniform").log(),
     "gamma": lambda t, shape, scale: scale * t.draw("Gamma", shape),
     "invgamma": lambda t, shape, scale: scale / t.draw("Gamma", shape),
-    "beta": _beta,
+    "beta": lambda t, a, b: t.draw("Beta", a, b),
     "bernoulli": lambda t, p: _choice(t, 1 - p, p),
     "categorical": _choice,
     "poisson": lambda t, mean: t.draw("Poisson", mean),
     "binomial": lambda t, n, p: t.draw("Binomial", n, p),
     "negative_binomial": lambda t, n, p: t.draw("Poisson", t.draw("Gamma", n) * (1 - p) / p),
-    "beta_binomial": lambda t, n, a, b: t.draw("Binomial", n, _beta(t, a, b)),
+    "beta_binomial": lambda t, n, a, b: t.draw("Binomial", n, t.draw("Beta", a, b)),
 }
 """By the name of PyTensor's random variable."""
 

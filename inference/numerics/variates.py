@@ -1,10 +1,10 @@
-"""Gamma, Poisson and binomial draws, each a function of a key. An invalid parameter gives NaN."""
+"""Gamma, beta, Poisson and binomial draws, each a function of a key. An invalid parameter gives NaN."""
 
 import math
 
 from numba import njit
 
-from .counter_rng import normal_pair, open_unit, random_bits
+from .counter_rng import derive_key, normal_pair, open_unit, random_bits
 
 _compiled = njit(cache=True, nogil=True, error_model="numpy")
 _SMALL_MEAN = 30.0  # below this, searching the distribution function beats rejection
@@ -19,7 +19,7 @@ def _uniform(key: int, position: int) -> float:
 def gamma(key: int, shape: float) -> float:
     """Draw with a scale of 1, by Marsaglia and Tsang's (2000) rejection from a cubed normal."""
     if not 0 < shape < math.inf:
-        return math.nan
+        return 0.0 if shape == 0 else math.nan
     shrink = _uniform(key, -2) ** (1 / shape) if shape < 1 else 1.0
     centre = (shape + 1 if shape < 1 else shape) - 1 / 3
     attempt = 0
@@ -31,6 +31,24 @@ def gamma(key: int, shape: float) -> float:
         ):
             return centre * cube * shrink
         attempt += 1
+
+
+@_compiled
+def _log_gamma(key: int, shape: float) -> float:
+    """Draw the log of a gamma variate, as that of ``Gamma(shape + 1) U^(1 / shape)``, which may underflow."""
+    return math.log(gamma(key, shape + 1)) + math.log(_uniform(key, -2)) / shape
+
+
+@_compiled
+def beta(key: int, a: float, b: float) -> float:
+    """Draw as the first's share of two gamma variates."""
+    if not (a >= 0 and b >= 0):
+        return math.nan
+    other = derive_key(key, 1)
+    if max(a, b) < 1:
+        return 1 / (1 + math.exp(_log_gamma(other, b) - _log_gamma(key, a)))
+    first = gamma(key, a)
+    return first / (first + gamma(other, b))
 
 
 @_compiled

@@ -240,8 +240,10 @@ class GaussianBelief(Belief):
                 known += part.value
             elif is_gaussian(part, self.unit.linear):
                 (form,) = affine(part.body.operands, self.unit.linear)
-                precision = self.tape.apply("Both", part.gate, -2.0 * part.factor)
-                belief = belief.observe(form.offset, _slopes(form, places), precision)
+                # A term that is switched off may hold NaN, which a precision of zero would not cancel.
+                gated = partial(self.tape.apply, "Both", part.gate)
+                slopes = {j: gated(x) if x.support else x for j, x in _slopes(form, places).items()}
+                belief = belief.observe(gated(form.offset), slopes, gated(-2.0 * part.factor))
         return Gaussian(belief.mean, belief.lower, belief.log_mass + known)
 
 

@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 from numpy.typing import NDArray
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import ViewOp
+from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import Cast
 from pytensor.scan.op import Scan
@@ -30,6 +31,7 @@ from pytensor.tensor.subtensor import (
 
 from ..graph.concrete import Concrete
 from ..graph.nodes import Variable, is_tensor
+from .expansions import expand
 
 TIME = "time"
 """The clock of an axis with one entry for each step. An axis of rows has its time index as its clock."""
@@ -101,6 +103,7 @@ class Axes:
         self._named_time = time_dim in model.dim_lengths
         self._indexes: dict[bytes, Variable] = {}
         self._indexings: dict[Any, Indexing] = {}
+        self._expansions: dict[tuple[Variable, int], Variable | None] = {}
         self._recursions: dict[tuple[Variable, int], bool] = {}
         self.dims = {
             variable: tuple(model.named_vars_to_dims.get(name) or (None,) * variable.ndim)
@@ -163,11 +166,9 @@ class Axes:
                     raise NotImplementedError(f"{op.core_op} mixes different times")
                 return {i: batch + core.index(name) for i, core in enumerate(op.inputs_sig) if name in core}
             case Reshape():
-                before, old = np.prod(shape(variable)[:axis]), shape(node.inputs[0])
-                for source, length in enumerate(old):
-                    if length == shape(variable)[axis] and np.prod(old[:source]) == before:
-                        return {0: source}
-                raise NotImplementedError("a reshape mixes time with another axis")
+                if (source := self.kept_axis(variable, axis)) is None:
+                    raise NotImplementedError("a reshape mixes time with another axis")
+                return {0: source}
         # For any other operation go by lengths. If that is wrong, the check of the joint density says so.
         length = shape(variable)[axis]
         return {
@@ -175,6 +176,50 @@ class Axes:
             for position, parent in enumerate(node.inputs)
             if is_tensor(parent) and length in shape(parent)
         }
+
+    def kept_axis(self, reshaped: Variable, axis: int) -> int | None:
+        """Return the axis of its input that a reshape leaves as it is, to be ``axis``."""
+        new = self.concrete.shape(reshaped)
+        old = self.concrete.shape(reshaped.owner.inputs[0])
+        for source, length in enumerate(old):
+            if length == new[axis] and math.prod(old[:source]) == math.prod(new[:axis]):
+                return source
+        return None
+
+    def expanded(self, variable: Variable, axis: int) -> Variable | None:
+        """Return an operation that mixes times along ``axis`` in slices and look-ups, the same each time."""
+        if (variable, axis) not in self._expansions:
+            self._expansions[variable, axis] = expand(variable, axis, self)
+        return self._expansions[variable, axis]
+
+    def is_timeless(self, variable: Variable) -> bool:
+        """Whether nothing that the model names on the way to ``variable`` has a clock."""
+        named = [v for v in ancestors([variable]) if v in self.dims]
+        return not any(self.clock(v, axis) is not None for v in named for axis in range(v.ndim))
+
+    def series_axis(self, variable: Variable, *, paths_only: bool = False) -> int | None:
+        """Return the time axis of something made from a declared series, and not of one just as long."""
+        declared = [v for v in ancestors([variable]) if v in self._declared]
+        if not any(self.is_series(v) for v in declared if v.owner or not paths_only):
+            return None
+        return next((axis for axis, clock in self.clocks(variable) if clock is TIME), None)
+
+    def row_data(self, index: Variable) -> list[Variable]:
+        """Return the ``pm.Data`` with an entry for each row that an index is computed from."""
+        rows = (math.prod(self.concrete.shape(index)),)
+        declared = [v for v in ancestors([index]) if v in self._declared and v.owner is None]
+        return [data for data in declared if self.concrete.shape(data) == rows]
+
+    def arrival(self, index: Variable) -> Variable:
+        """Return the clock of rows that read a path at ``index``: for ``reported - late``, ``reported``."""
+        sources = [] if self.concrete.is_random(index) else self.row_data(index)
+        for data in sorted(sources, key=self._lateness, reverse=True) if len(sources) > 1 else ():
+            steps = self.concrete.value(data)
+            read = self.concrete.value(index).ravel()
+            moves_along = np.array_equal(Concrete({data: steps + 1}).value(index).ravel(), read + 1)
+            if moves_along and (read <= steps).all() and steps.max() < self.steps:
+                return data
+        return self.index(index)
 
     def counts_positions(self, index: Variable, length: int) -> bool:
         """Whether ``index`` is just ``arange(length)``, as in ``p[arange(n), label]``."""
@@ -256,6 +301,8 @@ class Axes:
             return TIME if self.concrete.shape(variable)[axis] >= self.steps - 1 else None
         if isinstance(node.op, OpFromGraph):
             return self.clock(self.concrete.inline(variable), axis)
+        if (plain := self.expanded(variable, axis)) is not None:
+            return self.clock(plain, axis)
         if isinstance(node.op, AdvancedSubtensor):
             found = self._indexed_clocks(node, axis)
         else:
@@ -282,5 +329,7 @@ class Axes:
             if self.counts_positions(index, self.concrete.shape(x)[picked]):
                 clocks.append(clock)
             else:
-                clocks.append(self.index(index) if clock is TIME else self.clock(index, index.ndim + source))
+                clocks.append(
+                    self.arrival(index) if clock is TIME else self.clock(index, index.ndim + source)
+                )
         return clocks

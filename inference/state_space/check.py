@@ -1,6 +1,6 @@
 """Confirm that the derived steps are the model: by its log densities, or failing those by its draws."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..graph.interpreter import Plan
 from ..graph.nodes import Variable, is_tensor, substitute
 from ..numerics.arrays import Array
 from .observations import NO_DENSITY, log_densities, parameters_of
+from .stage import Stage
 from .steps import UnrolledModel
 from .terms import Term
 
@@ -27,6 +28,7 @@ AUDITED_STEPS = 200
 
 _SIMULATED_STEPS = 20
 _FALSE_ALARM_RATE = 1e-9
+_COMPILED_TOLERANCE = 1e-3  # well above the rounding of single precision
 
 
 class _Beginning(Concrete):
@@ -144,6 +146,28 @@ def _compare(name: str, stepwise: Array, own: Array) -> None:
             f"model gives {own[wrong].sum():.8g}. So it mixes values from different times, or has a "
             "logp that is not the density of its draws. Use only each step's present and past."
         )
+
+
+def check_compiled(steps: Sequence[tuple[Stage, Array]], states: Sequence[Array]) -> None:
+    """Compare the compiled likelihood and transition with the interpreter's, along the audited paths.
+
+    Rounding may part the two on a wild path, so they are taken to differ only where they do on every one.
+    """
+    rng = np.random.default_rng(0)
+    for step, ((stage, segment), state) in enumerate(zip(steps, states, strict=True)):
+        pairs = {
+            "likelihood": (stage.log_likelihood(state, segment), stage.interpreted_likelihood(state, segment))
+        }
+        if 0 < step <= _SIMULATED_STEPS and not stage.transition.draws:
+            noise = rng.standard_normal((stage.transition_noise, state.shape[1]))
+            (interpreted,) = stage.transition(states[step - 1], noise, *stage.arguments(segment))
+            pairs["state"] = stage.evaluate(stage.transition, segment, states[step - 1], noise), interpreted
+        for name, (compiled, interpreted) in pairs.items():
+            if _differs(compiled, interpreted, _COMPILED_TOLERANCE).all(axis=-1).any():
+                raise UnfilterableModelError(
+                    f"Cannot filter the model: at step {step} its compiled {name} is not the one that PyTensor "
+                    "gives. Look for an operation that turns on the last digit of a number, or on an overflow."
+                )
 
 
 def check_forward_draws(unrolled: UnrolledModel, simulate: Callable[[int, int], dict[str, Array]]) -> None:

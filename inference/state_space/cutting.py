@@ -14,13 +14,18 @@ from pytensor.tensor.random.type import RandomType
 from ..errors import UnfilterableModelError
 from ..graph.concrete import Concrete
 from ..graph.interpreter import BatchedFunction
-from ..graph.nodes import Variable, substitute
+from ..graph.nodes import Variable, is_real, substitute
 from .axes import TIME, viewed
+from .distributions import has_atoms
 from .noise import SLOW_QUANTILES, Noise
 from .observations import NO_DENSITY, log_densities, parameters_of
 from .parameters import Parameter, Prior
 from .stage import Read, Stage
 from .steps import UnrolledModel
+
+
+class StepsDifferError(UnfilterableModelError):
+    """The last steps that were unrolled are not alike. Later ones may be."""
 
 
 class Layout:
@@ -71,11 +76,16 @@ class StageBuilder:
         self.unrolled, self.unroller = unrolled, unrolled.unroller
         self.statics = [self._static(v) for v in unrolled.free if v in self.unroller.statics]
         # Continuous parameters come first in the state, because only they are rejuvenated.
-        self._fixed = sorted((s.unconstrained for s in self.statics), key=lambda v: v.dtype != "float64")
+        self._fixed = sorted((s.unconstrained for s in self.statics), key=lambda v: not is_real(v))
         self._layouts, self.parameters = [Layout([])], Layout(self._fixed)
 
     def _static(self, variable: Variable) -> _Static:
         stand_in, prior = self.unroller.statics[variable]
+        if has_atoms(prior):
+            raise UnfilterableModelError(
+                f"Cannot filter {variable.name!r}: its prior has mass on single values, which no move could "
+                "return to. Declare a continuous variable, and clip it or switch it off in a Deterministic."
+            )
         transform = self.unrolled.model.rvs_to_transforms.get(variable)
         moved = stand_in.copy() if transform is None else transform.forward(stand_in, *prior.owner.inputs)
         return _Static(stand_in, prior, transform, moved)
@@ -85,7 +95,7 @@ class StageBuilder:
         cuts = [_Cut(self, number) for number in range(len(self.unrolled.steps) - self.unrolled.memory)]
         if not cuts[-1].same_as(cuts[-2]):
             name = next(iter(cuts[-1].step.paths), (self.unrolled.terms[-1].name,))[0]
-            raise UnfilterableModelError(
+            raise StepsDifferError(
                 f"Cannot filter {name!r}: what it must remember grows with time. Use a fixed number of lags."
             )
         while len(cuts) > 2 and cuts[-1].same_as(cuts[-2]):
@@ -113,7 +123,7 @@ class StageBuilder:
             name=names[stand_in],
             rows=layout.rows[static.unconstrained],
             shape=stand_in.type.shape,
-            discrete=stand_in.dtype != "float64",
+            discrete=not is_real(stand_in),
             transformed=static.transform is not None,
             parents=frozenset(names[v] for v in ancestors([static.prior]) if v in names),
             noise_size=noise.size,
@@ -247,11 +257,9 @@ class _Cut:
             },
             transition_density=self._transition_density(core),
             path_density=self._density(list(self.step.paths.values())),
-            static_size=sum(
-                len(after.rows[s.unconstrained]) for s in statics if s.stand_in.dtype == "float64"
-            ),
+            static_size=sum(len(after.rows[s.unconstrained]) for s in statics if is_real(s.stand_in)),
             core_rows=after.rows_of(core),
-            signal_rows=after.rows_of(v for v in seen if v.dtype == "float64"),
+            signal_rows=after.rows_of(v for v in seen if is_real(v)),
             guided_noise=np.setdiff1d(np.arange(self.noise_size), self.unguided),
             paths=self._function([after.vector], substitute(list(self.step.paths.values()), self.present)),
             path_keys=tuple(self.step.paths),

@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from .delays import Delay
+
 STEP_NUMBER = "step number"
 """The name under which a step reads its own number. No keyword can clash with it."""
 
@@ -29,6 +31,7 @@ class Feed:
     first_step: int = 0
     labels: tuple[Any, ...] = ()  # the model's coordinates for the last axis of a step's value
     plain: str = ""  # describes a NumPy array, which has values for the model's own steps alone
+    read_by: tuple[str, ...] = ()  # the observed variables that read a covariate, if nothing else does
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Feeds:
     ambiguous: tuple[str, ...] = ()  # observed variables whose slice could be a lag or a hold-out
     ending: tuple[str, ...] = ()  # potentials whose slice has no meaning past the model's own steps
     fixed_rows: tuple[tuple[str, str], ...] = ()  # a time index, and a potential on it with no data by row
+    delays: tuple[Delay, ...] = ()
 
     @cached_property
     def _rows_by_step(self) -> dict[str, dict[Any, NDArray[np.int64]]]:
@@ -53,6 +57,20 @@ class Feeds:
     def _late(self) -> list[str]:
         """The observed variables that the first steps lack."""
         return sorted(name for name in self.observed & self.by_name.keys() if self._first_step(name))
+
+    @cached_property
+    def _optional(self) -> list[str]:
+        """The covariates that may be missing where their observations are."""
+        return [name for name, feed in self.by_name.items() if feed.read_by and not feed.plain]
+
+    def _check_gaps(self, name: str, data: StepData) -> None:
+        gaps, feed = np.isnan(data.get(name, 0.0)), self.by_name[name]
+        for reader in feed.read_by if gaps.any() else ():
+            seen = ~np.isnan(data.get(reader, np.nan))
+            shared = seen.ndim if gaps.shape[: seen.ndim] == seen.shape else feed.index is not None
+            by_entry = [x.any(axis=tuple(range(shared, x.ndim))) for x in (gaps, seen)]
+            if np.logical_and(*by_entry).any():
+                raise ValueError(f"{name!r} has missing values where {reader!r} has none. Leave out both.")
 
     def _first_step(self, name: str) -> int:
         return self.by_name[self.by_name[name].index or name].first_step
@@ -99,8 +117,8 @@ class Feeds:
         """Check a user's values for one step. An observed variable that is left out is missing."""
         if self.ending and step >= self.steps:
             raise ValueError(
-                f"Step {step} is past the end of {self.ending[0]!r}, which has a stride or counts back from "
-                "the last step. Give it an entry for every step, and multiply that by 0 or 1 from pm.Data."
+                f"Step {step} is past the end of {self.ending[0]!r}, which has a stride or a mask, or counts "
+                "back from the last step. Give it an entry for every step, and multiply that by 0 or 1 from pm.Data."
             )
         data: StepData = {STEP_NUMBER: float(step)}
         for key, value in given.items():
@@ -113,6 +131,10 @@ class Feeds:
             data[feed.name] = self._checked(feed, value)
         if len(data) <= len(self.by_name) or self._rows_by_step:
             self._complete(data, step)
+        for name in self._optional:
+            self._check_gaps(name, data)
+        for delay in self.delays:
+            delay.check(data, step)
         for name in self._late:
             if step < (first := self._first_step(name)) and not np.isnan(data.get(name, np.nan)).all():
                 raise ValueError(
@@ -160,7 +182,7 @@ class Feeds:
             raise ValueError(f"{name!r} has shape {array.shape}; one step takes shape {expected}.")
         if np.isinf(array).any():
             raise ValueError(f"{name!r} has infinite values. Use NaN for a missing observation.")
-        if name not in self.observed and np.isnan(array).any():
+        if name not in self.observed and not feed.read_by and np.isnan(array).any():
             raise ValueError(f"{name!r} has missing values, which only an observed variable may have.")
         if feed.whole_numbers and (array % 1 > 0).any():
             raise ValueError(f"{name!r} must be whole numbers, as it is in the model.")

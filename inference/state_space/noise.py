@@ -22,10 +22,14 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i
 
 from ..graph.concrete import Concrete
-from ..graph.nodes import Variable, can_inline, is_draw
+from ..graph.nodes import Variable, bound, can_inline, is_draw, is_tensor
+from .validity import valid_inputs
 
 SLOW_QUANTILES = ("gamma", "invgamma", "beta", "halfnormal", "exponential", "uniform")
 """Families that are quicker to draw from than to invert."""
+
+_ROUNDING = 1e-12  # of a variance
+_FAR_TAIL = 20.0  # erfc underflows a little further out, at 26
 
 
 class Noise:
@@ -56,10 +60,11 @@ class Noise:
             with suppress(NotImplementedError):  # only a count of rows is unknown
                 return pt.constant(self._concrete.value(variable))
         if variable not in self._done:
+            inputs = valid_inputs(variable) if is_draw(variable) and is_tensor(variable) else node.inputs
             if is_draw(variable) and can_inline(node.op):
-                self._done[variable] = self._visit(self._concrete.inline(variable))
+                self._done[variable] = self._visit(bound(node, inputs)[variable.index])
                 return self._done[variable]
-            copy = node.clone_with_new_inputs([self._visit(parent) for parent in node.inputs], strict=False)
+            copy = node.clone_with_new_inputs([self._visit(parent) for parent in inputs], strict=False)
             self._done.update(zip(node.outputs, copy.outputs, strict=True))
             drawn = isinstance(node.op, RandomVariable) and node.op.name not in self._direct
             if drawn and node.outputs[1].dtype.startswith("float"):
@@ -80,6 +85,8 @@ def _from_noise(draw: Variable, shape: tuple[int, ...], take: Callable[[], Varia
         freedom, centre, spread = parameters
         stretch = pt.sqrt(freedom / pm.ChiSquared.dist(freedom, size=shape[: len(shape) - op.ndim_supp]))
         return centre + pt.shape_padright(stretch, op.ndim_supp) * _scaled(spread, take(), op.ndim_supp)
+    if isinstance(op, MvNormalRV) and op.method != "cholesky":  # the other methods allow a singular matrix
+        return parameters[0] + (_semidefinite_root(parameters[1], shape[-1]) * take()[..., None, :]).sum(-1)
     if isinstance(op, NormalRV | LogNormalRV | MvNormalRV):
         value = parameters[0] + _scaled(parameters[1], take(), op.ndim_supp)
         return pt.exp(value) if isinstance(op, LogNormalRV) else value
@@ -97,7 +104,19 @@ def _from_noise(draw: Variable, shape: tuple[int, ...], take: Callable[[], Varia
     lower = graph_replace(quantile, {probability: pt.erfc(-noise / np.sqrt(2)) / 2})
     if op.name not in _BY_UPPER_TAIL:
         return lower
-    return pt.switch(noise > 0, _BY_UPPER_TAIL[op.name](_log_tail(noise), *parameters), lower)
+    value = pt.switch(noise > 0, _BY_UPPER_TAIL[op.name](_log_tail(noise), *parameters), lower)
+    return pt.switch(pt.eq(parameters[0], 0), 0.0, value) if op.name == "gamma" else value
+
+
+def _semidefinite_root(covariance: Variable, size: int) -> Variable:
+    """Return a Cholesky factor, with a column of zeros for each entry that those before it determine."""
+    rest, columns = covariance, []
+    for j in range(size):
+        pivot, rounding = rest[..., j, j, None], _ROUNDING * covariance[..., j, j, None]
+        scale = pt.switch(abs(pivot) <= rounding, 0.0, 1 / pt.sqrt(pivot))
+        columns.append(rest[..., j] * scale * (np.arange(size) >= j))
+        rest = rest - columns[-1][..., :, None] * columns[-1][..., None, :]
+    return pt.stack(columns, axis=-1)
 
 
 def _log_tail(noise: Variable) -> Variable:
@@ -112,12 +131,25 @@ def _symmetric(distance: Callable[[Variable], Variable]) -> Callable[..., Variab
 
 
 def _truncated_normal(noise: Variable, mean: Any, sd: Any, low: Any, high: Any) -> Variable:
-    below, above = pt.erfc(-noise / np.sqrt(2)) / 2, pt.erfc(noise / np.sqrt(2)) / 2
-    low, high = (low - mean) / sd / np.sqrt(2), (high - mean) / sd / np.sqrt(2)
-    under, over = above * pt.erfc(-low) + below * pt.erfc(-high), above * pt.erfc(low) + below * pt.erfc(high)
-    return mean + _scaled(
-        sd, np.sqrt(2) * pt.switch(under < over, -1, 1) * pt.erfcinv(pt.minimum(under, over)), 0
-    )
+    below = pt.erfc(-noise / np.sqrt(2)) / 2
+    above = pt.erfc(noise / np.sqrt(2)) / 2
+    low = (low - mean) / sd / np.sqrt(2)
+    high = (high - mean) / sd / np.sqrt(2)
+    under = above * pt.erfc(-low) + below * pt.erfc(-high)
+    over = above * pt.erfc(low) + below * pt.erfc(high)
+    central = pt.switch(under < over, -1, 1) * pt.erfcinv(pt.minimum(under, over))
+    mirrored = [
+        pt.switch(low > 0, *pair) for pair in ((low, -high), (high, -low), (above, below), (below, above))
+    ]
+    far = pt.switch(low > 0, 1, -1) * _far_quantile(*mirrored)
+    return mean + _scaled(sd, np.sqrt(2) * pt.switch(mirrored[0] > _FAR_TAIL, far, central), 0)
+
+
+def _far_quantile(near: Variable, far: Variable, outer: Variable, inner: Variable) -> Variable:
+    """Solve ``erfc(x) = outer erfc(near) + inner erfc(far)`` for a large ``near``, by one Newton step."""
+    ratio = pt.erfcx(far) / pt.erfcx(near) * pt.exp(near**2 - far**2)
+    start = pt.sqrt(near**2 - pt.log(outer + inner * ratio))
+    return start + pt.log(pt.erfcx(start) / pt.erfcx(near)) * pt.erfcx(start) * np.sqrt(np.pi) / 2
 
 
 def _gumbel(tail: Variable, centre: Variable, scale: Variable) -> Variable:

@@ -92,10 +92,15 @@ def log_densities(values: dict[Variable, Variable], given: Iterable[Variable]) -
     return substitute([terms[point] for point in points], restored)
 
 
+def may_hold_time(op: Any) -> bool:
+    """Whether ``op`` is a composite whose loops may run over time. An LKJ prior's run over its matrix."""
+    return isinstance(op, OpFromGraph) and type(op).__module__ != pm.MvNormal.__module__
+
+
 def is_recursive(distribution: Variable) -> bool:
     """Whether each entry of a draw is made from the entries before it."""
     op = distribution.owner.op
-    inner = [node.op for node in op.fgraph.toposort()] if isinstance(op, OpFromGraph) else []
+    inner = [node.op for node in op.fgraph.toposort()] if may_hold_time(op) else []
     loops = [part.info for part in inner if isinstance(part, Scan) and not part.info.as_while]
     return any(isinstance(part, CumOp) for part in inner) or any(x.n_mit_sot + x.n_sit_sot for x in loops)
 

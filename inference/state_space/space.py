@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -14,13 +15,16 @@ import xarray as xr
 from ..errors import UnfilterableModelError
 from ..graph.interpreter import BatchedFunction
 from ..numerics.arrays import Array
-from .check import AUDITED_STEPS, NOISE_SCALES, check_densities, check_forward_draws
-from .cutting import StageBuilder
+from .check import AUDITED_STEPS, NOISE_SCALES, check_compiled, check_densities, check_forward_draws
+from .cutting import StageBuilder, StepsDifferError
 from .feeds import Feeds, StepData
 from .named_tensors import without_named_tensors
 from .parameters import Prior
 from .stage import Stage
 from .steps import UnrolledModel
+from .whole_paths import PathFunction
+
+_MEMORIES = (1, 4, 12)  # steps
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class StateSpace:
     coords: dict[str, pd.Index]
     constant_data: xr.Dataset  # PyMC looks here to tell whether a result is of the model's present data
     data_memory: int  # how many past steps' data a step may read, and at least 1
+    of_whole_paths: dict[str, tuple[Description, PathFunction]] | None = None  # what no step reports
 
     @classmethod
     def from_model(cls, model: pm.Model, time_dim: str = "time") -> Self:
@@ -69,12 +74,17 @@ class StateSpace:
             raise ValueError(f"Expected a pm.Model, not a {type(model).__name__}.")
         with pm.Model(model=None):  # so that nothing is added to a model whose block the caller is inside
             try:
-                unrolled = UnrolledModel(without_named_tensors(model), time_dim)
-                builder = StageBuilder(unrolled)
-                built = builder.build()
+                builder, built = _cut(without_named_tensors(model), time_dim)
             except NotImplementedError as error:  # outside any one variable
                 raise UnfilterableModelError(f"Cannot filter the model: {error}.") from error
+            unrolled = builder.unrolled
             stages = tuple(stage for stage, _, _ in built)
+            functions = {
+                variable.name: PathFunction.of(variable, unrolled)
+                for variable in unrolled.deterministics
+                if not all(variable.name in stage.reports for stage in stages)
+            }
+            described = _describe(unrolled, set(functions))
             space = cls(
                 stages=stages,
                 prior=builder.prior(),
@@ -87,16 +97,16 @@ class StateSpace:
                 coords={dim: pd.Index(list(x), tupleize_cols=False) for dim, x in model.coords.items() if x},
                 constant_data=_constant_data(unrolled),
                 data_memory=max([1, *(read.lag for stage in stages for read in stage.reads)]),
+                of_whole_paths={name: (described[name], f) for name, f in functions.items() if f},
             )
-            audited, densities = space._audit([(audit, names) for _, audit, names in built])
-            check_densities(unrolled, audited, densities)
+            states, densities = space._audit([(audit, names) for _, audit, names in built])
+            check_densities(unrolled, space.free_values(states), densities)
+            check_compiled([(space.stage(k), space.own_segment(k)) for k in range(len(states))], states)
             check_forward_draws(unrolled, space._simulate)
         return space
 
-    def _audit(
-        self, audits: list[tuple[BatchedFunction, list[str]]]
-    ) -> tuple[dict[str, Array], dict[str, Array]]:
-        """Simulate a few paths step by step, and return their free variables and their densities by step."""
+    def _audit(self, audits: list[tuple[BatchedFunction, list[str]]]) -> tuple[list[Array], dict[str, Array]]:
+        """Simulate a few paths step by step, and return their states and their densities by step."""
         steps = min(self.steps, max(AUDITED_STEPS, 2 * len(self.stages)))
         rng, count = np.random.default_rng(0), len(NOISE_SCALES)
         densities: dict[str, Array] = defaultdict(lambda: np.zeros((steps, count)))
@@ -108,7 +118,7 @@ class StateSpace:
             states.append(state)
             for name, density in zip(names, found, strict=True):
                 densities[name][step] = density
-        return self.free_values(states[1:]), dict(densities)
+        return states[1:], dict(densities)
 
     def _simulate(self, count: int, steps: int) -> dict[str, Array]:
         """Return the free variables of many short paths that share one tame draw of the parameters."""
@@ -171,6 +181,18 @@ class StateSpace:
             if name not in values and name in self.stages[-1].reports:
                 values[name] = self.report(name, len(states) - 1, states[-1], segment)
         return values
+
+
+def _cut(
+    model: pm.Model, time_dim: str
+) -> tuple[StageBuilder, list[tuple[Stage, BatchedFunction, list[str]]]]:
+    """Unroll more steps until the cuts repeat: in a chain of compartments, each first matters a step later."""
+    for memory in _MEMORIES[:-1]:
+        with suppress(StepsDifferError):
+            builder = StageBuilder(UnrolledModel(model, time_dim, memory))
+            return builder, builder.build()
+    builder = StageBuilder(UnrolledModel(model, time_dim, _MEMORIES[-1]))
+    return builder, builder.build()
 
 
 def _constant_data(unrolled: UnrolledModel) -> xr.Dataset:

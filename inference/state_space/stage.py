@@ -175,7 +175,13 @@ class Stage:
 
     @cached_property
     def _likelihood_program(self) -> Program | None:
-        return self._compile(self.width, lambda *given: [self._trace_likelihood(*given)])
+        def formulas(tape: Tape, state: list[Scalar], data: DataInputs, arguments: Any) -> list[Scalar]:
+            log_weight = self._trace_likelihood(tape, state, data, arguments)
+            for value in state:  # which was drawn elsewhere, perhaps with an invalid parameter
+                log_weight = tape.apply("UnlessNaN", value, log_weight)
+            return [log_weight]
+
+        return self._compile(self.width, formulas)
 
     @cached_property
     def _programs(self) -> dict[BatchedFunction, Program | None]:

@@ -5,14 +5,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pytensor.tensor as pt
 from pymc.distributions.custom import CustomSymbolicDistRV
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
 
 from ..errors import UnfilterableModelError
 from ..graph.concrete import Concrete
-from ..graph.nodes import Variable
+from ..graph.interpreter import BatchedFunction
+from ..graph.nodes import Variable, is_draw
 from .axes import TIME
+from .delays import Delay
 from .distributions import check_distributions
 from .feeds import Feed, Feeds
 from .observations import (
@@ -21,9 +24,9 @@ from .observations import (
     parameters_of,
 )
 from .terms import Term, find_terms
-from .time_axis import find_time
-from .timing import Extent
-from .unroll import Unroller, apply_rule, observe_series, stretched
+from .time_axis import check_order, find_time
+from .timing import Extent, has_open_mask
+from .unroll import RowsAt, Unroller, apply_rule, misaligned, observe_series, stretched
 
 LONGEST_START = 400
 """How many steps may pass before a model's steps all look alike."""
@@ -41,11 +44,15 @@ class UnrolledStep:
 
 
 class UnrolledModel:
-    """The first steps of a model, as many as it takes to see them repeat."""
+    """The first steps of a model, as many as it takes to see them repeat.
 
-    def __init__(self, model: Any, time_dim: str) -> None:
+    ``memory`` is the least number of steps for which a value is expected to be carried.
+    """
+
+    def __init__(self, model: Any, time_dim: str, memory: int = 1) -> None:
         check_distributions(model)
         self.model, self.axes = model, find_time(model, time_dim)
+        check_order(model, self.axes.time_dim)
         data_names = {data: data.name for data in model.data_vars}
         self.terms = find_terms(model, self.axes, data_names)
         if all(term.clock is None for term in self.terms):
@@ -53,11 +60,11 @@ class UnrolledModel:
         self.unroller = Unroller(model, self.axes, data_names, apply_rule)
         hidden = {part for term in self.terms if term.observation for part in term.observation.parts}
         self.free = [variable for variable in model.free_RVs if variable not in hidden]
-        self._deterministics = [variable for variable in model.deterministics if variable not in hidden]
+        self.deterministics = [variable for variable in model.deterministics if variable not in hidden]
         self.time_axes: dict[str, int] = {}
         self.steps: list[UnrolledStep] = []
         self.without_density: set[str] = set()
-        self.memory, self.unroller.unsettled = 1, max(term.first_step for term in self.terms)
+        self.memory, self.unroller.unsettled = memory, max(term.first_step for term in self.terms)
         while len(self.steps) < self.unroller.unsettled + 2 * self.memory + 3:
             if self.unroller.unsettled > LONGEST_START:
                 raise UnfilterableModelError(
@@ -95,7 +102,7 @@ class UnrolledModel:
         for variable in self.free:
             if self.axes.is_series(variable) or any(variable is key[0] for key in unroller.paths):
                 self._report(variable, step)
-        for variable in self._deterministics:
+        for variable in self.deterministics:
             with suppress(UnfilterableModelError):  # a summary of the whole path need not stop the filter
                 self._report(variable, step)
         for (variable, axis, position), window in unroller.paths.items():
@@ -133,7 +140,7 @@ class UnrolledModel:
             if variable not in unfolding:
                 with self.unroller.inside(variable):
                     reported[variable.name] = self.unroller.whole(variable)
-        for variable in self._deterministics:
+        for variable in self.deterministics:
             named = {v for v in ancestors([variable]) if v in self.axes.dims}
             timed = any(self.axes.clock(variable, axis) is not None for axis in range(variable.ndim))
             if not timed and not named & unfolding:
@@ -155,7 +162,47 @@ class UnrolledModel:
             if data.name not in (name, None) and data in self.model.data_vars
         }
         feeds = {name: self._described(feed) for name, feed in self.unroller.feeds.items()}
-        return self._with_limits(Feeds(feeds, frozenset(observed), aliases, self.axes.steps), data_names)
+        plain = Feeds(feeds, frozenset(observed), aliases, self.axes.steps, delays=self._delays())
+        limited = self._with_limits(plain, data_names)
+        current = {name for name, step in used if step == last} | {name for _, name in limited.computed_from}
+        for name, reader in self.unroller.early_data.items():
+            if name not in current:
+                raise UnfilterableModelError(f"Cannot filter {reader!r}: {misaligned(name)}.")
+        return limited
+
+    def _delays(self) -> tuple[Delay, ...]:
+        """Return a check for each index that is computed from data which the steps are given."""
+        unroller, found = self.unroller, []
+        unroller.step = len(self.steps) - 1
+        for index, (name, clock, allowed) in list(unroller.delays.items()):
+            sources = set(self.axes.row_data(index)) - {clock}
+            if sources and all(unroller.data_names[data] in unroller.feeds for data in sources):
+                with suppress(UnfilterableModelError), unroller.inside(name):
+                    axis = int(np.argmax(self.axes.concrete.shape(index)))
+                    position = unroller.window(index, axis, RowsAt(clock, unroller.step))
+                    used = set(ancestors([position]))
+                    reads = {key[0]: read for key, read in unroller.reads.items() if read in used}
+                    function = BatchedFunction([pt.vector()], list(reads.values()), [position])
+                    found.append(Delay(name, tuple(reads), function, allowed))
+        return tuple(found)
+
+    def _readers(self, name: str) -> tuple[str, ...]:
+        """Return the observed variables that read a covariate at its own step, if nothing else does."""
+        reads = {read: step for (read_name, step), read in self.unroller.reads.items() if read_name == name}
+        observed = {term.name for term in self.terms if term.observation and not term.recursive}
+        last, step = len(self.steps) - 1, self.steps[-1]
+        older = self._older_than(last)
+
+        def steps_read(graphs: list[Variable]) -> set[int]:
+            return {reads[v] for v in ancestors(graphs, older) if v in reads}
+
+        readers = {term for term, graph in step.terms.items() if steps_read([graph])}
+        state = [v for v in self.unroller.sites if v not in older] + list(step.paths.values())
+        state += self.frontier(self.roots(step), last)
+        moves_the_state = any(v in reads for v in ancestors(state))
+        is_current = steps_read(self.roots(step)) == {last}
+        is_free = name not in observed and is_current and not moves_the_state and readers <= observed
+        return tuple(sorted(readers)) if is_free else ()
 
     def _with_limits(self, feeds: Feeds, data_names: dict[Variable, str]) -> Feeds:
         """Add what a stream may not do, because the model's own steps do not say what it would mean."""
@@ -173,7 +220,8 @@ class UnrolledModel:
                 if has_rows and from_the_end:
                     ambiguous.append(term.name)
                 continue
-            if from_the_end or (has_rows and term.extent is Extent.OPEN):
+            is_open = term.extent is Extent.OPEN or has_open_mask(term.density, self.axes)
+            if from_the_end or (has_rows and is_open):
                 ending.append(term.name)
             if has_rows and row_data.isdisjoint(ancestors([self.steps[-1].terms[term.name]])):
                 fixed_rows.append((data_names[term.clock], term.name))
@@ -190,6 +238,8 @@ class UnrolledModel:
         seen = next((term.observation for term in self.terms if term.name == feed.name), None)
         if seen and not seen.distribution.dtype.startswith("float"):
             feed = replace(feed, whole_numbers=True)
+        if not feed.whole_numbers:
+            feed = replace(feed, read_by=self._readers(feed.name))
         declared = self.model.named_vars_to_dims.get(feed.name, ())
         dims = [dim for axis, dim in enumerate(declared) if axis != feed.axis]
         return replace(feed, labels=self.model.coords.get(dims[-1]) or ()) if dims else feed
@@ -215,6 +265,9 @@ class UnrolledModel:
             windows = [window for (name, _, _), window in step.paths.items() if name == variable.name]
             sizes = [sum(np.prod(shapes.shape(part)) for part in parts) for parts in (own, windows)]
             if not own:
+                continue
+            if not is_draw(variable) and sum(not is_draw(other) for other in self.free) > 1:
+                self.without_density.add(variable.name)  # the outputs of one scan share its draws
                 continue
             try:
                 # Only a user's own distribution may stretch its draws, and so have a Jacobian.

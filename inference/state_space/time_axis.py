@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+import numpy as np
 import pandas as pd
-from pytensor.compile.builders import OpFromGraph
 from pytensor.scan.op import Scan
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.shape import Shape, Shape_i
@@ -13,7 +13,9 @@ from ..errors import UnfilterableModelError
 from ..graph.concrete import Concrete
 from ..graph.nodes import Variable, is_tensor
 from .axes import Axes
-from .observations import find_observations, is_recursive
+from .observations import find_observations, is_recursive, may_hold_time
+
+_DATES = ("date", "period")  # as pandas calls them
 
 
 def find_time(model: Any, time_dim: str) -> Axes:
@@ -44,6 +46,18 @@ def find_time(model: Any, time_dim: str) -> Axes:
     if len(names) > 1:
         _refuse(f"any of {sorted(names)}")
     return Axes(model, names.pop(), steps, concrete) if names else axes
+
+
+def check_order(model: Any, time_dim: str) -> None:
+    """Refuse numbers or dates as the coordinate of time, unless they run forwards."""
+    labels = pd.Index(list(model.coords.get(time_dim) or ()), tupleize_cols=False)
+    if not labels.inferred_type.startswith(("integer", "floating", "mixed-integer-float", *_DATES, "time")):
+        return
+    if (back := np.flatnonzero(labels[1:] < labels[:-1])).size:
+        raise UnfilterableModelError(
+            f"The coordinate {time_dim!r} is not in order: {labels[back[0] + 1]} comes after "
+            f"{labels[back[0]]}. A filter takes its steps as they lie, so sort the data by time."
+        )
 
 
 def _count_steps(model: Any, concrete: Concrete) -> int:
@@ -86,12 +100,12 @@ def _recursions(outputs: list[Variable], concrete: Concrete) -> Iterator[tuple[i
             lags = [-min(taps) for taps in node.op.info.mit_sot_in_slices]
             yield int(concrete.value(node.inputs[0])), max([1, *lags])
         if not isinstance(node.op, Shape | Shape_i):
-            pending += [concrete.inline(variable)] if isinstance(node.op, OpFromGraph) else node.inputs
+            pending += [concrete.inline(variable)] if may_hold_time(node.op) else node.inputs
 
 
 def _dated(model: Any) -> list[str]:
     kinds = {dim: pd.api.types.infer_dtype(labels[:9]) for dim, labels in model.coords.items() if labels}
-    return [dim for dim, kind in kinds.items() if kind.startswith(("date", "period"))]
+    return [dim for dim, kind in kinds.items() if kind.startswith(_DATES)]
 
 
 def _refuse(choices: str) -> NoReturn:

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import ViewOp
+from pytensor.graph.traversal import ancestors
 from pytensor.scalar import Add, Cast, Identity, Mul, Neg, Sub, TrueDiv
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import Sum
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
-from ..graph.nodes import Variable
+from ..graph.nodes import Variable, is_real
 from .axes import TIME, Axes
 
 
@@ -42,6 +43,8 @@ def latest_steps(tensors: Sequence[Variable], axis: int, axes: Axes) -> Timing:
             return to_the_end
         if isinstance(node.op, OpFromGraph):
             return timing(axes.concrete.inline(variable), axis)
+        if (plain := axes.expanded(variable, axis)) is not None:
+            return timing(plain, axis)
         if isinstance(node.op, Subtensor | AdvancedSubtensor):
             indexing = axes.indexing(node)
             if (source := indexing.result_axes[axis]) >= 0:
@@ -72,6 +75,19 @@ def _extent(index: slice, whole: Extent, axes: Axes) -> Extent:
     return Extent.OPEN if index.stop is None else Extent.FIXED
 
 
+def has_open_mask(density: Variable, axes: Axes) -> bool:
+    """Whether a mask picks steps in a way that does not say if it would pick later ones, as weekdays do."""
+    for variable in ancestors([density]):
+        if variable.owner and isinstance(variable.owner.op, AdvancedSubtensor):
+            for index in variable.owner.inputs[1:]:
+                is_mask = getattr(index, "dtype", "") == "bool" and not axes.concrete.is_random(index)
+                if is_mask and axes.concrete.shape(index) == (axes.steps,):
+                    picked = np.flatnonzero(axes.concrete.value(index))
+                    if (np.diff(picked) > 1).any() or axes.steps - 1 in picked:
+                        return True
+    return False
+
+
 def summands_in_time(total: Variable, axes: Axes) -> list[Variable]:
     """Undo sums over time: return tensors whose entries add up to those of ``total``."""
     node = total.owner
@@ -79,7 +95,7 @@ def summands_in_time(total: Variable, axes: Axes) -> list[Variable]:
         return [total]
     # Arithmetic is undone on scalars alone, since broadcasting would count a summand several times.
     op, parts = node.op.scalar_op if isinstance(node.op, Elemwise) and not total.ndim else None, [total]
-    if isinstance(node.op, Sum | ViewOp) or (isinstance(op, Identity | Cast) and total.dtype == "float64"):
+    if isinstance(node.op, Sum | ViewOp) or (isinstance(op, Identity | Cast) and is_real(total)):
         parts = summands_in_time(node.inputs[0], axes)
     elif isinstance(op, Add | Sub | Neg):
         *added, last = (summands_in_time(parent, axes) for parent in node.inputs)

@@ -46,7 +46,9 @@ def _unconstrained(model, value):
 
 def test_no_model_is_left_out():
     functions = inspect.getmembers(models, inspect.isfunction)
-    assert {name for name, f in functions if inspect.signature(f).return_annotation is pm.Model} == {*SMALLEST}
+    assert {name for name, f in functions if inspect.signature(f).return_annotation is pm.Model} == {
+        *SMALLEST
+    }
 
 
 @pytest.mark.parametrize("name", [*SMALLEST, *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS)])
@@ -80,7 +82,9 @@ def test_prior_draws_are_finite_and_have_the_declared_dimensions(name):
 @pytest.mark.parametrize("name", SMALLEST)
 def test_pm_sample_moves_every_variable(name, caplog):
     caplog.set_level(logging.ERROR, "pymc")
-    model = freeze_dims_and_data(SMALLEST[name]())  # as the default sampler does, which takes minutes to compile
+    model = freeze_dims_and_data(
+        SMALLEST[name]()
+    )  # as the default sampler does, which takes minutes to compile
     options = {"chains": 1, "progressbar": False, "compute_convergence_checks": False}
     step = pm.NUTS(model=model, step_scale=0.01, max_treedepth=2, compile_kwargs=UNCOMPILED)
     options |= {"step": step, "compile_kwargs": UNCOMPILED}

@@ -6,9 +6,9 @@ past, a random variable answers with a fresh draw, and ``pm.Data`` answers with 
 step. Nothing refers to the length of the series, so the answers go on past the model's own data.
 """
 
-from .data import stretched
+from .data import misaligned, stretched
 from .observed import observe_series
 from .rules import apply_rule
 from .unroller import At, RowsAt, Unroller
 
-__all__ = ["At", "RowsAt", "Unroller", "apply_rule", "observe_series", "stretched"]
+__all__ = ["At", "RowsAt", "Unroller", "apply_rule", "misaligned", "observe_series", "stretched"]

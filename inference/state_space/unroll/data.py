@@ -7,6 +7,7 @@ import numpy as np
 import pytensor.tensor as pt
 
 from ...graph.nodes import Variable
+from ..expansions import LONGEST_LAG
 from ..feeds import Feed
 from .unroller import At, RowsAt, Unroller
 
@@ -29,10 +30,18 @@ def read(unroller: Unroller, data: Variable, axis: int, at: At) -> Variable:
         if data is not at.index:
             read(unroller, at.index, 0, at)
     else:
-        # Data with fewer entries than steps, such as the gaps between them, line up with the last step.
-        feed = Feed(name, values, axis, whole_numbers, first_step=max(unroller.axes.steps - len(values), 0))
-        step, shape = at + feed.first_step, values.shape[1:]
-    if step > unroller.step or (isinstance(at, int) and len(values) > unroller.axes.steps):
+        # Data line up with the last step, whether they start late, as gaps do, or early, as lags do.
+        early = len(values) - unroller.axes.steps
+        feed = Feed(name, values[max(early, 0) :], axis, whole_numbers, first_step=max(-early, 0))
+        step, shape = at - early, values.shape[1:]
+        if early > LONGEST_LAG:
+            unroller.refuse(misaligned(name))
+        if early > 0:
+            unroller.early_data[name] = unroller.blamed
+        if step < 0:
+            unroller.special_until(early - 1, at)
+            return pt.constant(np.expand_dims(values[at], axis).astype(data.dtype))
+    if step > unroller.step:
         unroller.refuse(
             f"it reads {name!r} ahead of the present step. Shift it beforehand, to one entry for each step"
         )
@@ -48,16 +57,37 @@ def read(unroller: Unroller, data: Variable, axis: int, at: At) -> Variable:
     return pt.expand_dims(value, axis) if isinstance(at, int) else pt.moveaxis(value, 0, axis)
 
 
+def misaligned(name: str) -> str:
+    """Say why data with entries to spare cannot be fed."""
+    return (
+        f"{name!r} has more entries than there are steps, and it is not clear which a new step would bring. "
+        "Cut it beforehand, to one entry for each step"
+    )
+
+
 def constant(unroller: Unroller, variable: Variable, axis: int, at: At) -> Variable:
     """An array in the graph goes on for ever if it soon stops changing, and else ends with the data."""
     values = np.moveaxis(unroller.concrete.value(variable), axis, 0)
     changing = np.flatnonzero((values != values[-1]).reshape(len(values), -1).any(axis=1))
     settled = int(changing.max(initial=-1)) + 1
     if settled > (0 if isinstance(at, RowsAt) else max(min(2, len(values) - 2), 0)):
+        if isinstance(at, int) and len(values) > unroller.axes.steps:
+            return _part_of_array(unroller, variable, axis, at)
         return read(unroller, variable, axis, at)
     position = min(at, settled) if isinstance(at, int) else 0
     unroller.special_until(settled - 1, position)
     return pt.constant(np.expand_dims(values[position], axis), dtype=variable.dtype)
+
+
+def _part_of_array(unroller: Unroller, array: Variable, axis: int, at: int) -> Variable:
+    """Read a long array through a part of it that has this entry at this step. No stream ever feeds it."""
+    steps, values = unroller.axes.steps, unroller.concrete.value(array)
+    start = max(at - unroller.step, 0)
+    if start + steps > values.shape[axis]:
+        unroller.refuse("it reads past the end of an array. Give that an entry for each step")
+    if (key := (array, axis, "from", start)) not in unroller.rewritten:
+        unroller.rewritten[key] = pt.constant(values.take(range(start, start + steps), axis))
+    return read(unroller, unroller.rewritten[key], axis, at - start)
 
 
 def lagged(unroller: Unroller, variable: Variable, axis: int, at: Any, lag: int) -> Variable:

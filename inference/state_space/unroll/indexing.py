@@ -9,6 +9,7 @@ from pytensor.graph.basic import Constant
 
 from ...graph.nodes import Variable
 from ..axes import TIME, Indexing
+from ..expansions import LONGEST_LAG
 from .data import lagged, row_count, stretched
 from .unroller import At, RowsAt, Unroller
 
@@ -28,13 +29,41 @@ def _lag(unroller: Unroller, x: Variable, axis: int, index: Any, at: At) -> int 
     if not isinstance(index, slice):
         if axes.index(index) is at.index:
             return 0
-        if not isinstance(axes.index(index), Constant):  # later steps may bring other values
+        if _has_own_data(unroller, index, at):  # later steps may bring other values
             return None
     steps, positions = unroller.concrete.value(at.index), axes.positions(index, length)
     if len(positions) != len(steps) or len(positions) == length:  # the rows of x itself, and not its steps
         return None
     lags = np.unique(steps - positions)
     return int(lags[0]) if len(lags) == 1 else None
+
+
+def _has_own_data(unroller: Unroller, index: Variable, at: RowsAt) -> bool:
+    """Whether an index reads data that a step will be given, besides the rows' own step."""
+    if not isinstance(unroller.axes.index(index), Constant):
+        return True
+    return not isinstance(at.index, Constant) and bool(set(unroller.axes.row_data(index)) - {at.index})
+
+
+def _longest_delay(unroller: Unroller, x: Variable, axis: int, index: Variable, at: At) -> int | None:
+    """If each row's data say how many steps back it reads ``x``, return the most in the model's own rows."""
+    axes, concrete = unroller.axes, unroller.concrete
+    if isinstance(at, int) or axes.clock(x, axis) is not TIME or concrete.is_random(index):
+        return None
+    steps, read = concrete.value(at.index), concrete.value(index).ravel()
+    if axes.series_axis(x, paths_only=True) != axis or read.shape != steps.shape or not read.size:
+        return None
+    if not _has_own_data(unroller, index, at) or (read > steps).any() or (read < 0).any():
+        return None
+    if (longest := int((steps - read).max())) > LONGEST_LAG:
+        unroller.refuse(f"a row reads {longest} steps back, and the limit is {LONGEST_LAG}")
+    return longest
+
+
+def _recent(unroller: Unroller, x: Variable, axis: int, step: int, longest: int) -> Variable:
+    """Return the windows of ``x`` from ``step`` back. The first stands in for any before it."""
+    unroller.special_until(longest - 1, step)
+    return pt.concatenate([unroller.window(x, axis, max(step - lag, 0)) for lag in range(longest + 1)], axis)
 
 
 def sliced(unroller: Unroller, x: Variable, indexing: Indexing, source: int, at: At) -> Variable:
@@ -63,6 +92,15 @@ def gathered(unroller: Unroller, variable: Variable, axis: int, at: At) -> Varia
         index = indexing.indices[picked]
         if (lag := _lag(unroller, x, picked, index, at)) is not None:
             cut = lagged(unroller, x, picked, at, lag)
+            unroller.delays[index] = unroller.blamed, at.index, range(lag, lag + 1)  # type: ignore[union-attr]
+        elif (longest := _longest_delay(unroller, x, picked, index, at)) is not None:
+            assert isinstance(at, RowsAt)
+            cut = _recent(unroller, x, picked, at.step, longest)
+            unroller.delays[index] = unroller.blamed, at.index, range(longest + 1)
+            others = [a for a in range(index.ndim) if a != index.ndim + back]
+            now = pt.expand_dims(unroller.window(at.index, 0, at), others)
+            indices[picked] = now - unroller.window(index, index.ndim + back, at)
+            continue
         elif unroller.axes.counts_positions(index, unroller.concrete.shape(x)[picked]):
             cut = unroller.window(x, picked, at)
         else:
@@ -113,9 +151,9 @@ def assigned(unroller: Unroller, variable: Variable, axis: int, at: At) -> Varia
 def early(unroller: Unroller, piece: Variable, axis: int, at: Any) -> Variable:
     """Return an entry of a short piece that starts a series, such as an autoregression's first values."""
     if axis < 0 or unroller.concrete.shape(piece)[axis] == 1:
-        whole = axis < 0 or unroller.is_timeless(piece)
+        whole = axis < 0 or unroller.axes.is_timeless(piece)
         return unroller.whole(piece) if whole else unroller.window(piece, axis, 0)
-    if unroller.is_timeless(piece) and not unroller.observing:
+    if unroller.axes.is_timeless(piece) and not unroller.observing:
         return unroller.whole(piece)[(slice(None),) * axis + (slice(at, at + 1),)]
     return unroller.window(piece, axis, at)
 

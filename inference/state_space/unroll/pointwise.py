@@ -5,15 +5,16 @@ from functools import partial
 import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.custom import CustomSymbolicDistRV
+from pymc.distributions.distribution import DiracDeltaRV
 from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor.basic import Alloc, Join, MakeVector, ScalarFromTensor
+from pytensor.tensor.basic import Alloc, Join
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.math import All
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Reshape
 
-from ...graph.nodes import Variable, is_draw, is_tensor
+from ...graph.nodes import Variable, bound, is_draw, is_tensor
+from ..validity import conditions, valid_inputs
 from .data import row_count, stretched
 from .unroller import At, RowsAt, Unroller
 
@@ -44,7 +45,7 @@ def pointwise(unroller: Unroller, variable: Variable, axis: int, at: At) -> Vari
 def composite(unroller: Unroller, variable: Variable, axis: int, at: At) -> Variable:
     node = variable.owner
     batch = variable.ndim - (getattr(node.op, "ndim_supp", None) or 0)
-    predefined = is_draw(variable) and not isinstance(node.op, CustomSymbolicDistRV)
+    predefined = is_draw(variable) and not isinstance(node.op, CustomSymbolicDistRV | DiracDeltaRV)
     if (
         predefined
         and axis < batch
@@ -56,13 +57,19 @@ def composite(unroller: Unroller, variable: Variable, axis: int, at: At) -> Vari
         return unroller.note_site(
             unroller.rebuild(draw, [_component(unroller, p) for p in draw.owner.inputs])
         )
-    return unroller.window(unroller.concrete.inline(variable), axis, at)
+    if variable not in unroller.rewritten:
+        inputs = valid_inputs(variable) if predefined and not unroller.observing else node.inputs
+        is_same = inputs == node.inputs
+        unroller.rewritten[variable] = (
+            unroller.concrete.inline(variable) if is_same else bound(node, inputs)[variable.index]
+        )
+    return unroller.window(unroller.rewritten[variable], axis, at)
 
 
 def _varies(unroller: Unroller, parameter: Variable) -> bool:
     if is_draw(parameter) and parameter not in unroller.free:
         return is_tensor(parameter) and any(map(partial(_varies, unroller), parameter.owner.inputs))
-    return is_tensor(parameter) and not unroller.is_timeless(parameter)
+    return is_tensor(parameter) and not unroller.axes.is_timeless(parameter)
 
 
 def _component(unroller: Unroller, parameter: Variable) -> Variable:
@@ -75,17 +82,12 @@ def _component(unroller: Unroller, parameter: Variable) -> Variable:
 
 def checked(unroller: Unroller, variable: Variable, axis: int, at: At) -> Variable:
     """PyMC tests a parameter at all times together. Here it fails only in its own step and particle."""
-    density, *pending = variable.owner.inputs
-    result = unroller.part(density, axis, at)
-    while pending:
-        condition = pending.pop()
-        if condition.owner and isinstance(condition.owner.op, All | MakeVector | ScalarFromTensor):
-            pending += condition.owner.inputs
-            continue
-        condition, length = pt.as_tensor(condition), unroller.concrete.shape(variable)[axis]
+    result = unroller.part(variable.owner.inputs[0], axis, at)
+    length = unroller.concrete.shape(variable)[axis]
+    for condition in conditions(variable.owner):
         along = [a for a, size in enumerate(unroller.concrete.shape(condition)) if size == length]
         along = [a for a in along if unroller.axes.clock(condition, a) is not None] or along
-        timeless = unroller.is_timeless(condition) and not _reads_rows(unroller, condition, at)
+        timeless = unroller.axes.is_timeless(condition) and not _reads_rows(unroller, condition, at)
         holds = (
             unroller.part(condition, along[0], at) if along and not timeless else unroller.whole(condition)
         )

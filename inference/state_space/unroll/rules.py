@@ -9,10 +9,12 @@ from pytensor.tensor.basic import ARange, Join
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.shape import SpecifyShape
+from pytensor.tensor.signal.conv import Convolve1d
 from pytensor.tensor.special import LogSoftmax, LogSumExp, Softmax
 from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor, IncSubtensor, Subtensor
 
 from ...graph.nodes import Variable
+from ..expansions import core_op, rearranges, spread_over_time
 from ..feeds import STEP_NUMBER
 from .data import constant, read, step_input
 from .indexing import assigned, gathered, joined, sliced
@@ -36,6 +38,8 @@ def apply_rule(unroller: Unroller, variable: Variable, axis: int, at: At) -> Var
             )
         rule = scanned if isinstance(op, Scan) else joined if isinstance(op, Join) else summed
         return rule(unroller, variable, axis, at)
+    if (plain := _expanded(unroller, variable, axis, at)) is not None:
+        return unroller.part(plain, axis, at)
     match op:
         case Elemwise() if isinstance(at, int) and is_scaled_sum(unroller, variable, axis):
             return summed(unroller, variable, axis, at)
@@ -57,3 +61,18 @@ def apply_rule(unroller: Unroller, variable: Variable, axis: int, at: At) -> Var
         case OpFromGraph() if not isinstance(op, Softmax | LogSoftmax | LogSumExp):
             return composite(unroller, variable, axis, at)
     return pointwise(unroller, variable, axis, at)
+
+
+def _expanded(unroller: Unroller, variable: Variable, axis: int, at: At) -> Variable | None:
+    axes = unroller.axes
+    plain = axes.expanded(variable, axis)
+    if plain is None and rearranges(variable, axis, axes) and axes.is_timeless(variable):
+        key = variable, axis, isinstance(at, int)
+        if key not in unroller.rewritten:
+            unroller.rewritten[key] = spread_over_time(variable, axis, axes, isinstance(at, int))
+        return unroller.rewritten[key]
+    if plain is not None and isinstance(core_op(variable), Convolve1d) and isinstance(at, int):
+        spare = unroller.concrete.shape(plain)[axis] - axes.steps
+        if at > unroller.step + max(spare, 0):
+            unroller.refuse("its convolution reads the future. Keep the first entries of mode='full'")
+    return plain

@@ -46,6 +46,12 @@ class Unroller:
         For each other free variable, the stand-in that windows use and its prior.
     feeds, reads : dict
         The data that steps take, and the input for each by (name, step).
+    rewritten : dict
+        Graphs that rules have put in place of the model's, so that every step finds the same ones.
+    delays : dict
+        For each index that is computed from data: whose rows read by it, their clock, and how far back.
+    early_data : dict
+        The ``pm.Data`` that start before step 0, and a variable that reads each.
     unsettled : int
         The last step that is known to differ from those that follow.
     """
@@ -68,6 +74,9 @@ class Unroller:
         self._windows: dict[tuple[Variable, int, At], Variable] = {}
         self._wholes: dict[Variable, Variable] = {}
         self.iterations: dict[tuple[Any, int], dict[int, Variable]] = {}
+        self.rewritten: dict[Any, Variable] = {}
+        self.delays: dict[Variable, tuple[str, Variable, range]] = {}
+        self.early_data: dict[str, str] = {}
         self._static_priors: set[Variable] = set()
         self._inside: list[Any] = []
 
@@ -136,10 +145,6 @@ class Unroller:
 
     def _is_series(self, variable: Variable) -> bool:
         return any(path is variable for path, _, _ in self.paths) or self.axes.is_series(variable)
-
-    def is_timeless(self, variable: Variable) -> bool:
-        named = [v for v in ancestors([variable]) if v in self.axes.dims]
-        return not any(self.axes.clock(v, axis) is not None for v in named for axis in range(v.ndim))
 
     def integer(self, variable: Variable) -> int:
         return int(self.concrete.value(variable))
