@@ -18,26 +18,30 @@ from .coordinates import continued_dates, coordinate
 INTERVAL = {"eti89_lb": 0.055, "eti89_ub": 0.945}
 
 _LARGEST_DETERMINISTIC = 2 * 2**30  # bytes
+_STOP = "constant_data/last_step_only"
+_NOT_FOR_PYMC = (
+    "This posterior holds only the last step of each path, and PyMC needs them whole. "
+    "Pass smooth=True to run()."
+)
 
 type Draws = Mapping[str, numerics.Array]
 """Named variables with the model's own axes, and then draws."""
 
 
 class LastStep(xr.DataTree):
-    """A posterior whose paths hold only their last step.
+    """A result whose posterior holds only the last step of each path.
 
-    PyMC would take that step for every step, and give wrong predictions and likelihoods without a word. It
-    has no check that data could trip, so this node refuses PyMC by name.
+    PyMC would take that step for every step, and give wrong predictions without a word. So the posterior
+    refuses PyMC by name, and xarray passes the class on to selections and copies. A file keeps no class.
+    There the empty group ``_STOP`` stops PyMC, which expects only arrays in ``constant_data``.
     """
 
     __slots__ = ()
 
     def _refuse_pymc(self) -> None:
-        if sys._getframe(2).f_globals.get("__name__") in ("pymc.sampling.forward", "pymc.stats.log_density"):
-            raise ValueError(
-                "This posterior holds only the last step of each path, and PyMC needs them whole. "
-                "Pass smooth=True to run()."
-            )
+        caller = sys._getframe(2).f_globals.get("__name__")
+        if caller in ("pymc.sampling.forward", "pymc.stats.log_density"):
+            raise ValueError(_NOT_FOR_PYMC)
 
     @property
     def dataset(self) -> Any:
@@ -52,17 +56,22 @@ class LastStep(xr.DataTree):
         self._refuse_pymc()
         return super().to_dataset(*args, **kwargs)
 
+    def items(self) -> Any:
+        self._refuse_pymc()
+        return super().items()
+
     def __getitem__(self, key: Any) -> Any:
         self._refuse_pymc()
         return super().__getitem__(key)
 
 
 def posterior_tree(space: state_space.StateSpace, chains: Sequence[Draws], times: Any) -> xr.DataTree:
-    """Return a tree with one group, ``posterior``, at the given times."""
+    """Return a tree with the group ``posterior``, at the given times."""
     dataset = draws_dataset(space, chains, times)
     has_paths = any(name not in space.prior.names for name in space.free)
-    is_last_step = has_paths and len(times) == 1 < space.steps
-    return xr.DataTree(children={"posterior": (LastStep if is_last_step else xr.DataTree)(dataset)})
+    if has_paths and len(times) == 1 < space.steps:
+        return LastStep.from_dict({"posterior": dataset, _STOP: xr.Dataset(attrs={"note": _NOT_FOR_PYMC})})
+    return xr.DataTree.from_dict({"posterior": dataset})
 
 
 def whole_paths_tree(space: state_space.StateSpace, chains: Sequence[Draws]) -> xr.DataTree:
@@ -199,5 +208,7 @@ def with_data(space: state_space.StateSpace, tree: xr.DataTree) -> xr.DataTree:
     }
     tree["observed_data"] = labelled(space, xr.Dataset(observed)).assign_coords(steps)
     if space.constant_data:
-        tree["constant_data"] = labelled(space, space.constant_data.copy(deep=True))
+        data = labelled(space, space.constant_data.copy(deep=True))
+        below = tree["constant_data"].children if "constant_data" in tree else {}
+        tree["constant_data"] = xr.DataTree(data, below)
     return tree

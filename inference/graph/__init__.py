@@ -3,7 +3,7 @@
 ``interpreter``  runs any graph as NumPy calls, by the ``rules``; ``concrete`` and ``functions`` use it
 ``tracing``      runs it on ``scalars`` instead, which writes it out in the compiler's ``operations``
 ``algebra``      finds what form such a formula has
-``program``      turns formulas into instructions for the ``machine``
+``program``      turns formulas into instructions for the ``machine``; a ``staged`` one calls on arrays too
 """
 
 import lazy_loader

@@ -17,6 +17,9 @@ from .operations import FORMULAS, on_numbers
 LARGEST_TAPE = 1_500_000
 """Scalars. Recording this many takes about ten seconds and 500 MB."""
 
+LARGEST_RESERVE = 3_000_000
+"""Further scalars that may be claimed beforehand, for programs that are written only if they are needed."""
+
 type Operand = Scalar | float
 
 
@@ -97,7 +100,7 @@ class Scalar(Arithmetic):
         for operand in operands:
             self.support |= operand.support
         self.number = tape.size = tape.size + 1
-        if tape.size > LARGEST_TAPE:
+        if tape.size > LARGEST_TAPE + tape.reserved:
             raise NotImplementedError("it has too many operations to write out")
 
     def equals(self, number: float) -> bool:
@@ -115,14 +118,29 @@ class Fold:
     updated: tuple[Scalar, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class ArrayCall:
+    """A function from an array of shape (operands, lanes) to one of shape (results, lanes)."""
+
+    function: Callable[[Any], Any]
+    operands: Sequence[Scalar]
+    results: Sequence[Scalar]  # inputs, to the formulas that read them
+
+
 class Tape:
     """The scalars that may be combined with each other."""
 
     def __init__(self) -> None:
-        self.size = 0
+        self.size = self.reserved = 0
         self.inputs: list[Scalar] = []
+        self.calls: list[ArrayCall] = []
         self._known: dict[Any, Scalar] = {}
         self.zero, self.one = self.constant(0.0), self.constant(1.0)
+
+    def reserve(self, count: int) -> bool:
+        """Make room for scalars that will be recorded later, unless they would be too many."""
+        self.reserved += count
+        return self.reserved <= LARGEST_RESERVE
 
     def constant(self, number: Any) -> Scalar:
         key = float(number) if number == number else "nan"
@@ -142,6 +160,13 @@ class Tape:
     def draw(self, operation: str, *parameters: Operand) -> Scalar:
         """Return a fresh random value. Its last operand is an input that stands for its own stream."""
         return self.apply(operation, *parameters, self.input())
+
+    def on_arrays(
+        self, function: Callable[[Any], Any], operands: Sequence[Scalar], count: int
+    ) -> list[Scalar]:
+        """Return the ``count`` results of an :class:`ArrayCall`, which only a staged program can run."""
+        self.calls.append(ArrayCall(function, operands, self.vector(count)))
+        return list(self.calls[-1].results)
 
     def sum(self, terms: Iterable[Scalar]) -> Scalar:
         return reduce(Scalar.__add__, terms, self.zero)

@@ -2,27 +2,37 @@
 
 Observations are absorbed one scalar at a time and nothing is inverted, so noise may be singular, and a
 missing value is just a term of weight zero. The formulas are dense, and the tape keeps only what is not zero.
+Under a diffuse prior the covariance is held as its factors, which keep their digits; see :mod:`.factored`.
 """
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 from ..graph.algebra import Affine, affine, summands
 from ..graph.operations import RANDOM
 from ..graph.scalars import Scalar, ancestry, replace, support
+from ..numerics.gaussian_draws import DETERMINED, draw_in_turn
 from ..state_space.equations import Equations
 from ..state_space.linear import is_gaussian
 from ..state_space.stage import guarded
 from ..state_space.structure import Unit
 from .beliefs import Belief, Rows
+from .factored import FactoredGaussian
 
 _MOST_REFINED = 10
-"""Dimensions up to which an update is made safe against any diffuse prior, at three times the cost."""
+"""Dimensions up to which an update corrects its own rounding, at three times the cost."""
 
-_DETERMINED = 1e-12
-"""An entry whose variance has fallen to this share of what it was is a function of those before it."""
+_DIFFUSE = 1e11
+"""A prior's variance over the noise's, past which a covariance matrix would have under five digits left."""
+
+_LEARNED_PRECISION = 1e4  # how precise the data may turn out, where their noise is a parameter
+
+_MOST_WRITTEN_OUT = 48
+"""Dimensions up to which a draw is written as scalars, of which it takes a third of their cube."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,36 @@ class Gaussian:
     @property
     def flat(self) -> list[Scalar]:
         return [*self.mean, *(entry for line in self.lower for entry in line), self.log_mass]
+
+    @property
+    def variances(self) -> list[Scalar]:
+        return [line[-1] for line in self.lower]
+
+    @property
+    def slots(self) -> list[Scalar]:
+        """What a filter keeps."""
+        return self.flat[:-1]
+
+    @classmethod
+    def from_slots(cls, slots: Sequence[Scalar], size: int, no_mass: Scalar) -> Self:
+        return cls.of([*slots, no_mass], size)
+
+    def moved(
+        self, mean: list[Scalar], slopes: list[dict[int, Scalar]], shocks: list[dict[Scalar, Scalar]]
+    ) -> "Gaussian":
+        """Return the distribution of ``F x + G w``, with ``slopes`` the rows of F and ``shocks`` those of G.
+
+        Its covariance is ``F P F' + G G'``.
+        """
+        tape, lower = self.log_mass.tape, []
+        for i in range(len(mean)):
+            pulled = self.times(slopes[i])
+            lower.append([
+                tape.dot((pulled[k] for k in slopes[j]), slopes[j].values())
+                + tape.dot((shocks[i].get(x, tape.zero) for x in shocks[j]), shocks[j].values())
+                for j in range(i + 1)
+            ])  # fmt: skip
+        return Gaussian(mean, lower, tape.zero)
 
     def times(self, slopes: dict[int, Scalar]) -> list[Scalar]:
         """Return the covariance times a sparse vector."""
@@ -87,7 +127,7 @@ class Gaussian:
         """Return the entries after the first few, drawn in turn where those are ``given``."""
         tape, mean, lower, values = self.log_mass.tape, list(self.mean), [list(x) for x in self.lower], []
         for j in range(len(mean)):
-            is_free = (_DETERMINED * self.lower[j][j]).at_least(1e-290).below(lower[j][j])
+            is_free = (DETERMINED * self.lower[j][j]).at_least(1e-290).below(lower[j][j])
             variance = tape.apply("Both", is_free, lower[j][j])
             change = given[j] - mean[j] if j < len(given) else variance.sqrt() * noise[j - len(given)]
             values.append(mean[j] + change)
@@ -98,6 +138,9 @@ class Gaussian:
                     for k in range(j + 1, i + 1):
                         lower[i][k] -= slope * lower[k][j]
         return values[len(given) :]
+
+
+type Moments = Gaussian | FactoredGaussian
 
 
 class GaussianBelief(Belief):
@@ -135,17 +178,70 @@ class GaussianBelief(Belief):
         ]
         self._moments = [self.tape.vector(len(rows) * (len(rows) + 3) // 2) for rows in linear[:-1]]
         self._kept = self.tape.vector(max(map(len, self._draws)))
+        is_factored = len(self.core[-1]) > 1 and not unit.approximated and self._diffuseness() > _DIFFUSE
+        self._form: type[Moments] = FactoredGaussian if is_factored else Gaussian
+        self._reserve()
+
+    def _diffuseness(self) -> float:
+        """Return the largest variance of a draw times the largest precision of a datum, where data are 1.
+
+        It reads the model and never its data, so that a saved filter's slots keep their meaning.
+        """
+        steps, linear = self.equations.steps, self.unit.linear
+        moves = affine(
+            [step.state[r] for step, rows in zip(steps, self.core, strict=True) for r in rows], linear
+        )
+        variances = [x * x for form in moves for draw, x in form.slopes.items() if draw.operation == "Normal"]
+        precisions = [
+            part.factor * (slope * slope)
+            for term in self.unit.terms[-1]
+            for value in term
+            for part in summands(value, support(linear))
+            if is_gaussian(part, linear)
+            for slope in affine(part.body.operands, linear)[0].slopes.values()
+        ]
+        theta = self.equations.theta
+        learned = _LEARNED_PRECISION if support(precisions) & support(theta) else 1.0
+        return _largest(variances, theta) * 2 * _largest(precisions, theta) * learned
+
+    def _reserve(self) -> None:
+        """Claim the scalars of the programs that draw states, which are written only when first needed.
+
+        Drawing ``n`` dimensions takes about ``n³ / 3``, and a step back draws two states together.
+        """
+
+        def cost(size: int) -> int:
+            if self._on_arrays(size):
+                return 3 * size**2
+            return size**3 // (2 if self._form is FactoredGaussian else 3)
+
+        count = 0
+        for stage, rows in enumerate(self.linear):
+            joint = len(rows) + len(self._moved_on(stage))
+            is_known = joint == len(self.core[stage])
+            count += cost(len(rows)) + (0 if is_known else cost(joint)) * (1 + self.unit.approximated)
+        if not self.tape.reserve(count):
+            raise NotImplementedError(
+                f"a Kalman filter of {len(self.linear[-1])} dimensions has too many operations to write out"
+            )
+
+    def _moved_on(self, stage: int) -> list[int]:
+        """Return the core rows of the stage before that this stage's core holds no copy of."""
+        step = self.equations.steps[stage]
+        copies = {step.state[row] for row in self.core[stage]}
+        return [row for row in self.core[stage - 1] if step.before[row] not in copies] if stage else []
 
     def slots(self, stage: int) -> list[Scalar]:
         return [*super().slots(stage), *self._moments[self.equations.layout(stage)], *self._kept]
 
-    def gaussian(self, stage: int, slots: Sequence[Scalar]) -> Gaussian:
-        return Gaussian.of([*slots[len(self.sampled[stage]) :], self.tape.zero], len(self.linear[stage]))
+    def gaussian(self, stage: int, slots: Sequence[Scalar]) -> Moments:
+        moments = slots[len(self.sampled[stage]) :]
+        return self._form.from_slots(moments, len(self.linear[stage]), self.tape.zero)
 
     def step(self, stage: int) -> tuple[list[Scalar], Scalar]:
         step, moved = self.equations.steps[stage], self.moved(stage)
         belief = self._predicted(stage, [step.state[row] for row in self.linear[stage]])
-        variances = [line[-1] for line in belief.lower[: len(self.core[stage])]]
+        variances = belief.variances[: len(self.core[stage])]
         fixed, *by_row = self.terms(stage, moved)
         belief = self._absorb(stage, fixed, belief.flat)
         for term, row in zip(by_row, step.data.rows, strict=True):
@@ -153,13 +249,13 @@ class GaussianBelief(Belief):
                 flat = self.tape.fold(
                     row, belief.flat, partial(lambda t, x: self._absorb(stage, t, x).flat, term)
                 )
-                belief = Gaussian.of(flat, len(belief.mean))
+                belief = self._form.of(flat, len(belief.mean))
         belief = self.finish(stage, belief)
         kept = [*self._draws[stage], *[self.tape.zero] * (len(self._kept) - len(self._draws[stage]))]
         checked = [*moved.values(), self.tape.sum([*variances, *belief.mean[: len(variances)]])]
-        return [*moved.values(), *belief.flat[:-1], *kept], guarded(belief.log_mass, checked)
+        return [*moved.values(), *belief.slots, *kept], guarded(belief.log_mass, checked)
 
-    def finish(self, stage: int, belief: Gaussian) -> Gaussian:
+    def finish(self, stage: int, belief: Any) -> Moments:
         """Account for the terms that are not Gaussian, in a subclass that has any."""
         return belief
 
@@ -167,7 +263,7 @@ class GaussianBelief(Belief):
         return len(self.linear[stage])
 
     def draw(self, stage: int, slots: Sequence[Scalar], noise: Sequence[Scalar]) -> Rows:
-        drawn = self.gaussian(stage, slots).draw((), noise)
+        drawn = self._drawn(self.gaussian(stage, slots), (), noise)
         return super().draw(stage, slots, ()) | dict(zip(self.linear[stage], drawn, strict=True))
 
     def draw_back(
@@ -180,61 +276,62 @@ class GaussianBelief(Belief):
     ) -> tuple[Rows, Rows]:
         rows, _ = super().draw_back(stage, slots, rows, noise, earlier_noise)
         earlier = Belief.draw(self, stage - 1, self.slots(stage - 1), ()) if stage else {}
-        step, core, before = (
-            self.equations.steps[stage],
-            self.core[stage],
-            self.core[stage - 1] if stage else [],
-        )
+        step, core = self.equations.steps[stage], self.core[stage]
+        before = self.core[stage - 1] if stage else []
+        moved_on = self._moved_on(stage)
         rest = self.linear[stage][len(core) :]
+        copies = {step.state[row]: rows[row] for row in core}
+        earlier |= {row: copies[step.before[row]] for row in before if row not in moved_on}
+        if not moved_on and not rest:
+            return rows, earlier
         # The data and the future depend on the core alone, so given that, the rest follows the prior's step.
         formulas = [
             *(step.state[r] for r in core),
-            *(step.before[r] for r in before),
+            *(step.before[r] for r in moved_on),
             *(step.state[r] for r in rest),
         ]
         kept = dict(zip(self._draws[stage], slots[len(slots) - len(self._kept) :], strict=False))
         joint = self._predicted(stage, replace(formulas, kept))
-        drawn = joint.draw([rows[row] for row in core], [*earlier_noise[: len(before)], *noise[len(core) :]])
-        return rows | dict(zip(rest, drawn[len(before) :], strict=True)), earlier | dict(
-            zip(before, drawn, strict=False)
-        )
+        own_noise = [earlier_noise[before.index(row)] for row in moved_on]
+        drawn = self._drawn(joint, [rows[row] for row in core], [*own_noise, *noise[len(core) :]])
+        earlier |= dict(zip(moved_on, drawn, strict=False))
+        return rows | dict(zip(rest, drawn[len(moved_on) :], strict=True)), earlier
+
+    def _on_arrays(self, size: int) -> bool:
+        """Whether to draw by a call on arrays. Under sites, a path's weight is one program with its draws."""
+        return size > _MOST_WRITTEN_OUT and self._form is Gaussian and not self.unit.approximated
+
+    def _drawn(self, moments: Moments, given: Sequence[Scalar], noise: Sequence[Scalar]) -> list[Scalar]:
+        if not self._on_arrays(size := len(moments.mean)):
+            return moments.draw(given, noise)
+        function = partial(draw_in_turn, size, len(given))
+        return self.tape.on_arrays(function, [*moments.slots, *given, *noise], len(noise))
 
     def read_back(self, stage: int) -> list[Scalar]:
-        gaussian, size = self.gaussian(stage, self.slots(stage)), len(self.core[stage])
-        return [
-            *super().slots(stage),
-            *gaussian.mean[:size],
-            *(x for line in gaussian.lower[:size] for x in line),
-        ]
+        size, moments = len(self.core[stage]), self._moments[self.equations.layout(stage)]
+        triangle = moments[len(self.linear[stage]) :]
+        return [*super().slots(stage), *moments[:size], *triangle[: size * (size + 1) // 2]]
 
-    def _predicted(self, stage: int, formulas: list[Scalar]) -> Gaussian:
+    def _predicted(self, stage: int, formulas: list[Scalar]) -> Moments:
         """Return the joint moments of linear functions of the last state and this step's normal draws."""
         tape, step = self.tape, self.equations.steps[stage]
-        past = self.gaussian(stage - 1, self.slots(stage - 1)) if stage else Gaussian([], [], tape.zero)
+        past = self.gaussian(stage - 1, self.slots(stage - 1)) if stage else self._form([], [], tape.zero)
         places = {
             step.before[row]: place for place, row in enumerate(self.linear[stage - 1] if stage else ())
         }
         forms = affine(formulas, self.unit.linear)
         slopes = [_slopes(form, places) for form in forms]
         shocks = [{x: slope for x, slope in form.slopes.items() if x not in places} for form in forms]
-        lower = []
-        for i in range(len(forms)):
-            pulled = past.times(slopes[i])
-            lower.append([
-                tape.dot((pulled[k] for k in slopes[j]), slopes[j].values())
-                + tape.dot((shocks[i].get(x, tape.zero) for x in shocks[j]), shocks[j].values())
-                for j in range(i + 1)
-            ])  # fmt: skip
         mean = [
             f.offset + tape.dot((past.mean[k] for k in s), s.values())
             for f, s in zip(forms, slopes, strict=True)
         ]
-        return Gaussian(mean, lower, tape.zero)
+        return past.moved(mean, slopes, shocks)
 
-    def _absorb(self, stage: int, term: list[Scalar], flat: list[Scalar]) -> Gaussian:
+    def _absorb(self, stage: int, term: list[Scalar], flat: list[Scalar]) -> Moments:
         present, bits = self.equations.steps[stage].present, support(self.unit.linear)
         places = {present[row]: place for place, row in enumerate(self.linear[stage])}
-        belief, known = Gaussian.of(flat, len(places)), self.tape.zero
+        belief, known = self._form.of(flat, len(places)), self.tape.zero
         for part in (part for value in term for part in summands(value, bits)):
             if not part.body.support & bits:
                 known += part.value
@@ -244,8 +341,18 @@ class GaussianBelief(Belief):
                 gated = partial(self.tape.apply, "Both", part.gate)
                 slopes = {j: gated(x) if x.support else x for j, x in _slopes(form, places).items()}
                 belief = belief.observe(gated(form.offset), slopes, gated(-2.0 * part.factor))
-        return Gaussian(belief.mean, belief.lower, belief.log_mass + known)
+        return dataclasses.replace(belief, log_mass=belief.log_mass + known)
 
 
 def _slopes(form: Affine, places: dict[Scalar, int]) -> dict[int, Scalar]:
     return {places[x]: slope for x, slope in form.slopes.items() if x in places and slope is not x.tape.zero}
+
+
+def _largest(scalars: list[Scalar], theta: list[Scalar]) -> float:
+    """Return the largest magnitude among those that draw nothing, with ``theta`` at 0 and other inputs at 1."""
+    plain = [x for x in scalars if not any(part.operation in RANDOM for part in ancestry([x]))]
+    inputs = [x for x in ancestry(plain) if x.operation == "Input"]
+    values = replace(plain, {x: x.tape.zero if x in theta else x.tape.one for x in inputs})
+    return max(
+        (abs(x.value) for x in values if x.operation == "Constant" and math.isfinite(x.value)), default=0.0
+    )

@@ -13,6 +13,7 @@ import numpy as np
 from ..graph import machine
 from ..graph.program import NO_KEYS, DataInputs, Lanes, Program
 from ..graph.scalars import Scalar, support
+from ..graph.staged import StagedProgram, program_for
 from ..numerics.arrays import Array, Indices
 from ..numerics.counter_rng import derive_keys
 from ..numerics.threads import share
@@ -102,7 +103,7 @@ class ExactPart:
     def _in_order(self, stage: int, rows: Rows) -> list[Scalar]:
         return [rows.get(row, self.equations.tape.zero) for row in (self.rows[stage] if stage >= 0 else ())]
 
-    def _drawer(self, stage: int) -> Program:
+    def _drawer(self, stage: int) -> Program | StagedProgram:
         """(slots, noise) -> rows"""
         (slots, own_slots), (noise, own_noise), rows = (
             self.symbols(stage),
@@ -111,7 +112,7 @@ class ExactPart:
         )
         for belief, *given in zip(self.beliefs, own_slots, own_noise, strict=True):
             rows |= belief.draw(stage, *given)
-        return Program([], [*slots, *noise], DataInputs(), self._in_order(stage, rows))
+        return program_for([], [*slots, *noise], DataInputs(), self._in_order(stage, rows))
 
     def back_formulas(self, stage: int) -> tuple[dict[str, list[Scalar]], list[Scalar], list[Scalar]]:
         """Return a backward step's inputs by name, this stage's rows, and those of the stage before."""
@@ -133,10 +134,10 @@ class ExactPart:
         }
         return inputs, self._in_order(stage, later), self._in_order(stage - 1, earlier)
 
-    def _back(self, stage: int) -> Program:
+    def _back(self, stage: int) -> Program | StagedProgram:
         inputs, later, earlier = self.back_formulas(stage)
         flat = [x for part in inputs.values() for x in part]
-        return Program(self.equations.theta, flat, self.data(stage), [*later, *earlier])
+        return program_for(self.equations.theta, flat, self.data(stage), [*later, *earlier])
 
     def initial(self, filters: int, particles: int) -> Array:
         """Return the state before any data."""

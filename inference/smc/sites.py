@@ -3,16 +3,20 @@
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..numerics.arrays import Array
 
 _STEP_LENGTHS = 2.0 ** np.arange(1, -14, -1)
 _MOST_ITERATIONS = 60
+_MOST_CLIMBS = 4
+_VALLEY = 1.0  # in log density
+_LEAST_MASS = 0.02  # of another mode, over that of the one which is followed
 _WIDE = 3**0.5  # SDs; differences over this distance are Gauss-Hermite averages over the posterior
 
 
 def fit_site(heights: Callable[[Array], Array], mean: Array, covariance: Array) -> tuple[Array, bool]:
-    """Return a quadratic for the log likelihood ``heights(points)``, and whether that has other modes.
+    """Return a quadratic for the log likelihood ``heights(points)``, and whether there are other modes.
 
     Newton's method finds the mode of its product with the prediction N(``mean``, ``covariance``). The slope
     and curvature are then averaged over that posterior, which leaves the least variance in the weights.
@@ -49,16 +53,52 @@ def fit_site(heights: Callable[[Array], Array], mean: Array, covariance: Array) 
             scores = standard(tried) - (tried**2).sum(axis=0) / 2
             point = centre + direction if is_at_mode else tried[:, scores.argmax()]
             is_at_mode = is_at_mode or not scores.max() > scores[-1] + 1e-3
-        # Look for a dip on the way from the better of some predicted points to the mode.
-        scores = standard(predicted)
-        best = np.argsort(-scores)[:16]
-        between = [
-            standard(predicted[:, best] + share * (centre[:, None] - predicted[:, best]))
-            for share in (0.25, 0.5, 0.75)
-        ]
-    return _packed(mean + basis @ centre, whiten.T @ slope, root @ whiten), bool(
-        (between < scores[best] - 1).any()
-    )
+        has_other_modes = _has_other_modes(lambda x: standard(x) - (x**2).sum(axis=0) / 2, point, predicted)
+    return _packed(mean + basis @ centre, whiten.T @ slope, root @ whiten), has_other_modes
+
+
+def _has_other_modes(posterior: Callable[[Array], Array], mode: Array, starts: Array) -> bool:
+    """Whether a climb from any of ``starts`` ends beyond a valley, at a peak that holds some of the mass.
+
+    A dip on the straight line to the mode only picks the starts, since a curved ridge has one too.
+    """
+    starts = starts[:, np.argsort(-posterior(starts))]
+    beyond = np.flatnonzero(_dips(posterior, starts, mode))[:_MOST_CLIMBS]
+    if not beyond.size:
+        return False
+    mode, log_mass = _climb(posterior, mode)
+    for start in starts.T[beyond]:
+        peak, other_mass = _climb(posterior, start)
+        if other_mass > log_mass + np.log(_LEAST_MASS) and _dips(posterior, peak[:, None], mode)[0]:
+            return True
+    return False
+
+
+def _dips(posterior: Callable[[Array], Array], points: Array, mode: Array) -> NDArray[np.bool_]:
+    """Whether the log density falls below that of both ends, on the way from each of ``points``."""
+    line = points[:, None] + np.linspace(0, 1, 9)[:, None] * (mode[:, None] - points)[:, None]
+    found = posterior(line.reshape(len(mode), -1)).reshape(line.shape[1:])
+    return found.min(axis=0) < np.minimum(found[0], found[-1]) - _VALLEY
+
+
+def _climb(posterior: Callable[[Array], Array], point: Array) -> tuple[Array, float]:
+    """Return the peak that Newton's method reaches, and Laplace's estimate of its log mass, less a constant.
+
+    A climb that does not arrive has found no mass.
+    """
+    axes = np.eye(len(point))
+    for _ in range(_MOST_ITERATIONS):
+        if (found := _differences(posterior, point, axes * 1e-3)) is None:
+            break
+        values, vectors = np.linalg.eigh(found[1])
+        precisions = np.clip(np.abs(values), 1.0, 1e14)  # no flatter than the prediction
+        axes = vectors / np.sqrt(precisions)
+        tried = point[:, None] + (axes @ (axes.T @ found[0]))[:, None] * np.r_[_STEP_LENGTHS, 0.0]
+        scores = posterior(tried)
+        if not scores.max() > scores[-1] + 1e-4:
+            return point, scores[-1] - np.log(precisions).sum() / 2
+        point = tried[:, scores.argmax()]
+    return point, -np.inf
 
 
 def site_over(heights: Callable[[Array], Array], draws: Array) -> Array | None:

@@ -27,6 +27,7 @@ AUDITED_STEPS = 200
 """Steps all look alike after the first few, so a longer model is checked on this many."""
 
 _SIMULATED_STEPS = 20
+_WIDE = 200  # rows of a state, past which only the stage that repeats is worth compiling for a check
 _FALSE_ALARM_RATE = 1e-9
 _COMPILED_TOLERANCE = 1e-3  # well above the rounding of single precision
 
@@ -155,6 +156,8 @@ def check_compiled(steps: Sequence[tuple[Stage, Array]], states: Sequence[Array]
     """
     rng = np.random.default_rng(0)
     for step, ((stage, segment), state) in enumerate(zip(steps, states, strict=True)):
+        if stage.width > _WIDE and stage is not steps[-1][0]:
+            continue
         pairs = {
             "likelihood": (stage.log_likelihood(state, segment), stage.interpreted_likelihood(state, segment))
         }

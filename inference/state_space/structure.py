@@ -4,9 +4,10 @@ The state falls into independent *units*. In each, a Kalman filter takes what is
 forward algorithm what is finite, and particles take the rest.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
+
+from scipy.cluster.hierarchy import DisjointSet
 
 from ..graph import scalars
 from ..graph.algebra import Summand, nonlinearities, summands
@@ -155,23 +156,38 @@ def _units(equations: Equations) -> list[Unit]:
     links = {row | formula for row, formula in definitions} | {
         x.support for s in terms for term in s for x in term
     }
-    groups: list[int] = []
-    for link in sorted({link & ~known for link in links} - {0}):
-        joined = reduce(int.__or__, (group for group in groups if group & link), link)
-        groups = [*(group for group in groups if not group & link), joined]
-    return [
-        Unit(
-            [
-                [row for row in equations.rows(k) if step.present[row].support & group]
-                for k, step in enumerate(steps)
-            ],
-            [
-                [[x for x in term if (x.support & group if group else not x.support & ~known)] for term in s]
-                for s in terms
-            ],
-        )
-        for group in [*sorted(groups), 0]  # the last has the terms that read no state
-    ]
+    groups = _connected({link & ~known for link in links} - {0})
+    owners = {place: number for number, group in enumerate(groups) for place in _places(group)}
+
+    def owner(scalar: Scalar) -> int:
+        """Return the unit that a scalar reads. The last unit has the terms that read no state."""
+        return owners.get((scalar.support & ~known).bit_length() - 1, len(groups))
+
+    units = [Unit([[] for _ in steps], [[[] for _ in s] for s in terms]) for _ in range(len(groups) + 1)]
+    for stage, step in enumerate(steps):
+        for row in equations.rows(stage):
+            units[owner(step.present[row])].rows[stage].append(row)
+        for place, term in enumerate(terms[stage]):
+            for summand in term:
+                units[owner(summand)].terms[stage][place].append(summand)
+    return units
+
+
+def _places(bits: int) -> Iterator[int]:
+    while bits:
+        yield (place := bits.bit_length() - 1)
+        bits ^= 1 << place
+
+
+def _connected(links: Collection[int]) -> list[int]:
+    """Return the unions of the sets of bits that overlap, directly or through others, in increasing order."""
+    joined = DisjointSet()
+    for link in links:
+        first = link.bit_length() - 1
+        for place in _places(link):
+            joined.add(place)
+            joined.merge(first, place)
+    return sorted(sum(1 << place for place in group) for group in joined.subsets())
 
 
 def _marginalised(equations: Equations, unit: Unit, linear: set[Scalar]) -> Unit:
@@ -180,7 +196,7 @@ def _marginalised(equations: Equations, unit: Unit, linear: set[Scalar]) -> Unit
     formulas = [
         x for k, rows in enumerate(unit.rows) for r in rows for x in (steps[k].present[r], steps[k].state[r])
     ]
-    own, options = frozenset(linear.intersection(ancestry(formulas))), []
+    own, options = frozenset(x for x in ancestry(formulas) if x in linear), []
     if 0 < sum(steps[-1].present[row] in own for row in unit.rows[-1]) <= LARGEST_KALMAN or (
         own and not unit.rows[-1]
     ):
@@ -207,9 +223,11 @@ def _with_sampling(equations: Equations, unit: Unit) -> Unit:
     """Say whether a unit draws anything that is not integrated out, except in place of missing data."""
     tape, formulas = equations.tape, []
     for stage, step in enumerate(equations.steps):
-        present = {tape.apply("NEQ", datum, datum): tape.zero for datum in step.data.fixed}
         rows = set(unit.rows[stage]) - set(unit.chain.rows[stage] if unit.chain else ())
-        formulas += scalars.replace([step.state[row] for row in rows], present)
+        moved = [step.state[row] for row in rows]
+        gaps = [x for x in ancestry(moved) if x.operation == "NEQ" and x.operands[0] is x.operands[1]]
+        present = {gap: tape.zero for gap in gaps if gap.operands[0] in step.data.fixed}
+        formulas += scalars.replace(moved, present)
     return replace(
         unit, sampled=any(x.operation in RANDOM and x not in unit.linear for x in ancestry(formulas))
     )
