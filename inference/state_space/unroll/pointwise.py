@@ -91,7 +91,9 @@ def checked(unroller: Unroller, variable: Variable, axis: int, at: At) -> Variab
         holds = (
             unroller.part(condition, along[0], at) if along and not timeless else unroller.whole(condition)
         )
-        result = pt.switch(holds.all(), result, -np.inf)
+        # Entry by entry where it can be, or each unit of a panel would repeat the checks of all the others.
+        is_aligned = holds.type.shape == result.type.shape and None not in holds.type.shape
+        result = pt.switch(holds if is_aligned else holds.all(), result, -np.inf)
     return result
 
 
