@@ -55,7 +55,7 @@ class FactoredGaussian:
             column = [factors[i][j] - tape.dot(factors[i][:j], scaled) for i in range(j, size)]
             is_free = (DETERMINED * stored).at_least(0.0).below(column[0])
             factors[j][j] = is_factored.choose(-stored, tape.apply("Both", is_free, column[0]))
-            precision = tape.apply("Both", is_free, 1.0 / column[0])
+            precision = tape.apply("Both", is_free, 1.0 / is_free.choose(column[0], 1.0))
             for i in range(j + 1, size):
                 factors[i][j] = is_factored.choose(factors[i][j], column[i - j] * precision)
         return cls(held.mean, factors, no_mass)
@@ -142,8 +142,9 @@ def _add_rank_one(
         pivot = tape.apply("Both", floors[j].below(weight * (column[j] * column[j])), column[j])
         factors[j][j] = old + weight * (pivot * pivot)
         is_empty = factors[j][j].matches(0.0)
-        kept = is_empty.choose(1.0, old / factors[j][j])
-        added = is_empty.choose(0.0, weight * pivot / factors[j][j])
+        divisor = factors[j][j] + is_empty
+        kept = (old + is_empty) / divisor
+        added = weight * pivot / divisor
         for i in range(j + 1, len(column)):
             factors[i][j], column[i] = (
                 kept * factors[i][j] + added * column[i],

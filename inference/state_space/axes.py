@@ -100,6 +100,7 @@ class Axes:
 
     def __init__(self, model: Any, time_dim: str, steps: int, concrete: Concrete) -> None:
         self.concrete, self.time_dim, self.steps = concrete, time_dim, steps
+        self.fixed_indexes = False  # see StateSpace.from_model
         self._named_time = time_dim in model.dim_lengths
         self._indexes: dict[bytes, Variable] = {}
         self._indexings: dict[Any, Indexing] = {}
@@ -212,7 +213,7 @@ class Axes:
 
     def arrival(self, index: Variable) -> Variable:
         """Return the clock of rows that read a path at ``index``: for ``reported - late``, ``reported``."""
-        sources = [] if self.concrete.is_random(index) else self.row_data(index)
+        sources = [] if self.fixed_indexes or self.concrete.is_random(index) else self.row_data(index)
         for data in sorted(sources, key=self._lateness, reverse=True) if len(sources) > 1 else ():
             steps = self.concrete.value(data)
             read = self.concrete.value(index).ravel()

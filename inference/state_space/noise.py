@@ -147,6 +147,8 @@ def _truncated_normal(noise: Variable, mean: Any, sd: Any, low: Any, high: Any) 
 
 def _far_quantile(near: Variable, far: Variable, outer: Variable, inner: Variable) -> Variable:
     """Solve ``erfc(x) = outer erfc(near) + inner erfc(far)`` for a large ``near``, by one Newton step."""
+    near = pt.maximum(near, _FAR_TAIL)  # so that it is finite where it is not used
+    far = pt.maximum(far, near)
     ratio = pt.erfcx(far) / pt.erfcx(near) * pt.exp(near**2 - far**2)
     start = pt.sqrt(near**2 - pt.log(outer + inner * ratio))
     return start + pt.log(pt.erfcx(start) / pt.erfcx(near)) * pt.erfcx(start) * np.sqrt(np.pi) / 2

@@ -63,8 +63,11 @@ class StateSpace:
     of_whole_paths: dict[str, tuple[Description, PathFunction]] | None = None  # what no step reports
 
     @classmethod
-    def from_model(cls, model: pm.Model, time_dim: str = "time") -> Self:
+    def from_model(cls, model: pm.Model, time_dim: str = "time", *, fixed_indexes: bool = False) -> Self:
         """Derive the steps of ``model`` and check them against its joint log density.
+
+        ``fixed_indexes`` gives the states that checkpoints of formats 1 and 2 hold: with no late rows, no
+        entries of a slower walk past the model's own, and times in any order.
 
         Raises
         ------
@@ -74,7 +77,7 @@ class StateSpace:
             raise ValueError(f"Expected a pm.Model, not a {type(model).__name__}.")
         with pm.Model(model=None):  # so that nothing is added to a model whose block the caller is inside
             try:
-                builder, built = _cut(without_named_tensors(model), time_dim)
+                builder, built = _cut(without_named_tensors(model), time_dim, fixed_indexes)
             except NotImplementedError as error:  # outside any one variable
                 raise UnfilterableModelError(f"Cannot filter the model: {error}.") from error
             unrolled = builder.unrolled
@@ -184,14 +187,14 @@ class StateSpace:
 
 
 def _cut(
-    model: pm.Model, time_dim: str
+    model: pm.Model, time_dim: str, fixed_indexes: bool
 ) -> tuple[StageBuilder, list[tuple[Stage, BatchedFunction, list[str]]]]:
     """Unroll more steps until the cuts repeat: in a chain of compartments, each first matters a step later."""
     for memory in _MEMORIES[:-1]:
         with suppress(StepsDifferError):
-            builder = StageBuilder(UnrolledModel(model, time_dim, memory))
+            builder = StageBuilder(UnrolledModel(model, time_dim, memory, fixed_indexes))
             return builder, builder.build()
-    builder = StageBuilder(UnrolledModel(model, time_dim, _MEMORIES[-1]))
+    builder = StageBuilder(UnrolledModel(model, time_dim, _MEMORIES[-1], fixed_indexes))
     return builder, builder.build()
 
 

@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 from pymc.distributions.custom import CustomSymbolicDistRV
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.basic import MvNormalRV, NormalRV
 
 from ..errors import UnfilterableModelError
 from ..graph.concrete import Concrete
@@ -49,15 +50,21 @@ class UnrolledModel:
     ``memory`` is the least number of steps for which a value is expected to be carried.
     """
 
-    def __init__(self, model: Any, time_dim: str, memory: int = 1) -> None:
+    def __init__(self, model: Any, time_dim: str, memory: int = 1, fixed_indexes: bool = False) -> None:
         check_distributions(model)
         self.model, self.axes = model, find_time(model, time_dim)
-        check_order(model, self.axes.time_dim)
+        self.axes.fixed_indexes = fixed_indexes
+        if not fixed_indexes:
+            check_order(model, self.axes.time_dim)
         data_names = {data: data.name for data in model.data_vars}
         self.terms = find_terms(model, self.axes, data_names)
         if all(term.clock is None for term in self.terms):
             self._refuse_timeless(data_names)
         self.unroller = Unroller(model, self.axes, data_names, apply_rule)
+        # Under any other likelihood the walk's next entries would need particles, even where none is asked for.
+        families = [term.observation and term.observation.distribution.owner.op for term in self.terms]
+        is_gaussian = all(isinstance(op, NormalRV | MvNormalRV) for op in families)
+        self.unroller.continues_walks = is_gaussian and not fixed_indexes
         hidden = {part for term in self.terms if term.observation for part in term.observation.parts}
         self.free = [variable for variable in model.free_RVs if variable not in hidden]
         self.deterministics = [variable for variable in model.deterministics if variable not in hidden]

@@ -11,6 +11,7 @@ from ...graph.nodes import Variable
 from ..axes import TIME, Indexing
 from ..expansions import LONGEST_LAG
 from .data import lagged, row_count, stretched
+from .slower_walks import continued
 from .unroller import At, RowsAt, Unroller
 
 
@@ -42,7 +43,9 @@ def _has_own_data(unroller: Unroller, index: Variable, at: RowsAt) -> bool:
     """Whether an index reads data that a step will be given, besides the rows' own step."""
     if not isinstance(unroller.axes.index(index), Constant):
         return True
-    return not isinstance(at.index, Constant) and bool(set(unroller.axes.row_data(index)) - {at.index})
+    if isinstance(at.index, Constant) or unroller.axes.fixed_indexes:
+        return False
+    return bool(set(unroller.axes.row_data(index)) - {at.index})
 
 
 def _longest_delay(unroller: Unroller, x: Variable, axis: int, index: Variable, at: At) -> int | None:
@@ -103,6 +106,9 @@ def gathered(unroller: Unroller, variable: Variable, axis: int, at: At) -> Varia
             continue
         elif unroller.axes.counts_positions(index, unroller.concrete.shape(x)[picked]):
             cut = unroller.window(x, picked, at)
+        elif isinstance(at, int) and cut is None and (longer := continued(unroller, x, picked, index, at)):
+            cut, indices[picked] = longer
+            continue
         else:
             indices[picked] = unroller.window(index, index.ndim + back, at)
             continue

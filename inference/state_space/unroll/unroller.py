@@ -63,6 +63,7 @@ class Unroller:
         self.axes, self.concrete = axes, axes.concrete
         self.step = self.unsettled = 0
         self.observing = False  # whether the draws being unrolled are those of an observed series
+        self.continues_walks = False  # see slower_walks
         self.born: dict[Variable, int] = {}
         self.sites: dict[Variable, Variable] = {}
         self.paths: dict[tuple[Variable, int, int], Variable] = {}
