@@ -267,7 +267,7 @@ def draw(node: Any, batched: list[bool], count: int, rng: Any, size: Any, *param
         length = among.stop - among.start
         try:
             return sampler(rng, *(x[among] if len(x) > 1 else x for x in first), (length, *size))
-        except (ValueError, np.linalg.LinAlgError):
+        except (ValueError, OverflowError, np.linalg.LinAlgError):
             if length == 1 or not any(batched):
                 support = node.outputs[1].type.shape[len(size) :]
                 if None in support or not any(batched):

@@ -245,7 +245,9 @@ class _Cut:
             index = feeds[name].index if name in feeds else None
             reads.append(Read(name, lag, read.type.shape[index is not None :], index))
         model, path_density = self.builder.unrolled.model, self._density(list(self.step.paths.values()))
-        entries = [(x, model[key[0]], model.rvs_to_transforms[model[key[0]]]) for key, x in self.step.paths.items()]
+        entries = [
+            (x, model[key[0]], model.rvs_to_transforms[model[key[0]]]) for key, x in self.step.paths.items()
+        ]
         return Stage(
             width=after.width,
             noise_size=self.noise_size,

@@ -204,8 +204,7 @@ class UnrolledModel:
             return {reads[v] for v in ancestors(graphs, older) if v in reads}
 
         readers = {term for term, graph in step.terms.items() if steps_read([graph])}
-        state = [v for v in self.unroller.sites if v not in older] + list(step.paths.values())
-        state += self.frontier(self.roots(step), last)
+        state = [*step.sites, *step.paths.values(), *self.frontier(self.roots(step), last)]
         moves_the_state = any(v in reads for v in ancestors(state))
         is_current = steps_read(self.roots(step)) == {last}
         is_free = name not in observed and is_current and not moves_the_state and readers <= observed

@@ -216,31 +216,43 @@ def importance_sampled_evidence(model, count):
     return heights.max() + np.log(weights.mean()), stats.sem(weights) / weights.mean()
 
 
+def learned_covariance_evidence(count=20_000):
+    """Return the log evidence and its error, with the walk integrated out at each draw of its covariance."""
+    rng = np.random.default_rng(0)
+    sd, correlation = rng.exponential(0.5, (count, 2)), 2 * rng.beta(2, 2, (count, 1, 1)) - 1
+    moves = sd[:, :, None] * sd[:, None] * np.where(np.eye(2), 1, correlation)
+    covariance = np.kron(np.minimum.outer(np.arange(T), np.arange(T)), moves)
+    covariance += np.kron(1 + np.eye(T), np.eye(2))
+    squares = np.linalg.solve(covariance, Y2.ravel()) @ Y2.ravel()
+    densities = np.exp(-(squares + np.linalg.slogdet(2 * np.pi * covariance)[1]) / 2)
+    return np.log(densities.mean()), stats.sem(densities) / densities.mean()
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Scan return signature")
 @every_form
-def test_every_sampler_gives_the_models_own_evidence(declare, monkeypatch):
+def test_every_sampler_gives_the_models_own_evidence(declare):
     """Building runs the check of the joint density. The errors would show a bias of a quarter.
 
-    Liu and West's move is left out, since it biases the evidence whatever the derivation: by 10% on `rows`.
+    Each proposal runs with the default, exact treatment of the parameters.
     """
-    monkeypatch.setattr("driftbayes.inference.smc.cloud.rejuvenate", lambda statics, *_: statics)
-    space, is_slow = state_space.StateSpace.from_model(model := build(declare)), declare is learned_covariance
-    exact, error = importance_sampled_evidence(
-        model, 10_000 if is_slow else 200_000
-    )  # LKJ is drawn one at a time
-    for parameters, proposal in ("auto", "auto"), ("kernel", "bootstrap"), ("kernel", "guided"):
-        count = 500 if parameters == "auto" and space.prior.parameters else 3000
-        settings = smc.FilterSettings(count // (1 + 2 * is_slow), proposal, "systematic", 0.5, 0, parameters)
+    space = state_space.StateSpace.from_model(model := build(declare))
+    is_lkj = declare is learned_covariance
+    exact, error = learned_covariance_evidence() if is_lkj else importance_sampled_evidence(model, 200_000)
+    for proposal in "auto", "bootstrap", "guided":
+        settings = smc.FilterSettings(
+            500 if space.prior.parameters else 3000, proposal, "systematic", 0.5, 0, "auto"
+        )
         sampler = smc.choose_sampler(space, settings)
         runs = [
             smc.run_filter(sampler.with_settings(settings.replicate(i)), draws=5, smooth=i == 0)
             for i in range(8)
         ]
         ratios = np.exp([run.past[-1].log_evidence - exact for run in runs])
-        assert abs(ratios.mean() - 1) < 4.5 * np.hypot(stats.sem(ratios), error) < 0.25 + is_slow
+        assert abs(ratios.mean() - 1) < 4.5 * np.hypot(stats.sem(ratios), error) < 0.25
         assert runs[0].posterior["h"].shape == (*space.variables["h"].shape, 5)
-    last, rng = runs[0].past[-1], np.random.default_rng(0)
+    cloud = smc.choose_sampler(space, smc.FilterSettings(100, "bootstrap", "systematic", 0.5, 0, "kernel"))
+    last, rng = smc.run_filter(cloud, draws=5, smooth=True).past[-1], np.random.default_rng(0)
     start = last.particles[:, np.argsort(-last.weights.normalised)[:4]]
     future = smc.forecast(space, T, start, last.recent, [space.feeds.own(T - 1)] * 2, rng)
     assert np.isfinite(future["h"]).all()

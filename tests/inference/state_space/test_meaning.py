@@ -48,7 +48,7 @@ FAMILIES = {
     "Beta": pm.Beta.dist,
     "Kumaraswamy": pm.Kumaraswamy.dist,
     "Gumbel": pm.Gumbel.dist,
-    "ExGaussian": lambda a, b: pm.ExGaussian.dist(0, a, b),
+    "ExGaussian": lambda a, b: pm.ExGaussian.dist(0, sigma=a, nu=b),
 }
 
 
@@ -184,7 +184,7 @@ def clipped(size):
         (lambda: pm.Normal("a", shape=3, transform=TRANSFORMS.ZeroSumTransform([-1]))[0], "transform"),
         (lambda: pm.Normal("a", transform=TRANSFORMS.circular), "transform"),
         (lambda: pm.Censored("a", pm.Normal.dist(), lower=0, upper=None), "single values"),
-        (lambda: pm.HurdleGamma("a", 0.5, 2, 1), "single values"),
+        (lambda: pm.HurdleGamma("a", 0.5, 2, 1, default_transform=None), "single values"),
         (lambda: pm.CustomDist("a", dist=clipped), "single values"),
         (lambda: pm.Normal("a", observed=Y, total_size=60, dims="time").shape[0], "total_size"),
     ],
