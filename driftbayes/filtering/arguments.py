@@ -44,9 +44,7 @@ def count_threads(threads: int | None) -> int:
     return int(threads or joblib.cpu_count())
 
 
-def build_sampler(
-    model: Any,
-    time_dim: str = "time",
+def filter_settings(
     particles: int = 1000,
     *,
     parameters: str = "auto",
@@ -56,8 +54,8 @@ def build_sampler(
     history: int = 0,
     threads: int | None = None,
     random_seed: Any = None,
-) -> tuple[smc.Sampler[Any], int]:
-    """Return the sampler and threads that the arguments of :class:`driftbayes.ParticleFilter` ask for."""
+) -> tuple[smc.FilterSettings, int]:
+    """Return the settings and threads that the arguments of :class:`driftbayes.ParticleFilter` ask for."""
     check_count("particles", particles)
     check_limit("particles", particles)
     check_count("history", history, least=0)
@@ -71,4 +69,10 @@ def build_sampler(
     settings = smc.FilterSettings(
         int(particles), proposal, resampling, float(ess_threshold), seed, parameters, int(history)
     )
+    return settings, threads
+
+
+def build_sampler(model: Any, time_dim: str = "time", **options: Any) -> tuple[smc.Sampler[Any], int]:
+    """Return the sampler of a model that has steps, and the threads, under :func:`filter_settings`."""
+    settings, threads = filter_settings(**options)
     return smc.choose_sampler(state_space.StateSpace.from_model(model, time_dim), settings), threads

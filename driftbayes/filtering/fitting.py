@@ -4,6 +4,8 @@ Where filters sum the state out exactly, only the parameters are sampled. Otherw
 the joint density. What has no gradient, or defeats the chains, goes through the filter step by step.
 """
 
+import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -16,8 +18,11 @@ from driftbayes.inference import errors, hmc, joint, numerics, smc, state_space
 from .knowledge import PROBED, JointFit, Knowledge, Source, Stream, Values
 
 type Report = Callable[[float], None]
+type StreamOf = Callable[[state_space.StateSpace], Stream | None]
+"""From today's steps to the saved stream, if they are the steps that it was saved with."""
 
 _TRIAL_GRADIENTS = 40_000  # for each chain, where the filter can take over
+_AS_IT_WAS = "the posterior is as it was"
 _MOST_DIVERGENT = 0.1  # a share of the draws
 
 
@@ -52,6 +57,14 @@ class Fitted(NamedTuple):
     diverged: numerics.Array | None = None
     trouble: str = ""
 
+    def summary(self, changes: str = "") -> str:
+        """Say in one line what has changed, if this is an update, and how it was taken in."""
+        verb = "" if self.method == _AS_IT_WAS else "taken in by " if changes else "fitted by "
+        divergences = 0 if self.diverged is None else int(self.diverged.sum())
+        parts = changes, verb + self.method, f"{divergences} of the draws diverged" * bool(divergences)
+        line = "; ".join(filter(None, parts))
+        return f"{line[0].upper()}{line[1:]}."
+
 
 def fit_table(known: Knowledge, model: pm.Model, earlier: Earlier | None, report: Report) -> Fitted:
     """Return the posterior of the data of ``model``, which is that of ``known``."""
@@ -60,13 +73,17 @@ def fit_table(known: Knowledge, model: pm.Model, earlier: Earlier | None, report
     sampler = known.held.sampler if known.held else None
     if sampler is not None and smc.is_exact(sampler):
         return _exactly(known, earlier, report)
-    is_smooth = known.settings.proposal == known.settings.parameters == "auto" and not joint.discrete_unknowns(model)
+    is_smooth = (
+        known.settings.proposal == known.settings.parameters == "auto" and not joint.discrete_unknowns(model)
+    )
     if sampler is None or isinstance(sampler, smc.PathSampler):
         return by_joint_density(known, model, earlier, report)
     if is_smooth and isinstance(sampler, smc.NestedSampler) and sampler.inner.prior.parameters:
         # Paths may have a mode for each step, which chains cannot weigh and a filter can.
         try:
-            fitted = by_joint_density(known, model, earlier, report, budget=_TRIAL_GRADIENTS, weighs_modes=False)
+            fitted = by_joint_density(
+                known, model, earlier, report, budget=_TRIAL_GRADIENTS, weighs_modes=False
+            )
             if not fitted.trouble:
                 return fitted
         except (errors.UnfilterableModelError, errors.ImpossibleObservationError):
@@ -119,7 +136,9 @@ def by_joint_density(
         if earlier and earlier.is_joint:
             points = _starts(density, earlier, known, rng)
         try:
-            chains, method = smc.by_chains(density, points, lambda: density.initial, count, rng, report, **options)
+            chains, method = smc.by_chains(
+                density, points, lambda: density.initial, count, rng, report, **options
+            )
         except ArithmeticError as error:
             raise errors.ImpossibleObservationError(
                 f"Cannot fit the model: {error}. Check that it allows its data, as with model.debug()."
@@ -133,7 +152,9 @@ def by_joint_density(
     return Fitted(known, free, method, chains.diverged, _trouble(chains, worst))
 
 
-def _starts(density: joint.JointDensity, earlier: Earlier, known: Knowledge, rng: np.random.Generator) -> numerics.Array:
+def _starts(
+    density: joint.JointDensity, earlier: Earlier, known: Knowledge, rng: np.random.Generator
+) -> numerics.Array:
     """Return the earlier draws as points of today's density. What is new or not valid starts near PyMC's start."""
     count = next(iter(earlier.draws.values())).shape[-1]
     near = density.initial[:, None] + rng.uniform(-1, 1, (density.size, count))
@@ -146,7 +167,11 @@ def _starts(density: joint.JointDensity, earlier: Earlier, known: Knowledge, rng
 def time_axes(known: Knowledge) -> dict[str, int]:
     """Return the axis of time in each variable that has one."""
     assert known.source is not None
-    axes = {name: dims.index(known.time_dim) for name, dims in known.source.table.dims.items() if known.time_dim in dims}
+    axes = {
+        name: dims.index(known.time_dim)
+        for name, dims in known.source.table.dims.items()
+        if known.time_dim in dims
+    }
     variables = known.held.sampler.space.variables if known.held else {}
     return axes | {name: one.time_axis for name, one in variables.items() if one.time_axis is not None}
 
@@ -166,7 +191,9 @@ def _trouble(chains: hmc.Sample, worst: str) -> str:
 def _step_by_step(known: Knowledge, report: Report) -> Fitted:
     sampler = known.stream.sampler
     count, steps = known.settings.particles, sampler.space.steps
-    run = smc.run_filter(sampler, draws=count, smooth=True, threads=known.threads, progress=lambda now: report(now / steps))
+    run = smc.run_filter(
+        sampler, draws=count, smooth=True, threads=known.threads, progress=lambda now: report(now / steps)
+    )
     stream = Stream.at(smc.sampler_after(sampler, run), *run.past)
     trouble = next(reversed(run.troubles.values()), "")
     return Fitted(replace(known, held=stream), run.posterior, "filtering step by step", trouble=trouble)
@@ -179,7 +206,9 @@ def fit_stream(known: Knowledge, report: Report) -> Fitted:
     return of_state(replace(known, held=Stream.at(sampler, fitted.state)), fitted.method, fitted.chains)
 
 
-def update(known: Knowledge, earlier: Earlier, given: Any, report: Report) -> tuple[Fitted, pm.Model, str]:
+def update(
+    known: Knowledge, earlier: Earlier, given: Any, report: Report, stream_of: StreamOf | None = None
+) -> tuple[Fitted, pm.Model, str]:
     """Return the posterior of the ``given`` model, that model in plain tensors, and what has changed in words.
 
     Raises
@@ -208,10 +237,21 @@ def update(known: Knowledge, earlier: Earlier, given: Any, report: Report) -> tu
     if today.held is not None:
         sampler = today.held.sampler
         _check_length(earlier, table, sampler.space.steps)
-        if known.held and not known.fit and (continued := _continued(known.held, today, not changes, report)):
+        past = stream_of(sampler.space) if stream_of else None if known.fit else known.held
+        if past and (continued := _continued(past, today, not changes, report)):
             is_same = continued.known.steps == earlier.steps and not changes
             return continued, model, "nothing has changed" if is_same else words
     return fit_table(today, model, earlier, report), model, words
+
+
+def update_on_loading(known: Knowledge, earlier: Earlier, given: Any, stream_of: StreamOf) -> Knowledge:
+    """Do as :func:`update`, for a checkpoint, and say what was done."""
+    with pm.Model(model=None):
+        fitted, _, changes = update(known, earlier, given, lambda share: None, stream_of)
+    if fitted.trouble:
+        warnings.warn(f"In this update {fitted.trouble}", errors.CollapseWarning, stacklevel=7)
+    print(fitted.summary(changes), file=sys.stderr)
+    return fitted.known
 
 
 def _ends_early(last: str | None) -> ValueError:
@@ -241,7 +281,7 @@ def _same_fit(known: Knowledge, today: Knowledge, model: pm.Model, earlier: Earl
         return None
     today = replace(today, fit=replace(known.fit), absorbed=today.source.table)
     today.density = density
-    return Fitted(today, earlier.draws, "the posterior is as it was", known.fit.diverged)
+    return Fitted(today, earlier.draws, _AS_IT_WAS, known.fit.diverged)
 
 
 def is_fit_of(fit: JointFit, density: joint.JointDensity) -> bool:
@@ -263,7 +303,11 @@ def _continued(old: Stream, today: Knowledge, is_same_table: bool, report: Repor
     if not smc.is_past_of(old.sampler, state, sampler):
         return None
     space = sampler.space
-    if space.steps > state.steps and smc.is_exact(sampler) or (space.steps == state.steps and not is_same_table):
+    if (
+        (space.steps > state.steps
+        and smc.is_exact(sampler))
+        or (space.steps == state.steps and not is_same_table)
+    ):
         return None
     probe = state_space.probe_of(old.sampler.space, state.recent)
     if state_space.difference(space, state_space.fingerprint(old.sampler.space, probe)):
@@ -274,5 +318,5 @@ def _continued(old: Stream, today: Knowledge, is_same_table: bool, report: Repor
         troubles.append(state.trouble)
         report((now + 1 - first) / (space.steps - first))
     today = replace(today, held=Stream.at(sampler, state), absorbed=today.source.table)
-    fitted = of_state(today, "filtering the new steps" if space.steps > first else "the posterior is as it was")
+    fitted = of_state(today, "filtering the new steps" if space.steps > first else _AS_IT_WAS)
     return fitted._replace(trouble=max(troubles, key=len) or fitted.trouble)

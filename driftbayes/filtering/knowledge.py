@@ -71,7 +71,7 @@ class JointFit:
 class Knowledge:
     """While there is a ``fit`` it is the posterior, and a stream is derived from it when one is needed.
 
-    Only ``step`` changes one of these. Whatever else moves a filter on gives it a new one when all is done.
+    Only :meth:`go_on` changes one of these. Whatever else moves a filter on gives it a new one when all is done.
     """
 
     settings: smc.FilterSettings
@@ -89,15 +89,14 @@ class Knowledge:
         """Raise UnfilterableModelError if the model has neither steps nor a gradient."""
         known = cls(settings, threads, source.table.time_dim, source)
         try:
-            sampler = known._sampler_of(model)
+            space = state_space.StateSpace.from_model(model, known.time_dim)
         except errors.UnfilterableModelError as error:
-            if settings.proposal != "auto" or joint.discrete_unknowns(model) or not model.free_RVs:
+            is_plain = settings.proposal == settings.parameters == "auto"
+            if not is_plain or joint.discrete_unknowns(model) or not model.free_RVs:
                 raise
             return replace(known, refusal=str(error))
+        sampler = smc.choose_sampler(space, settings)
         return replace(known, held=Stream.at(sampler, sampler.start()))
-
-    def _sampler_of(self, model: pm.Model) -> smc.Sampler[Any]:
-        return smc.choose_sampler(state_space.StateSpace.from_model(model, self.time_dim), self.settings)
 
     @property
     def stream(self) -> Stream:
@@ -106,7 +105,8 @@ class Knowledge:
             assert self.source is not None
             assert self.fit is not None
             try:
-                sampler = self._sampler_of(self.source.model())
+                space = state_space.StateSpace.from_model(self.source.model(), self.time_dim)
+                sampler = smc.choose_sampler(space, self.settings)
             except errors.UnfilterableModelError as error:
                 self.refusal = str(error)
             else:
@@ -124,7 +124,11 @@ class Knowledge:
             return self.held.states[-1].steps
         if self.fit is None or self.source is None:
             return 0
-        lengths = [self.fit.free[name].shape[axis] for name, axis in self.fit.time_axes.items() if name in self.fit.free]
+        lengths = [
+            self.fit.free[name].shape[axis]
+            for name, axis in self.fit.time_axes.items()
+            if name in self.fit.free
+        ]
         if (steps := self.source.table.steps) is not None or self.refusal:
             return steps or max(lengths, default=0)
         try:
@@ -159,20 +163,28 @@ class Knowledge:
         if not self.fit.reported:
             assert self.source is not None
             rng = self.settings.rng(0)
-            self.fit.reported = joint.outcomes_of(self.source.model(), self.fit.free, rng, self.density.cost).posterior
+            self.fit.reported = joint.outcomes_of(
+                self.source.model(), self.fit.free, rng, self.density.cost
+            ).posterior
         return self.fit.reported
 
-    def step(self, given: dict[str, Any]) -> smc.StepInfo:
-        """Absorb one step, or raise an error and change nothing."""
+    def after_own_data(self, stream: Stream) -> Self:
+        """Return what is known once ``stream`` has absorbed the model's own data."""
+        return replace(self, held=stream, fit=None, absorbed=self.source and self.source.table, given_steps=0)
+
+    def stepped(self, given: dict[str, Any]) -> tuple[smc.Sampler[Any], Any, smc.StepInfo]:
+        """Return the sampler and the state after one more step, and change nothing."""
         sampler, states = self.stream
         state = states[-1]
         data = sampler.space.feeds.observe(given, state.steps)
         if self.fit is not None or math.isnan(state.log_evidence):
             state = state._replace(log_evidence=self.log_evidence())
-        successor, state, info = smc.step_on(sampler, state, data, self.threads)
-        if successor is sampler:
-            states.append(state)
+        return smc.step_on(sampler, state, data, self.threads)
+
+    def go_on(self, sampler: smc.Sampler[Any], state: Any) -> None:
+        """Take what :meth:`stepped` returned."""
+        if self.held is not None and sampler is self.held.sampler:
+            self.held.states.append(state)
         else:
-            self.held = Stream.at(successor, state)
+            self.held = Stream.at(sampler, state)
         self.fit, self.given_steps = None, self.given_steps + 1
-        return info

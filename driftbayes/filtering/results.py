@@ -1,6 +1,8 @@
 """Filters' results as labelled arrays that ArviZ reads."""
 
+import math
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -15,25 +17,31 @@ from .coordinates import coordinate
 
 INTERVAL = {"eti89_lb": 0.055, "eti89_ub": 0.945}
 
+_LARGEST_DETERMINISTIC = 2 * 2**30  # bytes
+_STOP = "constant_data/last_step_only"
+_NOT_FOR_PYMC = (
+    "This posterior holds only the last step of each path, and PyMC needs them whole. "
+    "Pass smooth=True to run()."
+)
+
 type Draws = Mapping[str, numerics.Array]
 """Named variables with the model's own axes, and then draws."""
 
 
 class LastStep(xr.DataTree):
-    """A posterior whose paths hold only their last step.
+    """A result whose posterior holds only the last step of each path.
 
-    PyMC would take that step for every step, and give wrong predictions and likelihoods without a word. It
-    has no check that data could trip, so this node refuses PyMC by name.
+    PyMC would take that step for every step, and give wrong predictions without a word. So the posterior
+    refuses PyMC by name, and xarray passes the class on to selections and copies. A file keeps no class.
+    There the empty group ``_STOP`` stops PyMC, which expects only arrays in ``constant_data``.
     """
 
     __slots__ = ()
 
     def _refuse_pymc(self) -> None:
-        if sys._getframe(2).f_globals.get("__name__") in ("pymc.sampling.forward", "pymc.stats.log_density"):
-            raise ValueError(
-                "This posterior holds only the last step of each path, and PyMC needs them whole. "
-                "Pass smooth=True to run()."
-            )
+        caller = sys._getframe(2).f_globals.get("__name__")
+        if caller in ("pymc.sampling.forward", "pymc.stats.log_density"):
+            raise ValueError(_NOT_FOR_PYMC)
 
     @property
     def dataset(self) -> Any:
@@ -48,23 +56,52 @@ class LastStep(xr.DataTree):
         self._refuse_pymc()
         return super().to_dataset(*args, **kwargs)
 
+    def items(self) -> Any:
+        self._refuse_pymc()
+        return super().items()
+
     def __getitem__(self, key: Any) -> Any:
         self._refuse_pymc()
         return super().__getitem__(key)
 
 
 def posterior_tree(space: state_space.StateSpace, chains: Sequence[Draws], times: Any) -> xr.DataTree:
-    """Return a tree with one group, ``posterior``, at the given times."""
+    """Return a tree with the group ``posterior``, at the given times."""
     dataset = draws_dataset(space, chains, times)
     has_paths = any(name not in space.prior.names for name in space.free)
-    is_last_step = has_paths and len(times) == 1 < space.steps
-    return xr.DataTree(children={"posterior": (LastStep if is_last_step else xr.DataTree)(dataset)})
+    if has_paths and len(times) == 1 < space.steps:
+        return LastStep.from_dict({"posterior": dataset, _STOP: xr.Dataset(attrs={"note": _NOT_FOR_PYMC})})
+    return xr.DataTree.from_dict({"posterior": dataset})
+
+
+def whole_paths_tree(space: state_space.StateSpace, chains: Sequence[Draws]) -> xr.DataTree:
+    """Return a ``posterior`` of whole paths, with the ``Deterministic``s that no single step reports."""
+    variables, completed = dict(space.variables), [dict(chain) for chain in chains]
+    draws = sum(next(iter(chain.values()), np.empty(0)).shape[-1] for chain in chains)
+    for name, (description, function) in (space.of_whole_paths or {}).items():
+        if (size := 8 * draws * math.prod(description.shape)) > _LARGEST_DETERMINISTIC:
+            message = f"{name!r} would take {size / 2**30:.0f} GiB, so it is left out. Ask for fewer draws."
+            warnings.warn(message, stacklevel=4)
+        elif draws and chains[0].keys() >= set(function.inputs):
+            variables[name] = description
+            for chain in completed:
+                chain[name] = function(chain)
+    return xr.DataTree.from_dict({"posterior": draws_dataset(replace(space, variables=variables), completed)})
+
+
+def _as_declared(values: numerics.Array, dtype: str) -> numerics.Array:
+    """Return counts as integers, unless some are missing."""
+    is_counts = np.dtype(dtype).kind in "iu" and values.dtype.kind == "f"
+    return values.astype(np.int64) if is_counts and (np.abs(values) < 2**62).all() else values
 
 
 def draws_dataset(space: state_space.StateSpace, chains: Sequence[Draws], times: Any = None) -> xr.Dataset:
     """Label one mapping for each chain. Without ``times``, they cover the model's own steps and rows."""
     variables = {
-        name: (("chain", "draw", *space.variables[name].dims), _stacked([chain[name] for chain in chains]))
+        name: (
+            ("chain", "draw", *space.variables[name].dims),
+            _as_declared(_stacked([chain[name] for chain in chains]), space.variables[name].dtype),
+        )
         for name in chains[0]
     }
     return labelled(space, xr.Dataset(variables), times)
@@ -108,10 +145,11 @@ def run_tree(
         smc.StepInfo._fields, zip(*(zip(*run.infos, strict=True) for run in runs), strict=True), strict=True
     )
     stats = xr.Dataset({field: (("chain", time), np.array(values)) for field, values in by_field})
-    stats["log_evidence"] = stats["log_evidence_increment"].sum(time)
+    stats["log_evidence"] = "chain", [run.past[-1].log_evidence for run in runs]
 
     times = space.coords.get(time, pd.RangeIndex(space.steps))
-    tree = posterior_tree(space, [run.posterior for run in runs], times if smooth else times[-1:])
+    posteriors = [run.posterior for run in runs]
+    tree = whole_paths_tree(space, posteriors) if smooth else posterior_tree(space, posteriors, times[-1:])
     tree["filtered"], tree["filter_stats"] = labelled(space, filtered), labelled(space, stats)
     tree["summary"] = labelled(space, summary).assign_coords(
         statistic=coordinate("statistic", ["mean", "sd", *INTERVAL, "mcse_mean"])
@@ -138,7 +176,12 @@ def _interval(chains: list[numerics.Array]) -> list[numerics.Array]:
 def with_data(space: state_space.StateSpace, tree: xr.DataTree) -> xr.DataTree:
     """Add the groups ``observed_data`` and ``constant_data``."""
     observed = {
-        name: (variable.dims, np.moveaxis(space.feeds.by_name[name].values, 0, variable.time_axis).copy())
+        name: (
+            variable.dims,
+            _as_declared(
+                np.moveaxis(space.feeds.by_name[name].values, 0, variable.time_axis).copy(), variable.dtype
+            ),
+        )
         for name, variable in space.variables.items()
         if name in space.feeds.by_name and variable.time_axis is not None
     }
@@ -149,5 +192,7 @@ def with_data(space: state_space.StateSpace, tree: xr.DataTree) -> xr.DataTree:
     }
     tree["observed_data"] = labelled(space, xr.Dataset(observed)).assign_coords(steps)
     if space.constant_data:
-        tree["constant_data"] = labelled(space, space.constant_data.copy(deep=True))
+        data = labelled(space, space.constant_data.copy(deep=True))
+        below = tree["constant_data"].children if "constant_data" in tree else {}
+        tree["constant_data"] = xr.DataTree(data, below)
     return tree

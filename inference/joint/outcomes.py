@@ -26,7 +26,9 @@ class Outcomes(NamedTuple):
     log_likelihood: dict[str, Array]
 
 
-def outcomes_of(model: Any, values: Mapping[str, Array], rng: np.random.Generator, cost: float = 0) -> Outcomes:
+def outcomes_of(
+    model: Any, values: Mapping[str, Array], rng: np.random.Generator, cost: float = 0
+) -> Outcomes:
     """Complete ``values``. What reads a free variable that they lack is left out.
 
     ``cost`` is the operations for one draw, if they are known, which bounds the memory that it needs.
@@ -44,7 +46,9 @@ def outcomes_of(model: Any, values: Mapping[str, Array], rng: np.random.Generato
     count = next(iter(values.values())).shape[-1]
     for rv in filter(is_known, data):
         # PyMC takes each random parent for an unknown unless it has been replaced first.
-        (alone,) = substitute([rv], inputs | {other: value for other, value in data.items() if other is not rv})
+        (alone,) = substitute(
+            [rv], inputs | {other: value for other, value in data.items() if other is not rv}
+        )
         with suppress(NotImplementedError, RuntimeError, ValueError):
             graphs.append(pm.logp(alone, data[rv], warn_rvs=False))
             scored.append(rv.name)
@@ -56,7 +60,9 @@ def outcomes_of(model: Any, values: Mapping[str, Array], rng: np.random.Generato
     while done < count and graphs:
         arguments = [x[..., done : done + width] for x in given]
         with np.errstate(all="ignore"):
-            parts = plan.run([*arguments, *shared.values()], min(width, count - done), int(rng.integers(2**63)))
+            parts = plan.run(
+                [*arguments, *shared.values()], min(width, count - done), int(rng.integers(2**63))
+            )
         if not done:
             if sum(x.size for x in parts[len(derived) :]) * count > MOST_LOG_LIKELIHOODS:
                 parts, scored = parts[: len(derived)], []
@@ -64,7 +70,13 @@ def outcomes_of(model: Any, values: Mapping[str, Array], rng: np.random.Generato
             results = [np.empty((*x.shape[:-1], count), kind) for x, kind in zip(parts, kinds, strict=False)]
         for result, part in zip(results, parts, strict=False):
             result[..., done : done + width] = part
-        done, width = done + width, max(int(_CHUNK // max(cost / 8, 8 * sum(x[..., 0].size for x in parts), 1)), 1)
-    free = {rv.name: values[rv.name].astype(float if rv.dtype.startswith("float") else rv.dtype, copy=False) for rv in inputs}
+        done, width = (
+            done + width,
+            max(int(_CHUNK // max(cost / 8, 8 * sum(x[..., 0].size for x in parts), 1)), 1),
+        )
+    free = {
+        rv.name: values[rv.name].astype(float if rv.dtype.startswith("float") else rv.dtype, copy=False)
+        for rv in inputs
+    }
     posterior = free | {x.name: result for x, result in zip(derived, results, strict=False)}
     return Outcomes(posterior, dict(zip(scored, results[len(derived) :], strict=True)))

@@ -34,9 +34,13 @@ class Table:
         concrete, observed = Concrete(), {}
         for rv in model.observed_RVs:
             whole, value = rv.name.removesuffix("_observed"), model.rvs_to_values[rv]
-            if (gaps := model.named_vars.get(f"{whole}_unobserved")) is not None and whole in model.named_vars:
+            if (
+                gaps := model.named_vars.get(f"{whole}_unobserved")
+            ) is not None and whole in model.named_vars:
                 # PyMC has split a variable with missing values in two, and joined them in a deterministic.
-                marks = [pt.constant(np.full(concrete.shape(x), k, x.dtype)) for k, x in enumerate((gaps, rv))]
+                marks = [
+                    pt.constant(np.full(concrete.shape(x), k, x.dtype)) for k, x in enumerate((gaps, rv))
+                ]
                 is_seen = concrete.value(substitute([model[whole]], {gaps: marks[0], rv: marks[1]})[0]) == 1
                 observed[whole] = np.full(is_seen.shape, np.nan)
                 observed[whole][is_seen] = np.ravel(concrete.value(value))
@@ -67,7 +71,9 @@ class Table:
         """Return the labels alone."""
         return replace(self, observed={}, constant={})
 
-    def places(self, new: "Table", name: str, old_shape: tuple[int, ...], shape: tuple[int, ...]) -> list[Indices]:
+    def places(
+        self, new: "Table", name: str, old_shape: tuple[int, ...], shape: tuple[int, ...]
+    ) -> list[Indices]:
         """For each axis of a variable in ``new``, return where each entry was in this table, or -1."""
         found = []
         for axis, (before, length) in enumerate(zip(old_shape, shape, strict=True)):
@@ -78,7 +84,9 @@ class Table:
             found.append(old.get_indexer(pd.Index(labels)) if is_labelled else by_position)
         return found
 
-    def _common(self, new: "Table", old_arrays: Mapping[str, Array], arrays: Mapping[str, Array]) -> Iterator[tuple[str, Array, Array]]:
+    def _common(
+        self, new: "Table", old_arrays: Mapping[str, Array], arrays: Mapping[str, Array]
+    ) -> Iterator[tuple[str, Array, Array]]:
         for name, values in arrays.items():
             if (before := old_arrays.get(name)) is not None and before.ndim == values.ndim:
                 places = self.places(new, name, before.shape, values.shape)
@@ -88,10 +96,21 @@ class Table:
     def revisions(self, new: "Table") -> list[str]:
         """Say in words where both tables have an entry and do not agree."""
         found = []
-        for name, before, now in (*self._common(new, self.observed, new.observed), *self._common(new, self.constant, new.constant)):
+        for name, before, now in (
+            *self._common(new, self.observed, new.observed),
+            *self._common(new, self.constant, new.constant),
+        ):
             was, is_given = ~np.isnan(before), ~np.isnan(now)
-            counts = {"revised": was & is_given & (before != now), "late": ~was & is_given, "withdrawn": was & ~is_given}
-            found += [_counted(int(x.sum()), f"{kind} value") + f" of {name!r}" for kind, x in counts.items() if x.any()]
+            counts = {
+                "revised": was & is_given & (before != now),
+                "late": ~was & is_given,
+                "withdrawn": was & ~is_given,
+            }
+            found += [
+                _counted(int(x.sum()), f"{kind} value") + f" of {name!r}"
+                for kind, x in counts.items()
+                if x.any()
+            ]
         return found
 
     def changes(self, new: "Table") -> list[str]:
@@ -99,10 +118,15 @@ class Table:
         found = []
         for dim in (dim for dim in new.labels if dim in self.labels):
             old, labels = list(self.labels[dim]), list(new.labels[dim])
-            kept, noun, of = set(old) & set(labels), *(("step", "") if dim == new.time_dim else ("label", f" of {dim!r}"))
+            kept, noun, of = (
+                set(old) & set(labels),
+                *(("step", "") if dim == new.time_dim else ("label", f" of {dim!r}")),
+            )
             for kind, count in ("new", len(set(labels) - kept)), ("dropped", len(set(old) - kept)):
                 found += [_counted(count, f"{kind} {noun}") + of] * bool(count)
-            found += [f"{dim!r} reordered"] * ([x for x in old if x in kept] != [x for x in labels if x in kept])
+            found += [f"{dim!r} reordered"] * (
+                [x for x in old if x in kept] != [x for x in labels if x in kept]
+            )
         for name, values in new.observed.items():
             more = values.size - self.observed.get(name, values).size
             found += [_counted(more, "new value") + f" of {name!r}"] * (more > 0 and not found)
@@ -115,7 +139,9 @@ class Table:
             if math.isfinite(self.end + new.end):
                 return new.end < self.end
             return labels[-1] in old and old[-1] not in labels
-        gains = [x.size - self.observed[name].size for name, x in new.observed.items() if name in self.observed]
+        gains = [
+            x.size - self.observed[name].size for name, x in new.observed.items() if name in self.observed
+        ]
         return bool(gains) and max(gains) <= 0 > min(gains) and not self.revisions(new)
 
 
@@ -128,13 +154,19 @@ def _as_number(time: Any) -> float:
         return float(time)
     try:
         stamp = time.to_timestamp() if isinstance(time, pd.Period) else time
-        return (pd.Timestamp.fromisoformat(stamp) if isinstance(stamp, str) else pd.Timestamp(stamp)).timestamp()
+        return (
+            pd.Timestamp.fromisoformat(stamp) if isinstance(stamp, str) else pd.Timestamp(stamp)
+        ).timestamp()
     except (TypeError, ValueError):
         return math.nan
 
 
 def carried_over(
-    values: Mapping[str, Array], old: Table, new: Table, shapes: Mapping[str, tuple[int, ...]], rng: np.random.Generator
+    values: Mapping[str, Array],
+    old: Table,
+    new: Table,
+    shapes: Mapping[str, tuple[int, ...]],
+    rng: np.random.Generator,
 ) -> dict[str, Array]:
     """Return draws under ``old`` as a start under ``new``, for those variables that both have.
 

@@ -23,12 +23,12 @@ from .inner import Effort
 from .moves import importance_sampled
 from .nested import NestedSampler, NestedState
 from .offline import taken_up
+from .path_sampler import PathSampler, PathState
 from .population import Origin, Target
 from .record import Keys, Record
 from .runs import run_filter
 from .sampler import Sampler, SlowRouteError, StepInfo, too_far
 from .tempering import tempered
-from .path_sampler import PathSampler, PathState
 
 type Report = Callable[[float], None]
 
@@ -174,7 +174,9 @@ def refit(sampler: Sampler[Any], state: Any, threads: int, report: Report) -> Fi
     if isinstance(sampler, PathSampler):
         return fit_paths(sampler, state.record, state.recent, state.points[:, chosen], threads, report)
     if is_exact(sampler) and not state.origin.first:
-        return fit_exact(sampler, state.record, state.recent, state.population.theta[:, chosen], threads, report)
+        return fit_exact(
+            sampler, state.record, state.recent, state.population.theta[:, chosen], threads, report
+        )
     if sampler.filters > 1:
         with one_blas_thread():
             steady = NestedSampler(sampler.inner, sampler.settings)
@@ -195,7 +197,11 @@ def whole_paths(sampler: Sampler[Any], state: Any, draws: int) -> tuple[int, lis
     owners = chosen[np.arange(draws) * len(chosen) // draws]
     if isinstance(sampler, PathSampler):
         steps = range(state.steps)
-        return 0, sampler.density.states(state.record, steps, state.points[:, owners]), [*map(state.record.segment, steps)]
+        return (
+            0,
+            sampler.density.states(state.record, steps, state.points[:, owners]),
+            [*map(state.record.segment, steps)],
+        )
     assert isinstance(sampler, NestedSampler)
     steps = range(state.origin.first, state.steps)
     segments = [sampler.inner.segment(state.record, step) for step in steps]
@@ -216,7 +222,9 @@ def parameter_draws(sampler: Sampler[Any], state: Any, probed: int) -> tuple[dic
     draws = {name: space.report(name, last, states, segment) for name in sampler.inner.prior.names}
     if sampler.inner.is_random or state.origin.first:
         return draws, np.empty(0)
-    return draws, sampler.target(state).log_prior(theta[:, :probed]) + state.population.log_likelihood[chosen[:probed]]
+    return draws, sampler.target(state).log_prior(theta[:, :probed]) + state.population.log_likelihood[
+        chosen[:probed]
+    ]
 
 
 def heights_of(sampler: NestedSampler, record: Record, draws: Mapping[str, Array], count: int) -> Array:
@@ -231,7 +239,11 @@ def is_past_of(old: Sampler[Any], state: Any, sampler: Sampler[Any]) -> bool:
     """Whether a nested state has absorbed just the first steps of another sampler's own data, and suits it."""
     if not (isinstance(old, NestedSampler) and isinstance(sampler, NestedSampler)) or state.origin.first:
         return False
-    if not 0 < state.steps <= sampler.space.steps or old.outline() != sampler.outline() or not sampler.fits(state):
+    if (
+        not 0 < state.steps <= sampler.space.steps
+        or old.outline() != sampler.outline()
+        or not sampler.fits(state)
+    ):
         return False
     if not all(
         np.array_equal(old.inner.segment(state.record, step), sampler.space.own_segment(step), equal_nan=True)
@@ -239,7 +251,9 @@ def is_past_of(old: Sampler[Any], state: Any, sampler: Sampler[Any]) -> bool:
     ):
         return False
     draws, heights = parameter_draws(old, state, 4)
-    return not len(heights) or bool(np.allclose(heights_of(sampler, state.record, draws, 4), heights, 1e-9, 1e-7))
+    return not len(heights) or bool(
+        np.allclose(heights_of(sampler, state.record, draws, 4), heights, 1e-9, 1e-7)
+    )
 
 
 def states_of_values(sampler: Sampler[Any], values: Mapping[str, Array], threads: int) -> Sequence[Any]:

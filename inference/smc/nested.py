@@ -39,6 +39,7 @@ from .moves import (
     wasted_paths,
     with_better_sites,
 )
+from .path_sampler import PathSampler
 from .population import Origin, Population, Target
 from .record import Keys, Record
 from .sampler import (
@@ -55,7 +56,6 @@ from .sampler import (
     too_far,
 )
 from .tempering import PRECISE, tempered
-from .path_sampler import PathSampler
 
 EXACT_WINDOW, SAMPLED_WINDOW = 2**23, 2**12
 """The most steps that a move runs over. Older ones are summed up in a fitted prior."""

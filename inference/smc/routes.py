@@ -11,13 +11,15 @@ from ..state_space.structure import Structure, Unit
 from .cloud import CloudSampler
 from .inner import FEW_PARAMETERS
 from .nested import NestedSampler, nested_sampler
+from .path_sampler import PathSampler
 from .pilot import coupled_entries, general_route, has_gradient
 from .sampler import FilterSettings, Sampler
-from .path_sampler import PathSampler
 
 
-def choose_sampler(space: StateSpace, settings: FilterSettings, may_give_way: bool = True) -> Sampler[Any]:
-    """Return the sampler for a model. Unless it ``may_give_way``, it is never one of whole paths."""
+def choose_sampler(
+    space: StateSpace, settings: FilterSettings, may_start_with_paths: bool = True
+) -> Sampler[Any]:
+    """Return the sampler for a model. A nested one may later give way to whole paths."""
     if settings.proposal == "guided" and space.stages[-1].gradient is None:
         raise UnfilterableModelError(
             "The guided proposal needs continuous steps and a likelihood with a gradient. Use "
@@ -33,14 +35,14 @@ def choose_sampler(space: StateSpace, settings: FilterSettings, may_give_way: bo
             )
     if not space.prior.parameters and settings.proposal != "auto":
         return CloudSampler(space, settings)
-    general = general_route(space, settings) if may_give_way else None
-    if general and (count := coupled_entries(general)):
+    general = general_route(space, settings)
+    if may_start_with_paths and general and (count := coupled_entries(general)):
         return general.because(f"{count} entries of each step are not Gaussian, and depend on each other")
     nested = nested_sampler(space, settings)
     if general and nested.inner.is_random and has_gradient(general):
         nested = NestedSampler(nested.inner, settings, general=general)
     structure, size = nested.inner.structure, len(nested.inner.prior.rows)
-    if nested.general and size > FEW_PARAMETERS:
+    if may_start_with_paths and nested.general and size > FEW_PARAMETERS:
         return nested.general.because(f"there are {size} parameters, and the state cannot be marginalised")
     is_plain = (
         not space.prior.parameters and nested.inner.sampled and (structure is None or structure.is_one_cloud)
