@@ -182,7 +182,7 @@ def _trouble(chains: hmc.Sample, worst: str) -> str:
             f"the chains did not converge: {worst} has an effective sample size of at most {chains.ess:.0f}. "
             "The posterior is not to be trusted. Try a non-centred form of the model, or narrower priors."
         )
-    return (chains.diverged.mean() > _MOST_DIVERGENT) * (
+    return bool(chains.diverged.mean() > _MOST_DIVERGENT) * (
         f"{chains.diverged.mean():.0%} of the moves diverged, so the posterior may lack a narrow region. Try a "
         "non-centred form of the model."
     )

@@ -79,9 +79,7 @@ class Replay:
         lines, loops = list[_Line](), dict[Fold, _Loop]()
 
         def flush() -> None:
-            script.append(
-                np.array([(*line, *[0] * (7 - len(line))) for line in lines], np.int64).reshape(-1, 7)
-            )
+            script.append(_scheduled(lines))
             lines.clear()
 
         for scalar in ancestry(outputs) + [x for x in outputs if not x.support]:
@@ -131,6 +129,15 @@ class Replay:
             case "UnlessNaN":
                 return line(CODES["Switch"], line(CODES["EQ"], a, a), b, _MINUS_INFINITY)
         return line(CODES[name], *operands)
+
+
+def _scheduled(lines: list[_Line]) -> Indices:
+    """Put like operations together where none reads another, since the sweeps do those as one vector."""
+    depths: dict[int, int] = {}
+    for code, place, _, *operands in lines:
+        depths[place] = max(depths.get(operand, 0) for operand in operands) + (code != FORM)
+    ordered = sorted(lines, key=lambda line: (depths[line[1]], line[0] == FORM, line[0]))
+    return np.array([(*line, *[0] * (7 - len(line))) for line in ordered], np.int64).reshape(-1, 7)
 
 
 def _at(places: dict[Scalar, int], scalars: Sequence[Scalar]) -> Indices:

@@ -131,7 +131,7 @@ def better_draws(
         return None
     points = found.points.position
     shift = distance(ours, points) * _SHIFT
-    trouble = (shift > _ASTRAY) * (
+    trouble = bool(shift > _ASTRAY) * (
         "a fit of all the data found mass that the particles had lost. They have taken it up, and are right "
         "now, but the steps just before were not."
     )
