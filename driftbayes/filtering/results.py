@@ -68,7 +68,8 @@ class LastStep(xr.DataTree):
 def posterior_tree(space: state_space.StateSpace, chains: Sequence[Draws], times: Any) -> xr.DataTree:
     """Return a tree with the group ``posterior``, at the given times."""
     dataset = draws_dataset(space, chains, times)
-    has_paths = any(name not in space.prior.names for name in space.free)
+    static = {name for name in space.reported if space.variables[name].time_axis is None}
+    has_paths = not static.issuperset(space.free)
     if has_paths and len(times) == 1 < space.steps:
         return LastStep.from_dict({"posterior": dataset, _STOP: xr.Dataset(attrs={"note": _NOT_FOR_PYMC})})
     return xr.DataTree.from_dict({"posterior": dataset})

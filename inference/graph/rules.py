@@ -239,7 +239,7 @@ def gather(x: Array, indices: tuple[Any, ...]) -> Array:
 
 
 def _dirichlet(rng: Any, shapes: Array, size: tuple[int, ...]) -> Array:
-    """Normalise gamma variates by their logs. NumPy's rounds small shares to 0, where they have no density."""
+    """Normalise gamma variates by their logs. NumPy's rounds small shares to 0, which has no density."""
     shapes = np.broadcast_to(np.where(shapes > 0, shapes, np.nan), (*size, shapes.shape[-1]))
     logs = np.log(rng.standard_gamma(shapes + 1)) - rng.standard_exponential(shapes.shape) / shapes
     return np.maximum(special.softmax(logs, axis=-1), _SMALLEST_SHARE)
@@ -260,7 +260,7 @@ def draw(node: Any, batched: list[bool], count: int, rng: Any, size: Any, *param
         shapes = [x.shape[1 : x.ndim - core] for x, core in zip(first, op.ndims_params, strict=True)]
         size = np.broadcast_shapes(*shapes)
 
-    sampler = _dirichlet if op.name == "dirichlet" else op.rng_fn
+    sampler: Rule = _dirichlet if op.name == "dirichlet" else op.rng_fn
 
     def sample(among: slice) -> Array:
         # NumPy refuses the whole call if one particle has an invalid parameter. Halving finds which.

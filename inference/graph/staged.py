@@ -12,7 +12,7 @@ _LANES = 128  # at a time, since a call's operands are many
 
 
 class StagedProgram:
-    """A :class:`.Program` that draws nothing, and whose outputs read calls on arrays. No call reads another."""
+    """A :class:`.Program` with no draws, whose outputs read calls on arrays. No call reads another."""
 
     def __init__(
         self,

@@ -349,7 +349,7 @@ def _slopes(form: Affine, places: dict[Scalar, int]) -> dict[int, Scalar]:
 
 
 def _largest(scalars: list[Scalar], theta: list[Scalar]) -> float:
-    """Return the largest magnitude among those that draw nothing, with ``theta`` at 0 and other inputs at 1."""
+    """Return the largest magnitude of those that draw nothing, at a ``theta`` of 0 and other inputs of 1."""
     plain = [x for x in scalars if not any(part.operation in RANDOM for part in ancestry([x]))]
     inputs = [x for x in ancestry(plain) if x.operation == "Input"]
     values = replace(plain, {x: x.tape.zero if x in theta else x.tape.one for x in inputs})

@@ -168,8 +168,8 @@ def check_compiled(steps: Sequence[tuple[Stage, Array]], states: Sequence[Array]
         for name, (compiled, interpreted) in pairs.items():
             if _differs(compiled, interpreted, _COMPILED_TOLERANCE).all(axis=-1).any():
                 raise UnfilterableModelError(
-                    f"Cannot filter the model: at step {step} its compiled {name} is not the one that PyTensor "
-                    "gives. Look for an operation that turns on the last digit of a number, or on an overflow."
+                    f"Cannot filter the model: at step {step} its compiled {name} differs from PyTensor's. "
+                    "Look for an operation that turns on the last digit of a number, or on an overflow."
                 )
 
 

@@ -1,4 +1,4 @@
-"""Operations that mix times, rewritten as the slices and look-ups that their pattern of dependence amounts to.
+"""Operations that mix times, rewritten as slices and look-ups by their pattern of dependence.
 
 Two patterns use only the present and the past.
 
@@ -178,7 +178,7 @@ def _typical(matrix: Variable, axes: Any) -> NDArray[Any]:
 
 
 def _diagonal(matrix: Variable, values: NDArray[Any], columns: Positions, axes: Any) -> Variable:
-    """Return each row's entry in its column, as a column; or one entry if all are equal, to serve for ever."""
+    """Return each row's entry in its column, as a column; if all are equal, one that serves for ever."""
     rows, columns = np.arange(len(values)), np.where(columns < 0, -1, columns)
     rows[columns < 0], columns[columns < 0] = (
         rows[-1],

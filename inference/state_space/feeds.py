@@ -117,8 +117,9 @@ class Feeds:
         """Check a user's values for one step. An observed variable that is left out is missing."""
         if self.ending and step >= self.steps:
             raise ValueError(
-                f"Step {step} is past the end of {self.ending[0]!r}, which has a stride or a mask, or counts "
-                "back from the last step. Give it an entry for every step, and multiply that by 0 or 1 from pm.Data."
+                f"Step {step} is past the end of {self.ending[0]!r}, which has a stride or a mask, or "
+                "counts back from the last step. Give it an entry for every step, "
+                "and multiply that by 0 or 1 from pm.Data."
             )
         data: StepData = {STEP_NUMBER: float(step)}
         for key, value in given.items():

@@ -189,7 +189,7 @@ class StateSpace:
 def _cut(
     model: pm.Model, time_dim: str, fixed_indexes: bool
 ) -> tuple[StageBuilder, list[tuple[Stage, BatchedFunction, list[str]]]]:
-    """Unroll more steps until the cuts repeat: in a chain of compartments, each first matters a step later."""
+    """Unroll more steps until the cuts repeat: along a chain of compartments, each matters a step later."""
     for memory in _MEMORIES[:-1]:
         with suppress(StepsDifferError):
             builder = StageBuilder(UnrolledModel(model, time_dim, memory, fixed_indexes))

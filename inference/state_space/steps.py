@@ -61,7 +61,7 @@ class UnrolledModel:
         if all(term.clock is None for term in self.terms):
             self._refuse_timeless(data_names)
         self.unroller = Unroller(model, self.axes, data_names, apply_rule)
-        # Under any other likelihood the walk's next entries would need particles, even where none is asked for.
+        # Under another likelihood a walk's next entries would need particles, even before any is used.
         families = [term.observation and term.observation.distribution.owner.op for term in self.terms]
         is_gaussian = all(isinstance(op, NormalRV | MvNormalRV) for op in families)
         self.unroller.continues_walks = is_gaussian and not fixed_indexes

@@ -159,7 +159,7 @@ def test_no_selection_or_file_lets_pymc_take_the_last_step_for_the_path(tmp_path
     reloaded = xr.load_datatree(tmp_path / "result.nc", engine="h5netcdf")
     with pytest.raises(AttributeError, match="'data'"):
         pm.sample_posterior_predictive(reloaded, model=model, **options)
-    with pytest.raises(ValueError, match="broadcast|shape"):
+    with pytest.raises(ValueError, match=r"broadcast|shape"):
         pm.compute_log_likelihood(reloaded, model=model, **options)
 
 

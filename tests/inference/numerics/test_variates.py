@@ -48,7 +48,7 @@ def test_normals_with_keys_of_their_own_are_independent_and_antithetic_ones_are_
 
 
 @pytest.mark.parametrize(
-    "case", [("Gamma", 0.0), ("Poisson", -1.0), ("Poisson", np.inf), ("Binomial", 3, 1.5)], ids=str
+    "case", [("Gamma", -1.0), ("Poisson", -1.0), ("Poisson", np.inf), ("Binomial", 3, 1.5)], ids=str
 )
 def test_an_invalid_parameter_gives_nan(case):
     assert np.isnan(drawn(*case)).all()
