@@ -1,31 +1,33 @@
 """The particle filter for any PyMC state-space model."""
 
+import sys
 import warnings
-from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
 from driftbayes.checkpoint import Checkpointable
 from driftbayes.inference import errors, numerics, smc
+from driftbayes.locks import exclusive
 
-from . import results
-from .arguments import build_sampler, check_count
+from . import fit_results, fitting, results
+from .arguments import check_count, filter_settings, out_of_range
+from .forecasting import forecast
+from .knowledge import Knowledge, Source, Stream
 from .parameter_values import batch_of_values, posterior_draws
-from .running import run_replicates, warn_of_trouble
-
-CollapseWarning = errors.CollapseWarning
-ImpossibleObservationError = errors.ImpossibleObservationError
-UnfilterableModelError = errors.UnfilterableModelError
+from .running import progress, run_replicates, warn_of_trouble
 
 _LARGEST_SHIFT = 0.4  # posterior SDs
 
 
 class ParticleFilter(Checkpointable):
-    """Update the posterior of a PyMC model one time step at a time.
+    """Keep the posterior of a PyMC model up to date: a whole table at a time, or one time step at a time.
 
     The steps are derived from the model's graph, and checked against its own densities. What is linear and
     Gaussian, or finite, is integrated out, and static parameters are exact; :meth:`describe` says how. Later
@@ -34,7 +36,8 @@ class ParticleFilter(Checkpointable):
     Parameters
     ----------
     model : pm.Model
-        A state-space model, with at least one step of data.
+        With its data. :meth:`fit` and :meth:`update` take any model that NUTS can sample. The other methods
+        need a state-space model, with at least one step of data.
     time_dim : str, default "time"
         The model's dimension that counts steps. If it has no dimension "time", the axis is inferred.
     particles : int, default 1000
@@ -59,7 +62,7 @@ class ParticleFilter(Checkpointable):
     Raises
     ------
     UnfilterableModelError
-        Naming the variable, the reason and the cure.
+        If the model has neither steps nor a gradient. It names the variable, the reason and the cure.
 
     Examples
     --------
@@ -74,9 +77,7 @@ class ParticleFilter(Checkpointable):
     4
     """
 
-    _sampler: smc.Sampler[Any]
-    _states: deque[Any]  # the latest last
-    _threads: int
+    _known: Knowledge
 
     def __init__(
         self,
@@ -92,9 +93,7 @@ class ParticleFilter(Checkpointable):
         threads: int | None = None,
         random_seed: Any = None,
     ) -> None:
-        self._sampler, self._threads = build_sampler(
-            model,
-            time_dim,
+        settings, threads = filter_settings(
             particles,
             parameters=parameters,
             proposal=proposal,
@@ -104,7 +103,7 @@ class ParticleFilter(Checkpointable):
             threads=threads,
             random_seed=random_seed,
         )
-        self._states = deque([self._sampler.start()], maxlen=self._sampler.memory(int(history)))
+        self._known = Knowledge.before_data(*Source.of(model, time_dim), settings, threads)
 
     @classmethod
     def from_posterior(cls, model: Any, trace: xr.DataTree, **options: Any) -> Self:
@@ -143,19 +142,19 @@ class ParticleFilter(Checkpointable):
         3
         """
         built = cls(model, **options)
-        sampler = built._sampler
+        known, sampler = built._known, built._known.stream.sampler
+        if isinstance(sampler, smc.PathSampler):  # chains on whole paths need no start from elsewhere
+            built.fit(progressbar=False)
+            return built
         if sampler.space.prior.parameters and not isinstance(sampler, smc.NestedSampler):
-            raise ValueError(
-                "from_posterior needs exact parameters. Leave parameters='auto', and give each a "
-                "prior density."
-            )
+            raise ValueError("from_posterior needs exact parameters. Leave parameters='auto'.")
         names = sampler.inner.prior.names if isinstance(sampler, smc.NestedSampler) else []
         draws = posterior_draws(sampler.space, trace, names)
         if not (names and isinstance(sampler, smc.NestedSampler)):  # the data alone say it all
             built.run(draws=1, predictive=False)
             return built
-        state, shift = smc.from_posterior(sampler, draws, built._threads)
-        built._states.append(state)
+        state, shift = smc.from_posterior(sampler, draws, known.threads)
+        built._known = known.after_own_data(Stream.at(sampler, state))
         if shift > _LARGEST_SHIFT + 4 / sampler.filters**0.5 or state.trouble:
             message = (
                 f"Moves that leave the posterior unchanged shifted the trace's draws by {shift:.1f} "
@@ -164,15 +163,18 @@ class ParticleFilter(Checkpointable):
             )
             warnings.warn(
                 f"After the history, {state.trouble}" if state.trouble else message,
-                CollapseWarning,
+                errors.CollapseWarning,
                 stacklevel=2,
             )
         return built
 
     def __repr__(self) -> str:
+        known = self._known
+        if known.fit is not None or known.held is None:
+            return f"ParticleFilter(variables={self.variables}, particles={known.settings.particles})"
         return (
-            f"ParticleFilter(variables={self.variables}, particles={self._sampler.settings.particles}, "
-            f"steps={self.steps}, ess={self.ess:.0f}, log_evidence={self.log_evidence:.6g})"
+            f"ParticleFilter(variables={self.variables}, particles={known.settings.particles}, "
+            f"steps={self.steps}, ess={self.ess:.0f}, log_evidence={known.held.states[-1].log_evidence:.6g})"
         )
 
     def describe(self) -> str:
@@ -190,14 +192,138 @@ class ParticleFilter(Checkpointable):
         ...     level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=pm.Normal.dist(), dims="time")
         ...     y = pm.Normal("y", level, 0.5, observed=[0.1, -0.4, 1.2], dims="time")
         >>> print(db.ParticleFilter(model).describe())
-        Parameters: ['drift'] are exact, by IBIS with 1000 particles and a window of 32768 steps.
+        Parameters: ['drift'] are exact, by IBIS with 1000 particles.
         State: 'level' is linear and Gaussian, so a Kalman filter of 1 dimension marginalises it.
         Compiled: every step.
         """
-        return smc.describe(self._sampler, self._states[-1])
+        try:
+            sampler, states = self._known.stream
+        except errors.UnfilterableModelError:
+            return f"Steps: none. {self._known.refusal}\nFit: Hamiltonian moves on the model's joint density."
+        return smc.describe(sampler, states[-1])
 
     # Moving on
 
+    @exclusive
+    def fit(self, *, progressbar: bool | None = None) -> xr.DataTree:
+        """Draw from the posterior of all the data so far, by the quickest exact way, and go on from there.
+
+        The data are the model's own, unless steps have been given to :meth:`step`. Then they are all the
+        steps that the filter has absorbed, and the result has their numbers as its times.
+
+        Parameters
+        ----------
+        progressbar : bool, optional
+            By default one appears after two seconds, on a terminal or in a notebook that has ipywidgets.
+
+        Returns
+        -------
+        xarray.DataTree
+            As from ``pm.sample``: ``posterior``, with every free variable and deterministic, and one draw for
+            each particle; ``log_likelihood``; ``observed_data``; ``constant_data``; and after Hamiltonian
+            moves ``sample_stats``. ``attrs["summary"]`` says how it was fitted.
+
+        Raises
+        ------
+        ImpossibleObservationError
+            If no value that was tried explains the data. The filter is left as it was.
+
+        Warns
+        -----
+        CollapseWarning
+            If the draws are not to be trusted.
+
+        Examples
+        --------
+        >>> with pm.Model(coords={"time": range(3)}) as model:
+        ...     drift = pm.HalfNormal("drift")
+        ...     level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=pm.Normal.dist(), dims="time")
+        ...     y = pm.Normal("y", level, 0.5, observed=[0.1, -0.4, 1.2], dims="time")
+        >>> db.ParticleFilter(model, random_seed=0).fit()["posterior"]["level"].shape
+        (4, 250, 3)
+        """
+        known = self._known
+        with self._progress("Fitting", progressbar) as report:
+            if known.given_steps:
+                fitted = fitting.fit_stream(known, report)
+                tree = fit_results.stream_tree(fitted)
+            elif known.source is None:
+                raise ValueError("This filter was pickled without its model. Call update(model) instead.")
+            else:
+                model = known.source.model()
+                fitted = fitting.fit_table(known, model, None, report)
+                tree = fit_results.table_tree(fitted, model)
+        return self._take(fitted, tree, fitted.summary())
+
+    @exclusive
+    def update(self, model: Any, *, progressbar: bool | None = None) -> xr.DataTree:
+        """Become the posterior of today's ``model``, starting from the posterior that the filter has.
+
+        Anything may have changed: new steps, rows or groups; revised, late or withdrawn values; the order of
+        the labels; even a prior. The same table again changes nothing. One line on standard error says what
+        has changed, and how it was taken in.
+
+        Parameters
+        ----------
+        model : pm.Model
+            Built from the whole table, as for ``pm.sample``.
+        progressbar : bool, optional
+            As for :meth:`fit`. False also silences the line.
+
+        Returns
+        -------
+        xarray.DataTree
+            As from :meth:`fit`, with the line in ``attrs["summary"]``.
+
+        Raises
+        ------
+        ValueError
+            If the table ends before what has been absorbed. After any error the filter is as it was.
+
+        Warns
+        -----
+        CollapseWarning
+            If the draws are not to be trusted.
+
+        Examples
+        --------
+        >>> def build(y):
+        ...     with pm.Model(coords={"time": range(len(y))}) as model:
+        ...         drift, start = pm.HalfNormal("drift"), pm.Normal.dist()
+        ...         level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=start, dims="time")
+        ...         pm.Normal("y", level, 0.5, observed=y, dims="time")
+        ...     return model
+        >>> pf = db.ParticleFilter(build([0.1, -0.4, 1.2]), random_seed=0)
+        >>> result = pf.fit()
+        >>> pf.update(build([0.1, -0.4, 1.0, 0.7])).attrs["summary"]
+        "1 new step, 1 revised value of 'y'; taken in by tempering from the last posterior."
+        """
+        with self._progress("Updating", progressbar) as report:
+            fitted, plain, changes = fitting.update(
+                self._known, fitting.Earlier.of(self._known), model, report
+            )
+            tree = fit_results.table_tree(fitted, plain)
+        line = fitted.summary(changes)
+        self._take(fitted, tree, line)
+        if progressbar is not False:
+            print(line, file=sys.stderr)
+        return tree
+
+    @staticmethod
+    @contextmanager
+    def _progress(title: str, show: bool | None) -> Iterator[Callable[[float], None]]:
+        # Outside any model, so that nothing is added to one whose block the caller is inside.
+        with progress(title, 100, show) as report, pm.Model(model=None):
+            yield lambda share: report(int(100 * share))
+
+    def _take(self, fitted: fitting.Fitted, tree: xr.DataTree, line: str) -> xr.DataTree:
+        if fitted.trouble:
+            warnings.warn(f"In this fit {fitted.trouble}", errors.CollapseWarning, stacklevel=4)
+        tree.attrs |= {"inference_library": "driftbayes", "time_dim": fitted.known.time_dim, "summary": line}
+        self._known = fitted.known
+        return tree
+
+    @exclusive
     def step(self, /, **data: Any) -> smc.StepInfo:
         """Absorb one time step.
 
@@ -232,16 +358,17 @@ class ParticleFilter(Checkpointable):
         >>> db.ParticleFilter(model, random_seed=0).step(y=0.3).log_evidence_increment
         -1.06...
         """
-        sampler, state = self._sampler, self._states[-1]
+        known = self._known
         try:
-            state, info = sampler.step(state, sampler.space.feeds.observe(data, state.steps), self._threads)
+            sampler, state, info = known.stepped(data)
         except IndexError as error:
-            raise self._out_of_range(error) from error
+            raise out_of_range(known.stream.sampler.space, error) from error
         if state.trouble:
-            warnings.warn(f"At step {state.steps - 1} {state.trouble}", CollapseWarning, stacklevel=2)
-        self._states.append(state)
+            warnings.warn(f"At step {state.steps - 1} {state.trouble}", errors.CollapseWarning, stacklevel=3)
+        known.go_on(sampler, state)
         return info
 
+    @exclusive
     def run(
         self,
         *,
@@ -299,25 +426,21 @@ class ParticleFilter(Checkpointable):
         >>> result["one_step_predictive"]["y"].shape
         (1, 500, 3)
         """
+        known, sampler = self._known, self._known.stream.sampler
         runs = run_replicates(
-            self._sampler,
+            sampler,
             draws=draws,
             replicates=replicates,
             smooth=smooth,
             predictive=predictive,
-            threads=self._threads,
+            threads=known.threads,
             workers=workers,
             scheduler=scheduler,
             progressbar=progressbar,
         )
-        warn_of_trouble(runs)
-        self._states = deque(runs[0].past, maxlen=self._states.maxlen)
-        return results.run_tree(self._sampler.space, runs, self._sampler.settings, smooth)
-
-    def _out_of_range(self, error: IndexError) -> ValueError:
-        feeds = self._sampler.space.feeds.by_name
-        names = [name for name, feed in feeds.items() if feed.whole_numbers and feed.index != name]
-        return ValueError(f"One of {names} points past the end of an array in the model: {error}.")
+        warn_of_trouble(runs, stacklevel=4)
+        self._known = known.after_own_data(Stream.at(smc.sampler_after(sampler, runs[0]), *runs[0].past))
+        return results.run_tree(sampler.space, runs, sampler.settings, smooth)
 
     def log_likelihood(self, /, **values: ArrayLike) -> Any:
         """Return the log likelihood of the model's own data at given parameters, and change nothing.
@@ -345,36 +468,48 @@ class ParticleFilter(Checkpointable):
         >>> db.ParticleFilter(model).log_likelihood(drift=[0.1, 1.0]).round(2)
         array([-4.64, -4.12])
         """
-        space = self._sampler.space
+        known, space = self._known, self._known.stream.sampler.space
         batch, flat = batch_of_values(space, values)
-        return smc.log_likelihood(space, self._sampler.settings, flat, self._threads).reshape(batch)[()]
+        return smc.log_likelihood(space, known.settings, flat, known.threads).reshape(batch)[()]
 
     # The posterior now
 
     @property
     def steps(self) -> int:
         """How many steps have been absorbed."""
-        return self._states[-1].steps
+        return self._known.steps
 
     @property
     def log_evidence(self) -> float:
-        """The estimated log density of all the observations so far."""
-        return self._states[-1].log_evidence
+        """The estimated log density of all the observations so far. It is NaN under an improper prior.
+
+        After a fit by Hamiltonian moves it is computed when first asked for, which takes about as long again.
+        """
+        return self._known.log_evidence()
 
     @property
     def ess(self) -> float:
         """The effective sample size of :attr:`weights`."""
-        return self._sampler.ess(self._states[-1])
+        known = self._known
+        if known.fit is not None or known.held is None:
+            return float(known.settings.particles)
+        return known.held.sampler.ess(known.held.states[-1])
 
     @property
     def weights(self) -> NDArray[np.float64]:
         """The particles' weights, of shape (particles,), which sum to one."""
-        return self._sampler.weights(self._states[-1])
+        known = self._known
+        if known.fit is not None or known.held is None:
+            return np.full(known.settings.particles, 1 / known.settings.particles)
+        return known.held.sampler.weights(known.held.states[-1])
 
     @property
     def variables(self) -> list[str]:
         """The names of the free variables and deterministics that the filter can report."""
-        return list(self._sampler.space.reported)
+        known = self._known
+        if known.fit is not None:
+            return list(known.reported())
+        return list(known.held.sampler.space.reported) if known.held else []
 
     def values(self, name: str, *, lag: int = 0) -> NDArray[Any]:
         """Return each particle's value of a variable at the latest step.
@@ -495,15 +630,22 @@ class ParticleFilter(Checkpointable):
         )
 
     def _values(self, name: str, lag: int) -> NDArray[Any]:
-        sampler, state, held = self._sampler, self._states[-1], self._held()
-        if name not in sampler.space.reported:
+        fit, held = self._known.fit, self._held()
+        if name not in self.variables:
             raise ValueError(f"The filter does not report {name!r}. It reports {self.variables}.")
         check_count("lag", lag, least=0)
+        if fit is not None:
+            values, axis = self._known.reported()[name], fit.time_axes.get(name)
+            if axis is not None and lag >= values.shape[axis]:
+                raise ValueError(f"lag={lag} needs {lag + 1} steps; {name!r} has {values.shape[axis]}.")
+            return values if axis is None else values.take(-1 - lag, axis)
+        sampler, states = self._known.stream
+        state = states[-1]
         if lag >= held:
             raise ValueError(f"lag={lag} needs history={lag} and {lag + 1} steps; the filter holds {held}.")
         lag = 0 if sampler.space.variables[name].time_axis is None else lag  # a static parameter has no past
         if lag:
-            particles, segment = sampler.lagged(self._states, lag)
+            particles, segment = sampler.lagged(states, lag)
         else:
             particles, segment = (
                 sampler.particles([state])[0],
@@ -513,9 +655,10 @@ class ParticleFilter(Checkpointable):
 
     def _held(self) -> int:
         """Return how many of the latest steps can be looked at."""
-        if not self.steps:
-            raise ValueError("The filter has taken no step yet. Call step() or run() first.")
-        return min(self.steps, self._sampler.settings.history + 1)
+        known = self._known
+        if known.fit is None and not known.steps:
+            raise ValueError("The filter has taken no step yet. Call fit(), run() or step() first.")
+        return known.settings.history + 1 if known.fit else min(known.steps, known.settings.history + 1)
 
     def to_datatree(self, draws: int = 1000) -> xr.DataTree:
         """Return equal-weight draws of the latest step.
@@ -567,7 +710,7 @@ class ParticleFilter(Checkpointable):
         >>> pf.sample_paths()["posterior"]["level"].shape
         (1, 500, 2)
         """
-        if not self._sampler.settings.history:
+        if not self._known.settings.history:
             raise ValueError(
                 "Paths need past steps. Build the filter with history=, or use run(smooth=True)."
             )
@@ -575,13 +718,15 @@ class ParticleFilter(Checkpointable):
 
     def _export(self, steps: int, draws: int) -> xr.DataTree:
         check_count("draws", draws)
-        sampler, first = self._sampler, self.steps - steps
-        path, segments = sampler.paths(self._states, steps, draws, sampler.settings.rng(self.steps))
+        sampler, states = self._known.stream
+        steps = min(steps, self.steps)
+        first = self.steps - steps
+        path, segments = sampler.paths(states, steps, draws, sampler.settings.rng(self.steps))
         values = smc.path_values(sampler.space, first, path, segments)
         return results.posterior_tree(sampler.space, [values], pd.RangeIndex(first, self.steps))
 
     def forecast(self, steps: int = 1, /, *, draws: int = 1000, **data: Any) -> xr.DataTree:
-        """Simulate the next steps, and change nothing.
+        """Draw the next steps, given any of their values that are known, and change nothing.
 
         Parameters
         ----------
@@ -591,14 +736,20 @@ class ParticleFilter(Checkpointable):
             Of each.
         **data
             Each ``pm.Data`` that varies in time, as for :meth:`step`: one value for all steps, or a sequence
-            with one for each. An observed variable that has rows is drawn for the rows that these give. If it
-            has no such data, as on a hold-out, pass it a NaN for each row that is wanted: ``y=[np.nan]``.
+            with one for each. Values of an observed variable are conditioned on, and its NaNs are drawn. One
+            that has rows is drawn for the rows that the data give, or for one row a step if it needs no data.
+            A Series, DataFrame or DataArray is matched by its labels.
 
         Returns
         -------
         xarray.DataTree
             With the latent paths and the observed variables in ``predictions``, and step numbers as times. If
-            the model's times are dates at a regular interval, the coordinate ``date`` continues them.
+            the model's times are dates that keep to a calendar, the coordinate ``date`` continues them.
+
+        Warns
+        -----
+        CollapseWarning
+            If the values that were given are so unlikely that the draws are not to be trusted.
 
         Examples
         --------
@@ -610,17 +761,8 @@ class ParticleFilter(Checkpointable):
         >>> result = pf.run()
         >>> pf.forecast(2)["predictions"]["y"].time.values
         array([3, 4])
+        >>> scenario = pf.forecast(2, y=[np.nan, 3.0])["predictions"]
+        >>> bool(scenario["level"].sel(time=3).mean() > pf.mean("level"))
+        True
         """
-        check_count("steps", steps)
-        check_count("draws", draws)
-        sampler, state, space = self._sampler, self._states[-1], self._sampler.space
-        times, rng = range(state.steps, state.steps + steps), sampler.settings.rng(state.steps)
-        future = [
-            space.feeds.parse(x, now) for x, now in zip(space.feeds.split(data, steps), times, strict=True)
-        ]
-        origins = sampler.paths(self._states, 1, draws, rng)[0][0] if state.steps else np.empty((0, draws))
-        try:
-            values = smc.forecast(space, state.steps, origins, state.recent, future, rng)
-        except IndexError as error:
-            raise self._out_of_range(error) from error
-        return results.forecast_tree(space, values, times)
+        return forecast(*self._known.stream, steps, draws, data)
