@@ -121,7 +121,7 @@ def numpy_rule(node: Any) -> Rule | None:
         case CAReduce() if core is op:
             axis = tuple(range(node.inputs[0].ndim)) if op.axis is None else op.axis
             ufunc = import_func_from_string(op.scalar_op.nfunc_spec[0]) if op.scalar_op.nfunc_spec else None
-            return ufunc and (lambda x: ufunc.reduce(x.astype(node.outputs[0].dtype, copy=False), axis=axis))
+            return ufunc and (lambda x: ufunc.reduce(x.astype(_working_dtype(node), copy=False), axis=axis))
         case CheckAndRaise() if core is op:
             invalid = -np.inf if getattr(op, "can_be_replaced_by_ninf", False) else np.nan
             if node.outputs[0].dtype.startswith("float"):
@@ -151,8 +151,14 @@ def numpy_rule(node: Any) -> Rule | None:
     return _structural_rule(node)
 
 
+def _working_dtype(node: Any) -> np.dtype[Any]:
+    """Floats of any precision are computed in double, as they are by the compiler."""
+    dtype = np.dtype(node.outputs[0].dtype)
+    return np.dtype(float) if dtype.kind == "f" else dtype
+
+
 def _elementwise(node: Any) -> Rule:
-    scalar_op, dtype = node.op.scalar_op, np.dtype(node.outputs[0].dtype)
+    scalar_op, dtype = node.op.scalar_op, _working_dtype(node)
     if isinstance(scalar_op, ps.Cast):
         return lambda x: x.astype(dtype)
     spec = getattr(scalar_op, "nfunc_spec", None)

@@ -13,7 +13,7 @@ from scipy import stats
 from ..errors import UnfilterableModelError
 from ..graph.concrete import Concrete
 from ..graph.interpreter import Plan
-from ..graph.nodes import Variable, is_tensor, substitute
+from ..graph.nodes import Variable, is_real, is_tensor, substitute
 from ..numerics.arrays import Array
 from .observations import NO_DENSITY, log_densities, parameters_of
 from .stage import Stage
@@ -29,7 +29,8 @@ AUDITED_STEPS = 200
 _SIMULATED_STEPS = 20
 _WIDE = 200  # rows of a state, past which only the stage that repeats is worth compiling for a check
 _FALSE_ALARM_RATE = 1e-9
-_COMPILED_TOLERANCE = 1e-3  # well above the rounding of single precision
+_TOLERANCE = 1e-6
+_LOOSE_TOLERANCE = 1e-3  # well above the rounding of single precision
 
 
 class _Beginning(Concrete):
@@ -55,6 +56,8 @@ def check_densities(unrolled: UnrolledModel, points: dict[str, Array], by_step: 
     """Score simulated paths by the model's own densities, and compare each variable's ``by_step``."""
     model, steps, audited = unrolled.model, unrolled.axes.steps, len(next(iter(by_step.values())))
     priors = _priors(unrolled, points, by_step, audited)
+    is_single = any(v.dtype == "float32" for v in (*model.basic_RVs, *model.data_vars))
+    tolerance = _LOOSE_TOLERANCE if is_single else _TOLERANCE
     data = {}
     for term in unrolled.terms:
         if term.recursive:
@@ -65,8 +68,8 @@ def check_densities(unrolled: UnrolledModel, points: dict[str, Array], by_step: 
         given = dict(data)
         for name, values in points.items():
             variable, value = model[name], values[..., path]
-            given[variable] = value * nudge if variable.dtype.startswith("float") else np.nan_to_num(value)
-            given[variable] = np.asarray(given[variable]).astype(variable.dtype)
+            known = value * nudge if is_real(variable) else np.nan_to_num(value).astype(variable.dtype)
+            given[variable] = np.asarray(known)
         whole = Concrete(given) if audited == steps else _Beginning(given, steps, audited)
         found = {term.name: _by_step(term, whole, steps)[:audited] for term in unrolled.terms}
         for name, prior in priors.items():
@@ -87,7 +90,7 @@ def check_densities(unrolled: UnrolledModel, points: dict[str, Array], by_step: 
             stepwise = {
                 name: x if len(own[name]) > 1 else x.sum(keepdims=True) for name, x in stepwise.items()
             }
-            if any(_differs(stepwise[name], own[name]).any() for name in own):
+            if any(_differs(stepwise[name], own[name], tolerance).any() for name in own):
                 # In a chaotic model rounding alone separates the two, as it does two copies of the model.
                 nudged = [scores(path, 1 + sign * 1e-13) for sign in (-1, 1)]
                 for name in own:
@@ -95,7 +98,7 @@ def check_densities(unrolled: UnrolledModel, points: dict[str, Array], by_step: 
                         nudged[1][name], own[name], 1e-9
                     )
                     steady = ~np.logical_or.accumulate(unsteady)
-                    _compare(name, stepwise[name][steady], own[name][steady])
+                    _compare(name, stepwise[name][steady], own[name][steady], tolerance)
 
 
 def _priors(
@@ -134,13 +137,13 @@ def _by_step(term: Term, whole: Concrete, steps: int) -> Array:
     return np.bincount(term.steps(whole), entries, steps)
 
 
-def _differs(found: Array, own: Array, tolerance: float = 1e-6) -> Array:
+def _differs(found: Array, own: Array, tolerance: float) -> Array:
     # Where a parameter is invalid PyMC makes every time -inf, and rounding alone separates huge values.
     return (np.abs(own) < 1e12) & (found != -np.inf) & ~np.isclose(found, own, rtol=tolerance, atol=tolerance)
 
 
-def _compare(name: str, stepwise: Array, own: Array) -> None:
-    if (wrong := _differs(stepwise, own)).any():
+def _compare(name: str, stepwise: Array, own: Array, tolerance: float) -> None:
+    if (wrong := _differs(stepwise, own, tolerance)).any():
         raise UnfilterableModelError(
             f"Cannot filter {name!r}: its one-step log densities add up to "
             f"{stepwise[wrong].sum():.8g} where the "
@@ -166,7 +169,7 @@ def check_compiled(steps: Sequence[tuple[Stage, Array]], states: Sequence[Array]
             (interpreted,) = stage.transition(states[step - 1], noise, *stage.arguments(segment))
             pairs["state"] = stage.evaluate(stage.transition, segment, states[step - 1], noise), interpreted
         for name, (compiled, interpreted) in pairs.items():
-            if _differs(compiled, interpreted, _COMPILED_TOLERANCE).all(axis=-1).any():
+            if _differs(compiled, interpreted, _LOOSE_TOLERANCE).all(axis=-1).any():
                 raise UnfilterableModelError(
                     f"Cannot filter the model: at step {step} its compiled {name} differs from PyTensor's. "
                     "Look for an operation that turns on the last digit of a number, or on an overflow."

@@ -2,9 +2,10 @@
 
 Two patterns use only the present and the past.
 
-- A *rearrangement*, such as a reshape, ``repeat`` or ``tile``, only moves entries. Running it on the
+- A *rearrangement*, such as a reshape, ``repeat``, ``tile`` or a table of windows, only moves entries. Running it on the
   entries' own positions shows where each comes from, so it is a look-up.
-- A *band*, such as a convolution or a banded matrix, is ``out[i] = Σ_k w[i, k] x[latest[i] - k]``.
+- A *band*, such as a convolution, a banded matrix or totals by index, is
+  ``out[i] = Σ_k w[i, k] x[latest[i] - k]``.
 
 An expansion serves only to find steps. The check of the joint density runs the model's own operation.
 """
@@ -21,6 +22,7 @@ from pytensor.tensor.extra_ops import Repeat
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.signal.conv import Convolve1d
+from pytensor.tensor.subtensor import AdvancedIncSubtensor, AdvancedSubtensor, Subtensor
 
 from ..graph.concrete import Concrete
 from ..graph.nodes import Variable, is_draw, is_tensor
@@ -43,7 +45,9 @@ def expand(variable: Variable, axis: int, axes: Any) -> Variable | None:
         return _convolution(variable, axes)
     if isinstance(op, Dot) and variable.ndim == 2:
         return _banded_product(variable, axis, axes)
-    if not rearranges(variable, axis, axes):
+    if isinstance(op, AdvancedIncSubtensor) and variable.ndim == 1:
+        return _totals_by_index(variable, axes)
+    if not (rearranges(variable, axis, axes) or _is_table_of_windows(variable, axes)):
         return None
     source = _source(variable, axes)
     time = axes.series_axis(source)
@@ -58,6 +62,16 @@ def rearranges(variable: Variable, axis: int, axes: Any) -> bool:
     return isinstance(op, Repeat) and op.axis == axis
 
 
+def _is_table_of_windows(variable: Variable, axes: Any) -> bool:
+    """Whether a path is looked up by a matrix of fixed steps."""
+    if not isinstance(variable.owner.op, AdvancedSubtensor):
+        return False
+    x, indices = variable.owner.inputs[0], axes.indexing(variable.owner).indices
+    tables = [a for a, index in enumerate(indices) if getattr(index, "broadcastable", ()).count(False) == 2]
+    is_fixed = not any(v in axes.dims for v in ancestors(variable.owner.inputs[1:], [x]) if v is not x)
+    return bool(tables) and is_fixed and axes.series_axis(x, paths_only=True) in tables
+
+
 def spread_over_time(variable: Variable, axis: int, axes: Any, by_step: bool) -> Variable:
     """Return a rearrangement of something timeless as a look-up. ``by_step``, a cycle goes on for ever."""
     source = _source(variable, axes)
@@ -69,10 +83,20 @@ def spread_over_time(variable: Variable, axis: int, axes: Any, by_step: bool) ->
 
 def _source(variable: Variable, axes: Any) -> Variable:
     source = variable.owner.inputs[0]
-    moves = Reshape | Repeat | DimShuffle | Alloc | SpecifyShape
+    moves = Reshape | Repeat | DimShuffle | Alloc | SpecifyShape | Subtensor
     while source.owner and isinstance(source.owner.op, moves) and source not in axes.dims:
+        if any(map(axes.concrete.is_random, source.owner.inputs[1:])):
+            break
+        if isinstance(source.owner.op, Subtensor) and not _is_cut_in_time(source, axes):
+            break
         source = source.owner.inputs[0]
     return source
+
+
+def _is_cut_in_time(sliced: Variable, axes: Any) -> bool:
+    """Whether a slice is shorter than time, so that its positions may not be its steps."""
+    time = axes.series_axis(sliced)
+    return time is not None and axes.concrete.shape(sliced)[time] < axes.steps
 
 
 def _origins(variable: Variable, source: Variable, axes: Any) -> list[Positions]:
@@ -107,7 +131,8 @@ def _look_up(source: Variable, origins: list[Positions], time: int) -> Variable:
     varying = _varying(origins[time])
     if len(varying) < 2:
         return source[tuple(map(_index, origins))]
-    inner = varying[-1]
+    times = origins[time]
+    inner = min(varying, key=lambda axis: np.ptp(times, axis=axis).max())
     parts = [
         _look_up(source, [origin.take([place], inner) for origin in origins], time)
         for place in range(origins[time].shape[inner])
@@ -150,6 +175,26 @@ def _banded_product(variable: Variable, axis: int, axes: Any) -> Variable | None
         or axes.series_axis(matrix, paths_only=True) is not None
     ):
         return None
+    total = _band(matrix, series, axes)
+    return total if axis == 0 or total is None else total.T
+
+
+def _totals_by_index(variable: Variable, axes: Any) -> Variable | None:
+    """``start[index].inc(path)`` is the product with a matrix of zeros and ones."""
+    (start, series, index), op = variable.owner.inputs, variable.owner.op
+    is_fixed = not any(v in axes.dims for v in ancestors([index])) and index.dtype != "bool"
+    if op.set_instead_of_inc or op.ignore_duplicates or not is_fixed or index.ndim != 1:
+        return None
+    if series.ndim != 1 or axes.series_axis(series, paths_only=True) != 0 or not axes.is_timeless(start):
+        return None
+    (count,) = axes.concrete.shape(start)
+    members = np.arange(count)[:, None] == axes.positions(index, count)
+    total = _band(pt.constant(members.astype(float)), series[:, None], axes)
+    return None if total is None else start + total[:, 0]
+
+
+def _band(matrix: Variable, series: Variable, axes: Any) -> Variable | None:
+    """Return ``matrix @ series`` as a sum over lags, if they are few."""
     values = _typical(matrix, axes)
     rows, columns = values.nonzero()
     if not rows.size or len(values) < 2:
@@ -159,14 +204,13 @@ def _banded_product(variable: Variable, axis: int, axes: Any) -> Variable | None
     is_shifted = ahead + count <= length < 2 * count
     latest = ahead + np.arange(count) if is_shifted else length - 1 - (values[:, ::-1] != 0).argmax(axis=1)
     lags = np.unique(latest[rows] - columns).tolist()
-    if lags[-1] > LONGEST_LAG or (not is_shifted and latest.min() < lags[-1]):
+    if lags[-1] > LONGEST_LAG:
         return None
-    weights = {lag: _diagonal(matrix, values, latest - lag, axes) for lag in lags}
+    weights = {lag: _diagonal(matrix, values, latest - lag, is_shifted, axes) for lag in lags}
     if is_shifted:
-        total = _shifted_sum(series, 0, weights, range(ahead, ahead + count), axes)
-    else:
-        total = sum(weight * series[latest - lag] for lag, weight in weights.items())
-    return total if axis == 0 else total.T
+        return _shifted_sum(series, 0, weights, range(ahead, ahead + count), axes)
+    # A first block may be short. Its missing entries have no weight, so any step will do for them.
+    return sum(weight * series[np.maximum(latest - lag, 0)] for lag, weight in weights.items())
 
 
 def _typical(matrix: Variable, axes: Any) -> NDArray[Any]:
@@ -177,14 +221,16 @@ def _typical(matrix: Variable, axes: Any) -> NDArray[Any]:
     return Concrete(given).value(matrix)
 
 
-def _diagonal(matrix: Variable, values: NDArray[Any], columns: Positions, axes: Any) -> Variable:
+def _diagonal(
+    matrix: Variable, values: NDArray[Any], columns: Positions, is_padded: bool, axes: Any
+) -> Variable:
     """Return each row's entry in its column, as a column; if all are equal, one that serves for ever."""
-    rows, columns = np.arange(len(values)), np.where(columns < 0, -1, columns)
-    rows[columns < 0], columns[columns < 0] = (
-        rows[-1],
-        columns[-1],
-    )  # these multiply the zeros before the start
-    if np.ptp(values[rows, columns]) == 0:
-        rows, columns = rows[-1:], columns[-1:]
-    entries = matrix[rows, columns] if axes.concrete.is_random(matrix) else pt.constant(values[rows, columns])
-    return entries[:, None]
+    rows, early = np.arange(len(values)), columns < 0
+    rows[early] = rows[-1]
+    columns = np.where(early, columns[-1], columns)
+    kept = ~early | is_padded  # zeros before the start may have any weight
+    if kept.all() and np.ptp(values[rows, columns]) == 0:
+        rows, columns, kept = rows[-1:], columns[-1:], kept[-1:]
+    if axes.concrete.is_random(matrix):
+        return (matrix[rows, columns] * kept)[:, None]
+    return pt.constant(values[rows, columns] * kept)[:, None]

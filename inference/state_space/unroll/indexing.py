@@ -49,14 +49,14 @@ def _has_own_data(unroller: Unroller, index: Variable, at: RowsAt) -> bool:
 
 
 def _longest_delay(unroller: Unroller, x: Variable, axis: int, index: Variable, at: At) -> int | None:
-    """If each row's data say how many steps back it reads ``x``, return the most in the model's own rows."""
+    """If rows read ``x`` at different distances back, return the longest among the model's own."""
     axes, concrete = unroller.axes, unroller.concrete
     if isinstance(at, int) or axes.clock(x, axis) is not TIME or concrete.is_random(index):
         return None
     steps, read = concrete.value(at.index), concrete.value(index).ravel()
     if axes.series_axis(x, paths_only=True) != axis or read.shape != steps.shape or not read.size:
         return None
-    if not _has_own_data(unroller, index, at) or (read > steps).any() or (read < 0).any():
+    if (read > steps).any() or (read < 0).any():
         return None
     if (longest := int((steps - read).max())) > LONGEST_LAG:
         unroller.refuse(f"a row reads {longest} steps back, and the limit is {LONGEST_LAG}")

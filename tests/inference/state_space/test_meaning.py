@@ -161,6 +161,14 @@ def test_single_precision_gives_the_same_model(seed):
     assert pf.mean("drift") == pytest.approx(np.average(grid, weights=weights), abs=0.05)  # 5 errors
 
 
+def test_the_rounding_of_single_precision_is_not_taken_for_another_density():
+    with pytensor.config.change_flags(floatX="float32"):
+        with over(6) as model:
+            level = pm.Normal("start", 1000, 100) + pm.HalfNormal("s") * pm.Normal("z", dims="time").cumsum()
+            pm.StudentT("y", 4, mu=level, sigma=0.1, observed=1000 + Y, dims="time")
+        assert not state_space.StateSpace.from_model(model).prior.discrete.any()
+
+
 def test_a_known_start_a_known_constant_and_a_branch_that_is_switched_off():
     y = np.where(np.arange(6) == 2, np.nan, Y)
     with over(6) as model:

@@ -44,6 +44,8 @@ def uneven_band():
 
 
 BLOCKS = np.kron(np.eye(4), np.ones(3))
+MONTH = np.repeat(np.arange(4), [1, 4, 3, 4])
+WINDOWS = np.arange(T)[:, None] - np.arange(3)
 MIXTURES = {  # the operation, and its matrix
     "totals": (lambda x: x.reshape((-1, 3)).sum(axis=1), BLOCKS),
     "convolution": (lambda x: pt.signal.convolve1d(x, SHARES)[:T], band(SHARES)),
@@ -52,8 +54,13 @@ MIXTURES = {  # the operation, and its matrix
     "valid convolution": (lambda x: pt.signal.convolve1d(SHARES, x, mode="valid"), band(SHARES)[2:]),
     "band": (lambda x: band(SHARES) @ x, band(SHARES)),
     "band on the right": (lambda x: x @ uneven_band().T, uneven_band()),
+    "band that looks ahead": (lambda x: band(SHARES).T @ x, band(SHARES).T),
     "differences": (lambda x: pt.dot(np.diff(np.eye(T), axis=0), x), np.diff(np.eye(T), axis=0)),
     "matrix of blocks": (lambda x: BLOCKS @ x, BLOCKS),
+    "blocks of a slice": (lambda x: x[3:].reshape((3, 3)).sum(axis=1), BLOCKS[1:]),
+    "uneven totals": (lambda x: pt.zeros(4)[MONTH].inc(x), np.eye(4)[MONTH].T),
+    "windows": (lambda x: x[WINDOWS[2:]] @ SHARES, band(SHARES)[2:]),
+    "clipped windows": (lambda x: x[WINDOWS.clip(0)] @ SHARES, SHARES @ np.eye(T)[WINDOWS.clip(0)]),
     "repeat": (lambda x: pt.repeat(x, 2), np.repeat(np.eye(T), 2, axis=0)),
     "uneven repeat": (
         lambda x: pt.repeat(x, np.arange(T) % 3),
@@ -103,15 +110,10 @@ def test_the_shares_of_a_delay_may_be_learned(form):
     assert db.ParticleFilter(model).log_likelihood(shares=SHARES) == pytest.approx(evidence(band(SHARES), y))
 
 
-@pytest.mark.parametrize(
-    "mix",
-    [lambda x: pt.signal.convolve1d(x, SHARES)[1:-1], lambda x: band(SHARES).T @ x],
-    ids=["convolution", "matrix"],
-)
-def test_a_mixture_with_the_future_is_refused(mix):
+def test_a_convolution_with_the_future_is_refused():
     with pm.Model(coords={"time": range(T)}) as model:
-        pm.Normal("y", mix(walk()), 1, observed=np.zeros(T), dims="time")
-    with pytest.raises(db.UnfilterableModelError, match=r"'y'.*(future|at once)"):
+        pm.Normal("y", pt.signal.convolve1d(walk(), SHARES)[1:-1], 1, observed=np.zeros(T), dims="time")
+    with pytest.raises(db.UnfilterableModelError, match=r"'y'.*future"):
         db.ParticleFilter(model)
 
 
