@@ -121,7 +121,7 @@ def numpy_rule(node: Any) -> Rule | None:
         case CAReduce() if core is op:
             axis = tuple(range(node.inputs[0].ndim)) if op.axis is None else op.axis
             ufunc = import_func_from_string(op.scalar_op.nfunc_spec[0]) if op.scalar_op.nfunc_spec else None
-            return ufunc and (lambda x: ufunc.reduce(x.astype(node.outputs[0].dtype, copy=False), axis=axis))
+            return ufunc and (lambda x: ufunc.reduce(x.astype(_working_dtype(node), copy=False), axis=axis))
         case CheckAndRaise() if core is op:
             invalid = -np.inf if getattr(op, "can_be_replaced_by_ninf", False) else np.nan
             if node.outputs[0].dtype.startswith("float"):
@@ -151,8 +151,14 @@ def numpy_rule(node: Any) -> Rule | None:
     return _structural_rule(node)
 
 
+def _working_dtype(node: Any) -> np.dtype[Any]:
+    """Floats of any precision are computed in double, as they are by the compiler."""
+    dtype = np.dtype(node.outputs[0].dtype)
+    return np.dtype(float) if dtype.kind == "f" else dtype
+
+
 def _elementwise(node: Any) -> Rule:
-    scalar_op, dtype = node.op.scalar_op, np.dtype(node.outputs[0].dtype)
+    scalar_op, dtype = node.op.scalar_op, _working_dtype(node)
     if isinstance(scalar_op, ps.Cast):
         return lambda x: x.astype(dtype)
     spec = getattr(scalar_op, "nfunc_spec", None)
@@ -239,7 +245,7 @@ def gather(x: Array, indices: tuple[Any, ...]) -> Array:
 
 
 def _dirichlet(rng: Any, shapes: Array, size: tuple[int, ...]) -> Array:
-    """Normalise gamma variates by their logs. NumPy's rounds small shares to 0, where they have no density."""
+    """Normalise gamma variates by their logs. NumPy's rounds small shares to 0, which has no density."""
     shapes = np.broadcast_to(np.where(shapes > 0, shapes, np.nan), (*size, shapes.shape[-1]))
     logs = np.log(rng.standard_gamma(shapes + 1)) - rng.standard_exponential(shapes.shape) / shapes
     return np.maximum(special.softmax(logs, axis=-1), _SMALLEST_SHARE)
@@ -260,7 +266,7 @@ def draw(node: Any, batched: list[bool], count: int, rng: Any, size: Any, *param
         shapes = [x.shape[1 : x.ndim - core] for x, core in zip(first, op.ndims_params, strict=True)]
         size = np.broadcast_shapes(*shapes)
 
-    sampler = _dirichlet if op.name == "dirichlet" else op.rng_fn
+    sampler: Rule = _dirichlet if op.name == "dirichlet" else op.rng_fn
 
     def sample(among: slice) -> Array:
         # NumPy refuses the whole call if one particle has an invalid parameter. Halving finds which.
