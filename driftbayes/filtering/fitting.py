@@ -71,7 +71,9 @@ def fit_table(known: Knowledge, model: pm.Model, earlier: Earlier | None, report
     assert known.source is not None
     known = replace(known, absorbed=known.source.table, given_steps=0, fit=None)
     sampler = known.held.sampler if known.held else None
-    if sampler is not None and smc.is_exact(sampler):
+    if isinstance(sampler, smc.NestedSampler) and smc.is_exact(sampler):
+        if sampler.inner.marginal and set(sampler.space.free) <= set(sampler.inner.prior.names):
+            return by_joint_density(known, model, earlier, report)  # there is nothing to sum out
         return _exactly(known, earlier, report)
     is_smooth = (
         known.settings.proposal == known.settings.parameters == "auto" and not joint.discrete_unknowns(model)

@@ -204,6 +204,9 @@ def whole_paths(sampler: Sampler[Any], state: Any, draws: int) -> tuple[int, lis
         )
     assert isinstance(sampler, NestedSampler)
     steps = range(state.origin.first, state.steps)
+    if not any(sampler.space.variables[name].time_axis is not None for name in (*sampler.space.reported, *sampler.space.free)):
+        steps = steps[-1:]
+        return steps.start, [sampler.particles([state])[0][:, owners if sampler.filters == draws else np.arange(draws)]], [sampler.inner.segment(state.record, steps.start)]
     segments = [sampler.inner.segment(state.record, step) for step in steps]
     return steps.start, sampler.paths_of(state, steps.start, owners, rng), segments
 
