@@ -104,7 +104,7 @@ def backtest(
     with progress("Backtesting", space.steps - 1, progressbar) as report:
         for now in range(space.steps - 1):
             data = space.feeds.own(now)
-            state, _ = sampler.step(state, data, threads)
+            sampler, state, _ = smc.step_on(sampler, state, data, threads)
             if state.trouble:
                 troubles.append(f"step {now}, {state.trouble}")
             for name in names:

@@ -24,13 +24,14 @@ from ..state_space.echoes import Echo, has_gap, reads_gap, withheld
 from ..state_space.feedback import with_echoes
 from ..state_space.feeds import StepData
 from ..state_space.space import StateSpace
+from .fitting import step_on
 from .sampler import Sampler
 
 _MOST_PATHS, _MOST_VALUES = 2**18, 2**25
 """Limits on the simulation, where given values make it draw more paths than it returns."""
 
 _ENOUGH, _TOO_FEW = 0.5, 0.05
-"""The effective number of distinct paths, as shares of the draws."""
+"""Effective sample sizes, as shares of the draws or of the particles."""
 
 
 class Forecast(NamedTuple):
@@ -52,9 +53,7 @@ class _Step(NamedTuple):
         return stage.arguments(stage.segment(self.recent))
 
 
-def forecast(
-    sampler: Sampler[Any], past: Sequence[Any], future: Sequence[StepData], draws: int, threads: int = 1
-) -> Forecast:
+def forecast(sampler: Sampler[Any], past: Sequence[Any], future: Sequence[StepData], draws: int) -> Forecast:
     """Draw the steps whose data are ``future``, in which an observation that is NaN is to be drawn."""
     space, first = sampler.space, past[-1].steps
     given = [_is_given(space, data) for data in future]
@@ -63,7 +62,8 @@ def forecast(
     filtered = max((k + 1 for k in range(gap) if given[k]), default=0)
     states = list(past)
     for data in future[:filtered]:
-        states.append(sampler.step(states[-1], data, threads)[0])
+        sampler, state, _ = step_on(sampler, states[-1], data)
+        states.append(state)
     taken = states[len(past) :]
     trouble = next((f"At step {state.steps - 1} {state.trouble}" for state in taken if state.trouble), "")
 
@@ -192,15 +192,13 @@ def log_scores(
     """
     space = sampler.space
     blanks = withheld(space.echoes, space.feeds, future)
-    # One step's evidence needs no moves, which would go over all the past.
-    still = sampler.with_settings(replace(sampler.settings, ess_threshold=0.0))
     if all(echo.read_from <= space.feeds.skippable for echo in space.echoes):
-        return list(_filtered_scores(still, past[-1], future, blanks, names))
+        return list(_filtered_scores(sampler, past[-1], future, blanks, names))
     rng = sampler.settings.rng(past[-1].steps)
     origin = _origin(space, space.echoes, past[-1], _paths(sampler, past, 1, draws, rng)[0])
     scores = list(_simulated_scores(space, origin, future, blanks, names, rng))
     if len(names) == 1 and not space.potentials:  # the first step then has no gap
-        scores[0] = {names[0]: _evidence(still, past[-1], future[0])}
+        scores[0] = {names[0]: _evidence(sampler, past[-1], future[0])}
     return scores
 
 
@@ -215,7 +213,7 @@ def _filtered_scores(
         totals = {
             name: _evidence(sampler, state, blank | {name: data[name]}) for name in names if name in data
         }
-        state, info = sampler.step(state, blank)  # whose evidence is that of any potentials
+        state, info = _without_moves(sampler).step(state, blank)  # whose evidence is that of any potentials
         yield {name: total - info.log_evidence_increment for name, total in totals.items()}
 
 
@@ -235,8 +233,16 @@ def _simulated_scores(
         step = step._replace(state=step.state[:, equal_weight(weights, len(weights), rng)])
 
 
+def _without_moves(sampler: Sampler[Any]) -> Sampler[Any]:
+    return sampler.with_settings(replace(sampler.settings, ess_threshold=0.0))
+
+
 def _evidence(sampler: Sampler[Any], state: Any, data: StepData) -> float:
+    """Return a step's log evidence. Moves go over all the past, so they are made only if they are needed."""
     try:
-        return sampler.step(state, data)[1].log_evidence_increment
+        _, info = _without_moves(sampler).step(state, data)
+        if info.ess < _TOO_FEW * sampler.settings.particles:
+            _, _, info = step_on(sampler, state, data)
     except ImpossibleObservationError:
         return -np.inf
+    return info.log_evidence_increment

@@ -81,6 +81,7 @@ class Widening:
             paths=self._of_state(stage.paths),
             transition_density=None,
             path_density=None,
+            chart=None,
             core_rows=np.concatenate([stage.core_rows, new_rows]),
         )
 

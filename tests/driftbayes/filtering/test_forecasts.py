@@ -1,6 +1,5 @@
 """Forecasts against closed forms: with given values, with feedback, by name, and their dates."""
 
-import pickle
 from functools import cache
 
 import numpy as np
@@ -16,6 +15,7 @@ from scipy import stats
 
 import driftbayes as db
 from driftbayes.filtering.calendars import following
+from driftbayes.filtering.forecasting import forecast
 from driftbayes.inference import smc
 
 T, DRAWS, NAN = 8, 4000, np.nan
@@ -93,7 +93,7 @@ def test_a_scenario_informs_the_parameters_and_leaves_the_filter_as_it_was():
     with pm.Model(coords={"time": range(T)}) as model:
         pm.Normal("y", 0, pt.sqrt(pm.InverseGamma("variance", 3, 3)), observed=Y, dims="time")
     pf = filtered(model)
-    twin, values = pickle.loads(pickle.dumps(pf)), [6.0, -6.0, NAN]
+    twin, values = filtered(model), [6.0, -6.0, NAN]
     shape, scale = 3 + (T + 2) / 2, 3 + (Y @ Y + 72) / 2
     exact = stats.t(2 * shape, scale=np.sqrt(scale / shape))
     assert stats.kstest(ahead(pf, 3, y=values)["y"][:, -1], exact.cdf).pvalue > 1e-3
@@ -190,6 +190,9 @@ def test_a_filter_of_the_widened_state_steps_over_gaps(kind):
     for step, value in enumerate(values):
         data = space.feeds.own(step) if step < T else space.feeds.observe({"y": value}, step)
         state, info = sampler.step(state, data)
+        if step == T - 1:
+            scenario = forecast(sampler, [state], 3, DRAWS, {"y": values[T:]})["predictions"]["y"]
+            assert_moments(scenario, *conditional(covariance, values))
     mean, covariance = conditional(covariance, np.r_[Y, NAN, NAN, NAN])
     assert info.log_evidence_increment == pytest.approx(
         stats.norm(mean[-1], covariance[-1, -1] ** 0.5).logpdf(1)
