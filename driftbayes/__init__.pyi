@@ -12,10 +12,7 @@ from .estimators.gp import NoSkillWarning as NoSkillWarning
 from .estimators.kalman_particle import KalmanParticleClassifier as KalmanParticleClassifier
 from .estimators.kernel_comparison import compare_kernels as compare_kernels
 from .estimators.stream import DriftWarning as DriftWarning
-from .filtering import CollapseWarning as CollapseWarning
-from .filtering import ImpossibleObservationError as ImpossibleObservationError
 from .filtering import ParticleFilter as ParticleFilter
-from .filtering import UnfilterableModelError as UnfilterableModelError
 from .filtering.backtest import backtest as backtest
 from .filtering.calibration import CalibrationReport as CalibrationReport
 from .filtering.calibration import calibrate_filter as calibrate_filter
@@ -25,6 +22,9 @@ from .filtering.references import sample_particle_mcmc as sample_particle_mcmc
 from .filtering.references import sample_reference as sample_reference
 from .filtering.validation import ValidationReport as ValidationReport
 from .filtering.validation import validate_filter as validate_filter
+from .inference.errors import CollapseWarning as CollapseWarning
+from .inference.errors import ImpossibleObservationError as ImpossibleObservationError
+from .inference.errors import UnfilterableModelError as UnfilterableModelError
 from .inference.gp import IndefiniteKernelError as IndefiniteKernelError
 from .limits import LimitError as LimitError
 from .models import Batch as Batch

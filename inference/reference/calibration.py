@@ -12,6 +12,7 @@ from scipy import stats
 
 from ..errors import ImpossibleObservationError
 from ..numerics.arrays import Array
+from ..smc.fitting import step_on
 from ..smc.sampler import FilterSettings, Sampler
 from ..state_space.observations import restricting_transforms
 
@@ -60,7 +61,7 @@ def ranks_of_truth(
     data, state = replace(space.feeds, by_name=feeds), sampler.start()
     try:
         for now in range(space.steps):
-            state, _ = sampler.step(state, data.own(now))
+            sampler, state, _ = step_on(sampler, state, data.own(now))
     except ImpossibleObservationError as error:
         raise ImpossibleObservationError(
             f"No particle can explain step {now} of a data set drawn from the prior. Try more particles, or "

@@ -12,6 +12,7 @@ from .parameters import Parameter as Parameter
 from .parameters import Prior as Prior
 from .recognition import difference as difference
 from .recognition import fingerprint as fingerprint
+from .recognition import probe_of as probe_of
 from .recognition import probe_segments as probe_segments
 from .space import Description as Description
 from .space import StateSpace as StateSpace

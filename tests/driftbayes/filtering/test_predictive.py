@@ -133,9 +133,7 @@ def test_results_round_trip_with_zoned_times_and_mixed_labels(store, tmp_path):
     assert trees[0]["filtered"]["site"].values.tolist() == ["1", "north", "(2, 3)"]
     for number, tree in enumerate(trees):
         getattr(tree, f"to_{store}")(path := tmp_path / f"{number}.{store}")
-        xr.testing.assert_equal(
-            xr.load_datatree(path, engine="h5netcdf" if store == "netcdf" else store), tree
-        )
+        assert xr.load_datatree(path, engine="h5netcdf" if store == "netcdf" else store).equals(tree)
 
 
 @pytest.mark.parametrize("function", [pm.sample_posterior_predictive, pm.compute_log_likelihood])
@@ -149,6 +147,20 @@ def test_pymc_is_given_whole_paths_or_told_to_ask_for_them(function):
         10,
         5,
     )
+
+
+def test_no_selection_or_file_lets_pymc_take_the_last_step_for_the_path(tmp_path):
+    model, options = level(y=Y[:5]), {"progressbar": False, "compile_kwargs": {"mode": "FAST_COMPILE"}}
+    result = run(model, draws=10)
+    for part in result.sel(draw=slice(None, None, 2)), result.isel(chain=[0]), result.copy():
+        with pytest.raises(ValueError, match="smooth=True"):
+            pm.sample_posterior_predictive(part, model=model, **options)
+    result.to_netcdf(tmp_path / "result.nc")
+    reloaded = xr.load_datatree(tmp_path / "result.nc", engine="h5netcdf")
+    with pytest.raises(AttributeError, match="'data'"):
+        pm.sample_posterior_predictive(reloaded, model=model, **options)
+    with pytest.raises(ValueError, match="broadcast|shape"):
+        pm.compute_log_likelihood(reloaded, model=model, **options)
 
 
 def test_pymc_recognises_the_dates_of_a_result(recwarn):
