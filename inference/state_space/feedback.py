@@ -156,5 +156,5 @@ class Widening:
 def allowing_gaps(feeds: Feeds, echoes: Sequence[Echo]) -> Feeds:
     """Return feeds in which what is read back may be missing."""
     names = {name for echo in echoes for name in (echo.name, echo.source, *echo.copies)}
-    endless = {name: replace(feeds.by_name[name], plain="") for name in names}
+    endless = {name: replace(feeds.by_name[name], plain="", read_by=()) for name in names}
     return replace(feeds, by_name=feeds.by_name | endless, observed=feeds.observed | names)

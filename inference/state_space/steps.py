@@ -185,7 +185,8 @@ class UnrolledModel:
             delays=self._delays(),
         )
         limited = self._with_limits(gathered, data_names)
-        current = {name for name, step in used if step == last} | {name for _, name in limited.computed_from}
+        current = {reads[v][0] for v in graph if v in reads and reads[v][1] == last}
+        current |= {name for _, name in limited.computed_from}
         for name, reader in self.unroller.early_data.items():
             if name not in current:
                 raise UnfilterableModelError(f"Cannot filter {reader!r}: {misaligned(name)}.")
