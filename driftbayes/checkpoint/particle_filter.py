@@ -181,6 +181,8 @@ def _stream_of_model(tree: Tree, model: Any, known: Knowledge) -> Stream:
 
 def _recognised(tree: Tree, space: state_space.StateSpace, settings: smc.FilterSettings) -> Stream:
     saved = tree["model"]
+    if saved.get("outline") != space.outline() and saved.get("outline") == space.fed_back.outline():
+        space = space.fed_back  # it has stepped over a gap in a series that it reads back
     if differs := (released.difference if "response" in saved else state_space.difference)(space, saved):
         raise CheckpointError(f"The checkpoint is of another model: {differs}.")
     stream = _stream(tree, space, settings)

@@ -176,10 +176,9 @@ class Knowledge:
         """Return the sampler and the state after one more step, and change nothing."""
         sampler, states = self.stream
         state = states[-1]
-        data = sampler.space.feeds.observe(given, state.steps)
         if self.fit is not None or math.isnan(state.log_evidence):
             state = state._replace(log_evidence=self.log_evidence())
-        return smc.step_on(sampler, state, data, self.threads)
+        return smc.step_given(sampler, state, given, self.threads)
 
     def go_on(self, sampler: smc.Sampler[Any], state: Any) -> None:
         """Take what :meth:`stepped` returned."""

@@ -18,6 +18,7 @@ from .fitting import whole_paths as whole_paths
 from .forecasts import Forecast as Forecast
 from .forecasts import forecast as forecast
 from .forecasts import log_scores as log_scores
+from .gaps import step_given as step_given
 from .inner import Effort as Effort
 from .inner import InnerFilter as InnerFilter
 from .loop import Weights as Weights

@@ -194,11 +194,6 @@ class Feeds:
         if np.isinf(array).any():
             raise ValueError(f"{name!r} has infinite values. Use NaN for a missing observation.")
         if name not in self.observed and not feed.read_by and np.isnan(array).any():
-            if name in (*self.aliases.values(), *dict(self.slices).values()):
-                raise ValueError(
-                    f"{name!r} has missing values, and later steps read it. To step over a gap, declare the "
-                    "series as an observed pm.AR, or as a CustomDist of a scan."
-                )
             raise ValueError(f"{name!r} has missing values, which only an observed variable may have.")
         if feed.whole_numbers and (array % 1 > 0).any():
             raise ValueError(f"{name!r} must be whole numbers, as it is in the model.")

@@ -15,8 +15,6 @@ from scipy import stats
 
 import driftbayes as db
 from driftbayes.filtering.calendars import following
-from driftbayes.filtering.forecasting import forecast
-from driftbayes.inference import smc
 
 T, DRAWS, NAN = 8, 4000, np.nan
 Y = np.random.default_rng(0).normal(size=T).cumsum()
@@ -181,22 +179,50 @@ def test_draws_are_fed_back_between_any_given_values(kind, values):
         np.testing.assert_allclose(levels[:, 1:], 0.4 * levels[:, :-1] + 0.6 * y[:, 1:], atol=1e-9)
 
 
-@every_kind
-def test_a_filter_of_the_widened_state_steps_over_gaps(kind):
-    pf, covariance = reading_back(kind)
-    space, values = pf._sampler.space.fed_back, np.r_[Y, NAN, NAN, 1.0]
-    sampler = smc.choose_sampler(space, pf._sampler.settings)
-    state = sampler.start()
-    for step, value in enumerate(values):
-        data = space.feeds.own(step) if step < T else space.feeds.observe({"y": value}, step)
-        state, info = sampler.step(state, data)
-        if step == T - 1:
-            scenario = forecast(sampler, [state], 3, DRAWS, {"y": values[T:]})["predictions"]["y"]
-            assert_moments(scenario, *conditional(covariance, values))
-    mean, covariance = conditional(covariance, np.r_[Y, NAN, NAN, NAN])
-    assert info.log_evidence_increment == pytest.approx(
-        stats.norm(mean[-1], covariance[-1, -1] ** 0.5).logpdf(1)
+@pytest.mark.parametrize("kind", ["autoregression", "smoothing", "reported", "cloud"])
+def test_a_gap_is_integrated_out_and_the_filter_goes_on(kind, tmp_path):
+    is_lagged = kind in ("autoregression", "cloud")
+    model, covariance = autoregression() if is_lagged else smoothing(kind == "reported")
+    pf = filtered(model, proposal="bootstrap" if kind == "cloud" else "auto")
+    before, effective = pf.log_evidence, DRAWS / (8 if kind == "cloud" else 2)
+    pf.step()
+    assert_moments(
+        ahead(pf, 2, y=[NAN, 1.0])["y"], *conditional(covariance, np.r_[Y, NAN, NAN, 1]), effective
     )
+    pf.save(tmp_path / "filter")
+    twin, values = (
+        db.load(tmp_path / "filter", model=model),
+        {"y": 1.0} | ({"series": 1.0} if is_lagged else {}),
+    )
+    assert pf.step(**values) == twin.step(**values)
+    mean, covariance = conditional(covariance, np.r_[Y, NAN, NAN, NAN])
+    exact = stats.norm(mean[-2], covariance[-2, -2] ** 0.5).logpdf(1)
+    assert pf.log_evidence - before == pytest.approx(
+        exact, abs=4 / effective**0.5 if kind == "cloud" else 1e-8
+    )
+
+
+def first_order(values):
+    with pm.Model(coords={"time": range(len(values))}) as model:
+        series = pm.Data("series", values, dims="time")
+        pm.Normal("y", pm.Normal("rho") * series[:-1], 1, observed=series[1:])
+    return model
+
+
+def test_a_gap_is_integrated_out_with_the_parameters_until_an_update_fills_it():
+    pf, rho = filtered(first_order(Y)), np.linspace(-3, 3, 2001)
+    pf.step(y=NAN, series=NAN)
+    pf.step(y=4.0, series=4.0)
+    density = stats.norm.pdf(rho) * stats.norm.pdf(Y[1:], np.outer(rho, Y[:-1])).prod(axis=1)
+    density *= stats.norm.pdf(4, rho**2 * Y[-1], np.hypot(1, rho))
+    mean = np.average(rho, weights=density)
+    sd = np.sqrt(np.average((rho - mean) ** 2, weights=density))
+    assert [pf.mean("rho"), pf.sd("rho")] == pytest.approx([mean, sd], abs=4 * sd / (DRAWS / 4) ** 0.5)
+    y = np.r_[Y, 2.0, 4.0]
+    result = pf.update(first_order(y))
+    precision = 1 + y[:-1] @ y[:-1]
+    found = result["posterior"]["rho"].mean()
+    assert found == pytest.approx(y[1:] @ y[:-1] / precision, abs=4 / (precision * DRAWS / 4) ** 0.5)
 
 
 def test_a_series_and_its_slice_are_one():
@@ -204,8 +230,6 @@ def test_a_series_and_its_slice_are_one():
     xr.testing.assert_equal(ahead(pf, 2, series=[1.0, NAN]), ahead(pf, 2, y=[1.0, NAN]))
     with pytest.raises(ValueError, match="values for step 8 differ"):
         pf.forecast(series=1.0, y=2.0)
-    with pytest.raises(ValueError, match="later steps read it"):
-        pf.step(series=NAN, y=NAN)
     with pytest.raises(ValueError, match="Step 0 needs a value for 'series'"):
         db.ParticleFilter(autoregression()[0]).forecast(3)
 
@@ -307,7 +331,7 @@ def test_labelled_values_may_come_in_any_order(dims, days, sites, features):
     xr.testing.assert_equal(
         pf.forecast(3, draws=2, X=shuffled, y=y.isel(order).to_pandas(), heat=heat), plain
     )
-    one, feeds = shuffled.sel(time=DAYS[T]), pf._sampler.space.feeds
+    one, feeds = shuffled.sel(time=DAYS[T]), pf._known.stream.sampler.space.feeds
     for value in one, one.transpose("store", ...).to_pandas():
         assert np.array_equal(feeds.observe({"X": value, "heat": 0}, T)["X"], X[0])
 
