@@ -184,8 +184,8 @@ def test_draws_are_fed_back_between_any_given_values(kind, values):
 @every_kind
 def test_a_filter_of_the_widened_state_steps_over_gaps(kind):
     pf, covariance = reading_back(kind)
-    space, values = pf._sampler.space.fed_back, np.r_[Y, NAN, NAN, 1.0]
-    sampler = smc.choose_sampler(space, pf._sampler.settings)
+    space, values = pf._known.stream.sampler.space.fed_back, np.r_[Y, NAN, NAN, 1.0]
+    sampler = smc.choose_sampler(space, pf._known.stream.sampler.settings)
     state = sampler.start()
     for step, value in enumerate(values):
         data = space.feeds.own(step) if step < T else space.feeds.observe({"y": value}, step)
@@ -307,7 +307,7 @@ def test_labelled_values_may_come_in_any_order(dims, days, sites, features):
     xr.testing.assert_equal(
         pf.forecast(3, draws=2, X=shuffled, y=y.isel(order).to_pandas(), heat=heat), plain
     )
-    one, feeds = shuffled.sel(time=DAYS[T]), pf._sampler.space.feeds
+    one, feeds = shuffled.sel(time=DAYS[T]), pf._known.stream.sampler.space.feeds
     for value in one, one.transpose("store", ...).to_pandas():
         assert np.array_equal(feeds.observe({"X": value, "heat": 0}, T)["X"], X[0])
 
