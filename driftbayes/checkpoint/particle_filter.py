@@ -229,17 +229,11 @@ def _rebuilt(tree: Tree, space: state_space.StateSpace, known: Knowledge) -> Str
     if tree["sampler"] == "cloud" or saved.record.first or layout["free"] != sorted(space.free):
         return None
     stages = [replace(space.stages[0], reads=reads) for reads in READS.read(layout["reads"], {})]
-    steps: list[dict[str, Any]] = [{} for _ in range(saved.steps)]
-    for now in range(saved.steps):
-        number = min(now, len(stages) - 1)
-        arguments = stages[number].arguments(saved.record.segment(now)[layout["sites"][number] :])
-        for read, values in zip(stages[number].reads, arguments, strict=True):
-            steps[now - read.lag][read.name] = values
-    for data, whole in zip(steps[::-1], saved.recent[::-1], strict=False):
-        data |= whole
+    sites = [layout["sites"][min(now, len(stages) - 1)] for now in range(saved.steps)]
+    record = smc.Record.of(0, [saved.record.segment(now)[size:] for now, size in enumerate(sites)])
     sampler = smc.choose_sampler(space, known.settings)
     state = sampler.start()
-    for data in steps:
+    for data in record.step_data(stages, saved.recent):
         sampler, state, _ = smc.step_on(sampler, state, data, known.threads)
     stream = Stream.at(sampler, state)
     is_same = (

@@ -133,7 +133,7 @@ def by_joint_density(
     assert known.source is not None
     table, count = known.source.table, known.settings.particles
     density = joint.JointDensity(model, known.threads)
-    rng, points = np.random.default_rng([known.settings.seed, table.digest]), None
+    rng, points = np.random.default_rng([known.settings.seed % 2**64, table.digest]), None
     with numerics.one_blas_thread():
         if earlier and earlier.is_joint:
             points = _starts(density, earlier, known, rng)
@@ -305,10 +305,8 @@ def _continued(old: Stream, today: Knowledge, is_same_table: bool, report: Repor
     if not smc.is_past_of(old.sampler, state, sampler):
         return None
     space = sampler.space
-    if (
-        (space.steps > state.steps
-        and smc.is_exact(sampler))
-        or (space.steps == state.steps and not is_same_table)
+    if (space.steps > state.steps and smc.is_exact(sampler)) or (
+        space.steps == state.steps and not is_same_table
     ):
         return None
     probe = state_space.probe_of(old.sampler.space, state.recent)

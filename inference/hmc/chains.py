@@ -126,12 +126,6 @@ class Chains:
                     self._spend(kernel)
                 ess, worst = history.least_ess()
                 self._report(min(ess / wanted, 1.0))
-                import os
-
-                if os.environ.get("DBG"):
-                    print(
-                        f"  moves {history.moves} ess {ess:.0f} worst {worst} step {kernel.step:.3f} leaps {kernel.leaps} wide {kernel.metric.widest:.1f} rank {len(kernel.metric.variances)} acc {np.mean(acceptance):.2f} logp {points.log_density.mean():.1f}+-{points.log_density.std():.1f}"
-                    )
                 is_spent = self._moves > _MOST_MOVES or self._gradients > self._budget
                 has_modes = ess < wanted and history.is_divided(worst)
                 if is_spent or has_modes or (ess >= wanted and history.moves >= each):
@@ -195,7 +189,7 @@ class _History:
         return by_chain([self.points[k] for k in times]).take(chosen), diverged[chosen]
 
     def least_ess(self) -> tuple[float, int]:
-        """Return the least of ``halves × variance / variance of the halves' means``, and where it is."""
+        """Return the least of ``halves * variance / variance of the halves' means``, and where it is."""
         half = len(self.points) // 2
         values = np.stack([np.vstack([one.position, one.log_density]) for one in self.points[-2 * half :]])
         values -= values.mean(axis=(0, 2), keepdims=True)

@@ -113,10 +113,6 @@ def temper(
         points, diverged, step = _moved(family(power), points, step, rank_for(size, cost), rng)
         position, log_weights = points.position, np.zeros(count)
         report(power)
-        import os
-
-        if os.environ.get("DBG"):
-            print(f"   T{temperatures} power {power:.3g} step {step:.3f} logZ {log_ratio:.1f}")
         if power == 1:
             return Tempered(points, diverged, log_ratio, least, temperatures)
     raise TooFarError(f"{temperatures} temperatures reached a power of {power:.2g}")
@@ -147,13 +143,6 @@ def _moved(
         parts.append(by_chain([move.points for move in kept]).take(spaced))
         diverged.append(np.stack([move.diverged for move in kept], axis=-1).ravel()[spaced])
         step = kernel.step
-        import os
-
-        if os.environ.get("DBG"):
-            print(
-                f"      moves {len(moves)}+{failures} leaps {kernel.leaps} rank {len(kernel.metric.variances)} mem {_memory(start, latest):.2f}",
-                end="",
-            )
     return (
         Points(*(np.concatenate(part, axis=-1) for part in zip(*parts, strict=True))),
         np.hstack(diverged),

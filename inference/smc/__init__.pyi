@@ -23,8 +23,8 @@ from .inner import Effort as Effort
 from .inner import InnerFilter as InnerFilter
 from .loop import Weights as Weights
 from .nested import NestedSampler as NestedSampler
-from .nested import NestedState as NestedState
 from .nested import nested_sampler as nested_sampler
+from .nested_draws import NestedState as NestedState
 from .offline import from_posterior as from_posterior
 from .offline import log_likelihood as log_likelihood
 from .path_sampler import PathSampler as PathSampler

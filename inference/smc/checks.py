@@ -42,7 +42,7 @@ def is_final_check_due(steps: int, settings: FilterSettings) -> bool:
 
 
 def check_rng(settings: FilterSettings, steps: int) -> np.random.Generator:
-    return np.random.default_rng([settings.seed, steps])
+    return np.random.default_rng([settings.seed % 2**64, steps])
 
 
 def distance(ours: Array, theirs: Array) -> float:

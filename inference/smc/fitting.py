@@ -21,7 +21,8 @@ from .checks import check_rng, distance
 from .fitted_mixture import FittedMixture
 from .inner import Effort
 from .moves import importance_sampled
-from .nested import NestedSampler, NestedState
+from .nested import NestedSampler
+from .nested_draws import NestedState
 from .offline import taken_up
 from .path_sampler import PathSampler, PathState
 from .population import Origin, Target
@@ -204,9 +205,16 @@ def whole_paths(sampler: Sampler[Any], state: Any, draws: int) -> tuple[int, lis
         )
     assert isinstance(sampler, NestedSampler)
     steps = range(state.origin.first, state.steps)
-    if not any(sampler.space.variables[name].time_axis is not None for name in (*sampler.space.reported, *sampler.space.free)):
+    if not any(
+        sampler.space.variables[name].time_axis is not None
+        for name in (*sampler.space.reported, *sampler.space.free)
+    ):
         steps = steps[-1:]
-        return steps.start, [sampler.particles([state])[0][:, owners if sampler.filters == draws else np.arange(draws)]], [sampler.inner.segment(state.record, steps.start)]
+        return (
+            steps.start,
+            [sampler.particles([state])[0][:, owners if sampler.filters == draws else np.arange(draws)]],
+            [sampler.inner.segment(state.record, steps.start)],
+        )
     segments = [sampler.inner.segment(state.record, step) for step in steps]
     return steps.start, sampler.paths_of(state, steps.start, owners, rng), segments
 
@@ -273,14 +281,14 @@ def states_of_values(sampler: Sampler[Any], values: Mapping[str, Array], threads
     return run_filter(sampler, draws=1, smooth=False, threads=threads).past
 
 
-def evidence_of(sampler: Sampler[Any], state: NestedState | PathState, threads: int) -> float:
+def evidence_of(sampler: Sampler[Any], state: Any, threads: int) -> float:
     """Estimate the log evidence of a state's record from its particles."""
     rng = check_rng(sampler.settings, state.steps + 2**41)
     chosen = _equal_weight(sampler, state)
     with one_blas_thread():
-        if isinstance(sampler, PathSampler) and isinstance(state, PathState):
+        if isinstance(sampler, PathSampler):
             return log_mass(sampler.posterior(state.record, threads), state.points[:, chosen], rng)
-        assert isinstance(sampler, NestedSampler) and isinstance(state, NestedState)
+        assert isinstance(sampler, NestedSampler)
         theta = state.population.theta[:, chosen]
         if (density := sampler.posterior(state, threads)) is not None:
             return log_mass(density, theta, rng)
@@ -294,9 +302,9 @@ def step_on(
     try:
         return sampler, *sampler.step(state, data, threads)
     except SlowRouteError as reason:
-        assert isinstance(sampler, NestedSampler) and sampler.general is not None
+        assert isinstance(sampler, NestedSampler)
         general, recent = (
-            sampler.general.because(str(reason)),
+            reason.successor,
             (*state.recent[-sampler.space.data_memory :], data),
         )
         record = sampler.plain_record(state).appended(sampler.space.stage(state.steps).segment(recent))

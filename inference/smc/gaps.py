@@ -63,15 +63,8 @@ def _widened(sampler: Sampler[Any], state: Any, threads: int) -> tuple[Sampler[A
             "observed pm.AR, or as a CustomDist of a scan."
         )
     record = sampler.plain_record(state) if isinstance(sampler, NestedSampler) else state.record
-    steps: list[StepData] = [{} for _ in range(state.steps)]
-    for now in range(state.steps):
-        stage = space.stage(now)
-        for read, values in zip(stage.reads, stage.arguments(record.segment(now)), strict=True):
-            steps[now - read.lag][read.name] = values
-    for data, whole in zip(steps[::-1], state.recent[::-1], strict=False):
-        data |= whole
     wide = choose_sampler(space.fed_back, settings)
     again = wide.start()
-    for data in steps:
+    for data in record.step_data(space.stages, state.recent):
         wide, again, _ = step_on(wide, again, data, threads)
     return wide, again._replace(log_evidence=state.log_evidence)

@@ -9,16 +9,13 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from scipy.special import ndtri
 
 from ..errors import ImpossibleObservationError
 from ..hmc.tempering import TooFarError, largest_rise, temper
 from ..numerics.arrays import Array, Indices
-from ..numerics.counter_rng import generator
 from ..numerics.resampling import equal_weight
 from ..numerics.threads import one_blas_thread
 from ..state_space.feeds import StepData
@@ -27,7 +24,7 @@ from . import loop
 from .checks import better_draws, check_rng, distance, is_check_due, lost_mass, reconciled, scouting, seeded
 from .fitted_mixture import FittedMixture
 from .gradients import RecordedDensity
-from .inner import Effort, InnerFilter, take
+from .inner import Effort, InnerFilter
 from .loop import Weights
 from .moves import (
     LEAST_PARTICLES,
@@ -39,6 +36,7 @@ from .moves import (
     wasted_paths,
     with_better_sites,
 )
+from .nested_draws import NestedDraws, NestedState
 from .path_sampler import PathSampler
 from .population import Origin, Population, Target
 from .record import Keys, Record
@@ -60,9 +58,6 @@ from .tempering import PRECISE, tempered
 EXACT_WINDOW, SAMPLED_WINDOW = 2**23, 2**12
 """The most steps that a move runs over. Older ones are summed up in a fitted prior."""
 
-MOST_SAMPLED_FILTERS = 2000
-"""Further particles are drawn from within those filters."""
-
 _RECORD_VALUES = 2**23
 _TEMPER_BELOW, _TEMPER_TO = 0.15, 0.35  # shares of the particles
 _MOST_TEMPERATURES, _MANY_TEMPERATURES = 100, 25  # in one step; after many, another way is tried
@@ -75,19 +70,6 @@ _FEW_WASTED, _MOST_WASTED = 0.04, 0.2  # shares of fresh paths
 _USABLE = 0.05  # the ESS of a direct importance sample, as a share
 _MOST_CHECKED = 2000  # entries of a path
 _STUCK = 0.85  # the rank correlation between particles before and after all their moves
-
-
-class NestedState(NamedTuple):
-    steps: int
-    log_evidence: float
-    recent: tuple[StepData, ...]
-    population: Population
-    weights: Weights
-    record: Record
-    origin: Origin
-    effort: Effort
-    trouble: str = ""
-    found: FittedMixture | None = None  # where a check at this step found mass that had been lost
 
 
 @dataclass(frozen=True)
@@ -111,7 +93,7 @@ class _Propagation:
         return population.take(ancestors)
 
 
-class NestedSampler:
+class NestedSampler(NestedDraws):
     """``general`` can take over where the inner filters fail. A ``hint`` covers a mode that is yet to come."""
 
     def __init__(
@@ -122,15 +104,8 @@ class NestedSampler:
         general: PathSampler | None = None,
         hint: FittedMixture | None = None,
     ) -> None:
-        self.general, self.hint = general, hint
-        self.inner, self.space, self.settings, self.exact_steps = inner, inner.space, settings, exact_steps
-        self._has_theta = bool(inner.prior.parameters)
-        # With no parameters there is one filter, unless its only particles would be a single path.
-        self.filters = settings.particles if self._has_theta or (inner.is_random and not inner.sampled) else 1
-        if inner.sampled:
-            self.filters = min(self.filters, MOST_SAMPLED_FILTERS)
-        self._owners = np.arange(settings.particles) * self.filters // settings.particles
-        self._shares = 1 / np.bincount(self._owners)[self._owners]
+        super().__init__(inner, settings)
+        self.exact_steps, self.general, self.hint = exact_steps, general, hint
         costly = inner.sampled or inner.laplace is not None
         window = SAMPLED_WINDOW if costly else EXACT_WINDOW
         self._burn_in = max(min(window // 8, _BURN_IN), 2 * settings.history + 2)
@@ -252,7 +227,8 @@ class NestedSampler:
         paths = self.general.points_of_states(self.paths([state], state.steps, 512, rng)[0], record)
         found = reconciled(density, paths, scouts, rng)
         if found and distance(ours, found.points.position[rows]) > 1:
-            raise SlowRouteError("a fit of all the data found mass that the inner filters had lost")
+            reason = "a fit of all the data found mass that the inner filters had lost"
+            raise SlowRouteError(reason, self.general.because(reason))
 
     def plain_record(self, state: NestedState) -> Record:
         """Return the record with nothing but the data."""
@@ -440,15 +416,10 @@ class NestedSampler:
                 return guided, after, effort
         return moved, weights, state.effort
 
-    def target(self, state: NestedState, threads: int = 1) -> Target:
-        return Target(
-            self.inner, state.origin, state.record, state.effort, tuple(state.population.marks), 1.0, threads
-        )
-
     def _unless_relieved(self, state: NestedState, trouble: str, reason: str) -> str:
         """Return ``trouble``, or if there is any and whole paths can take over, give way to them."""
         if trouble and self.general and not state.origin.first:
-            raise SlowRouteError(reason)
+            raise SlowRouteError(reason, self.general.because(reason))
         return trouble
 
     def _check_effort(self, state: NestedState, effort: Effort) -> None:
@@ -575,95 +546,6 @@ class NestedSampler:
             keys=population.keys.since(kept.first),
         )
         return state._replace(population=population, record=kept, origin=origin)
-
-    # The posterior
-
-    def weights(self, state: NestedState) -> Array:
-        if self.filters == 1:
-            return self._shares.copy()
-        weights = state.weights.normalised
-        return weights if self.filters == len(self._owners) else weights[self._owners] * self._shares
-
-    def ess(self, state: NestedState) -> float:
-        if self.filters > 1:
-            return state.weights.ess
-        return min(self.inner.least_ess(state.population.inner), float(self.settings.particles))
-
-    @cached_property
-    def _stratified(self) -> tuple[Array, Array]:
-        """Rows of uniforms and of normals, each with one value in every quantile: one shuffle, rotated."""
-        count, rng = self.settings.particles, generator(self.settings.key(0, EXPORT) + 1)
-        uniforms = np.tile(rng.permutation((np.arange(count) + rng.uniform(1e-9, 1, count)) / count), 2)
-        return tuple(
-            np.lib.stride_tricks.sliding_window_view(x, count)[:count] for x in (uniforms, ndtri(uniforms))
-        )  # type: ignore[return-value]
-
-    def particles(self, states: Sequence[NestedState]) -> Array:
-        inner, owners, step, count = self.inner, self._owners, states[0].steps - 1, self.settings.particles
-        shifts = np.array([self.settings.key(state.steps, EXPORT) % count for state in states])
-        uniforms, normals, rows, used = *self._stratified, [], 0
-        for place, part in enumerate(inner.parts):
-            size, used = part.noise_size(step), used + 1
-            slots = part.size(part.stage(step)) if part is inner.laplace else None
-            picks = [
-                part.pick(s.population.inner[place][:slots], owners, uniforms[(k + used) % count])
-                for s, k in zip(states, shifts, strict=True)
-            ]
-            if inner.laplace and part is inner.laplace:
-                noise = np.stack(
-                    [
-                        inner.laplace.keyed_noise(s.population.keys.at(s.steps - 1), s.steps - 1, size)
-                        for s in states
-                    ]
-                )
-            elif 4 * (used + size) < count:
-                noise = normals[(shifts[:, None] + used + 1 + np.arange(size)) % count]
-            else:
-                noise = np.stack(
-                    [
-                        generator(self.settings.key(s.steps, EXPORT) + used).standard_normal((size, count))
-                        for s in states
-                    ]
-                )
-            rows.append(part.draw(step, np.array(picks), noise))
-            used += size
-        theta = np.array([inner.values(state.population.theta) for state in states])
-        return inner.assemble(step, theta if self.filters == count else theta[..., owners], rows)
-
-    def paths_of(
-        self, state: NestedState, first: int, owners: Indices, rng: np.random.Generator
-    ) -> list[Array]:
-        population, target = state.population, self.target(state)
-        since = max((steps for steps in population.marks if steps <= first), default=state.origin.first)
-        theta, keys, start = population.theta, population.keys, lambda some: target.initial(theta[:, some])
-        if since in population.marks:
-            start = lambda some: take(population.marks[since], some)  # noqa: E731
-        elif self.filters == 1 and self.inner.sampled and state.steps - since > self.settings.history + 1:
-            # One filter's paths merge in the past, so have many, as far as that is affordable.
-            filters = int(
-                np.clip(2e10 // (self.inner.cost(state.effort) * (state.steps - since)), 1, len(owners))
-            )
-            theta, keys = np.empty((0, filters)), Keys.fresh(filters, rng)
-            owners = np.arange(len(owners)) * filters // len(owners)
-        steps = range(since, state.steps)
-        return self.inner.paths(theta, start, state.record, steps, keys, state.effort, owners, rng)[
-            first - since :
-        ]
-
-    def lagged(self, past: Sequence[NestedState], lag: int) -> tuple[Array, Array]:
-        state, then = past[-1], past[-1].steps - 1 - lag
-        path = self.paths_of(state, then, self._owners, self.settings.rng(state.steps))
-        return path[0], self.inner.segment(state.record, then)
-
-    def paths(
-        self, past: Sequence[NestedState], steps: int, draws: int, rng: np.random.Generator
-    ) -> tuple[list[Array], list[Array]]:
-        state, first = past[-1], past[-1].steps - steps
-        segments = [self.inner.segment(state.record, step) for step in range(first, state.steps)]
-        if steps == 1:
-            return [self.particles([state])[0][:, equal_weight(self.weights(state), draws, rng)]], segments
-        owners, order = np.sort(equal_weight(state.weights.normalised, draws, rng)), rng.permutation(draws)
-        return [part[:, order] for part in self.paths_of(state, first, owners, rng)], segments
 
 
 def nested_sampler(

@@ -12,7 +12,8 @@ from ..numerics.threads import one_blas_thread
 from ..state_space.space import StateSpace
 from .inner import Effort, InnerFilter
 from .moves import importance_sampled
-from .nested import NestedSampler, NestedState
+from .nested import NestedSampler
+from .nested_draws import NestedState
 from .population import Origin, Target
 from .record import Keys, Record
 from .sampler import GUIDE, MOVE, FilterSettings

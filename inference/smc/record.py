@@ -8,6 +8,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ..numerics.arrays import Array, Indices
+from ..state_space.feeds import StepData
+from ..state_space.stage import Stage
 
 
 @dataclass
@@ -66,6 +68,17 @@ class Record(NamedTuple):
         buffers.values[end : end + len(segment)] = segment
         buffers.starts[steps + 1], buffers.filled = end + len(segment), steps + 1
         return Record(self.first, self.last + 1, buffers)
+
+    def step_data(self, stages: Sequence[Stage], recent: Sequence[StepData]) -> list[StepData]:
+        """Return the data by name of a whole record that has no sites, given those of its last steps."""
+        steps: list[StepData] = [{} for _ in range(self.last)]
+        for now in range(self.last):
+            stage = stages[min(now, len(stages) - 1)]
+            for read, values in zip(stage.reads, stage.arguments(self.segment(now)), strict=True):
+                steps[now - read.lag][read.name] = values
+        for data, whole in zip(steps[::-1], recent[::-1], strict=False):
+            data |= whole
+        return steps
 
     def since(self, first: int) -> "Record":
         return Record.of(first, [self.segment(step) for step in range(first, self.last)])

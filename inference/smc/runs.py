@@ -15,7 +15,8 @@ from ..state_space.space import StateSpace
 from .checks import is_final_check_due
 from .cloud import CloudSampler
 from .fitted_mixture import FittedMixture
-from .nested import NestedSampler, NestedState, nested_sampler
+from .nested import NestedSampler, nested_sampler
+from .nested_draws import NestedState
 from .predictive import predict_steps
 from .sampler import Sampler, SlowRouteError, StepInfo
 
@@ -60,8 +61,7 @@ def run_filter(
     try:
         run, found = attempt(sampler)
     except SlowRouteError as reason:
-        assert isinstance(sampler, NestedSampler) and sampler.general is not None
-        return replace(attempt(sampler.general.because(str(reason)))[0], gave_way=str(reason))
+        return replace(attempt(reason.successor)[0], gave_way=str(reason))
     if found and isinstance(sampler, NestedSampler):
         return attempt(sampler.with_hint(reduce(FittedMixture.joined, found).with_tails()))[0]
     return run

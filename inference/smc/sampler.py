@@ -160,6 +160,10 @@ def collapse(ess: float, particles: int, proposal: str) -> str:
 class SlowRouteError(Exception):
     """A sampler would stall or fail at this step, and whole paths can take over. The message says why."""
 
+    def __init__(self, reason: str, successor: Any) -> None:
+        super().__init__(reason)
+        self.successor = successor
+
 
 def too_far(now: int, error: ArithmeticError) -> Exception:
     """Return the error for data that tempering cannot reach."""

@@ -54,7 +54,7 @@ def tempered(
     theta, allowed = (start.draw(count, rng), 1.0) if start else prior_draws(target, count, rng)
     target, log_evidence = replace(target, power=0.0, is_whole=True, start=start), math.log(allowed)
     population = target.run(theta, Keys.fresh(count, rng))
-    for temperatures in range(1, most + 1):
+    for _ in range(most):
         slope = target.slope(population)
         rise = largest_rise(np.zeros(count), slope, 1 - target.power, _KEPT_ESS)
         weights = Weights.equal(count).times(rise * slope)
@@ -71,4 +71,4 @@ def tempered(
                 direct = importance_sampled(target, population.theta, rng)[1]
                 log_evidence = direct.log_total if direct.ess > PRECISE * count else log_evidence
             return population, log_evidence
-    raise TooFarError(f"{temperatures} temperatures reached a power of {target.power:.2g}")
+    raise TooFarError(f"tempering reached a power of {target.power:.2g}")
