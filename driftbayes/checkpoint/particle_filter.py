@@ -1,8 +1,8 @@
 """The schema of a ``ParticleFilter``, and its migrations.
 
-A checkpoint holds the filter twice. Its states are as the code lays them out, so that it goes on exactly as it
-would have. Its parameters, data and labels are by name, which no change to the code can put out of date. Those
-serve ``update=True``, and a version that lays its states out in another way.
+A checkpoint holds the filter twice. Its states are as the code lays them out, so that it goes on exactly as
+it would have. Its parameters, data and labels are by name, which no change to the code can put out of date.
+Those serve ``update=True``, and a version that lays its states out in another way.
 """
 
 from dataclasses import replace
@@ -132,7 +132,7 @@ def _resumed(known: Knowledge, tree: Tree, given: Any) -> Knowledge:
     is_placeholder = all(np.isnan(values).all() for values in table.observed.values())
     if known.absorbed and not is_placeholder and (revisions := known.absorbed.revisions(table)):
         raise CheckpointError(
-            f"The model's data contradict those that the filter absorbed: {', '.join(revisions)}. {_USE_UPDATE}"
+            f"The model's data contradict what the filter absorbed: {', '.join(revisions)}. {_USE_UPDATE}"
         )
     if known.fit is not None:
         known.density = joint.JointDensity(model, known.threads)

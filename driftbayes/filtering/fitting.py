@@ -21,7 +21,7 @@ type Report = Callable[[float], None]
 type StreamOf = Callable[[state_space.StateSpace], Stream | None]
 """From today's steps to the saved stream, if they are the steps that it was saved with."""
 
-_TRIAL_GRADIENTS = 40_000  # for each chain, where the filter can take over
+_TRIAL_GRADIENTS = 30_000  # for each chain, where the filter can take over
 _AS_IT_WAS = "the posterior is as it was"
 _MOST_DIVERGENT = 0.1  # a share of the draws
 
@@ -157,7 +157,7 @@ def by_joint_density(
 def _starts(
     density: joint.JointDensity, earlier: Earlier, known: Knowledge, rng: np.random.Generator
 ) -> numerics.Array:
-    """Return the earlier draws as points of today's density. What is new or not valid starts near PyMC's start."""
+    """Return the earlier draws as points of today's density, filled in from near PyMC's start."""
     count = next(iter(earlier.draws.values())).shape[-1]
     near = density.initial[:, None] + rng.uniform(-1, 1, (density.size, count))
     values = density.constrain(near)
@@ -185,8 +185,8 @@ def _trouble(chains: hmc.Sample, worst: str) -> str:
             "The posterior is not to be trusted. Try a non-centred form of the model, or narrower priors."
         )
     return bool(chains.diverged.mean() > _MOST_DIVERGENT) * (
-        f"{chains.diverged.mean():.0%} of the moves diverged, so the posterior may lack a narrow region. Try a "
-        "non-centred form of the model."
+        f"{chains.diverged.mean():.0%} of the moves diverged, so the posterior may lack a narrow region. "
+        "Try a non-centred form of the model."
     )
 
 
@@ -211,7 +211,7 @@ def fit_stream(known: Knowledge, report: Report) -> Fitted:
 def update(
     known: Knowledge, earlier: Earlier, given: Any, report: Report, stream_of: StreamOf | None = None
 ) -> tuple[Fitted, pm.Model, str]:
-    """Return the posterior of the ``given`` model, that model in plain tensors, and what has changed in words.
+    """Return the posterior of the ``given`` model, that model in plain tensors, and what has changed.
 
     Raises
     ------
@@ -259,8 +259,8 @@ def update_on_loading(known: Knowledge, earlier: Earlier, given: Any, stream_of:
 def _ends_early(last: str | None) -> ValueError:
     end = "what the filter has absorbed" + (f", which runs to {last}" if last else "")
     return ValueError(
-        f"The model's table ends before {end}. The filter has not moved. If that is meant, build a new filter "
-        "and call fit()."
+        f"The model's table ends before {end}. The filter has not moved. If that is meant, build a new "
+        "filter and call fit()."
     )
 
 

@@ -71,7 +71,7 @@ class JointFit:
 class Knowledge:
     """While there is a ``fit`` it is the posterior, and a stream is derived from it when one is needed.
 
-    Only :meth:`go_on` changes one of these. Whatever else moves a filter on gives it a new one when all is done.
+    Only :meth:`go_on` changes one of these. All else that moves a filter on gives it a new one at the end.
     """
 
     settings: smc.FilterSettings
@@ -170,7 +170,8 @@ class Knowledge:
 
     def after_own_data(self, stream: Stream) -> Self:
         """Return what is known once ``stream`` has absorbed the model's own data."""
-        return replace(self, held=stream, fit=None, absorbed=self.source and self.source.table, given_steps=0)
+        table = self.source.table if self.source else None
+        return replace(self, held=stream, fit=None, absorbed=table, given_steps=0)
 
     def stepped(self, given: dict[str, Any]) -> tuple[smc.Sampler[Any], Any, smc.StepInfo]:
         """Return the sampler and the state after one more step, and change nothing."""

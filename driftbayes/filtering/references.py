@@ -14,7 +14,7 @@ from driftbayes.limits import check_limit
 from driftbayes.parallel import map_in_order
 
 from . import results
-from .arguments import check_choice, check_count, count_threads, draw_seed
+from .arguments import check_count, count_threads, draw_seed
 from .coordinates import storable
 from .running import progress
 
@@ -116,7 +116,6 @@ def sample_particle_mcmc(
     model: Any,
     *,
     time_dim: str = "time",
-    method: str = "pmmh",
     draws: int = 1000,
     tune: int = 500,
     chains: int = 4,
@@ -129,9 +128,9 @@ def sample_particle_mcmc(
 ) -> xr.DataTree:
     """Sample the parameters and whole paths of any model that the filter can run, and check convergence.
 
-    A pilot filter gives the chains their starts, proposals and number of particles. If R-hat is above 1.02 or
-    a bulk ESS is below 400, the chains run again for 4 and then 16 times as long, thinned to the same
-    ``draws``.
+    This is particle marginal Metropolis-Hastings, which integrates out what the filter does. A pilot filter
+    gives the chains their starts, proposals and number of particles. If R-hat is above 1.02 or a bulk ESS is
+    below 400, the chains run again for 4 and then 16 times as long, thinned to the same ``draws``.
 
     Parameters
     ----------
@@ -139,10 +138,6 @@ def sample_particle_mcmc(
         Its states may be discrete, or have no density.
     time_dim : str, default "time"
         As for :class:`ParticleFilter`.
-    method : {"pmmh", "gibbs"}, default "pmmh"
-        Particle marginal Metropolis-Hastings, which integrates out what the filter does; or particle Gibbs
-        with ancestor sampling, which needs the transition's density and suits long series with few
-        parameters.
     draws : int, default 1000
         Kept from each chain.
     tune : int, default 500
@@ -181,14 +176,13 @@ def sample_particle_mcmc(
     >>> db.sample_particle_mcmc(model, random_seed=0)["posterior"]["wet"].shape
     (4, 1000, 4)
     """
-    check_choice("method", method, reference.METHODS)
     _check_lengths(draws, tune, chains)
     if particles is not None:
         check_count("particles", particles)
         check_limit("particles", particles)
     seed, threads = draw_seed(random_seed), count_threads(threads)
     space = state_space.StateSpace.from_model(model, time_dim)
-    options = method, particles, threads, workers, scheduler, progressbar
+    options = particles, threads, workers, scheduler, progressbar
     return _checked(_particle_mcmc(space, space.steps, draws, tune, chains, seed, *options))
 
 
@@ -199,7 +193,6 @@ def _particle_mcmc(
     tune: int,
     chains: int,
     seed: int,
-    method: str = "pmmh",
     particles: int | None = None,
     threads: int | None = None,
     workers: int | None = None,
@@ -208,7 +201,7 @@ def _particle_mcmc(
 ) -> xr.DataTree:
     threads, is_local = count_threads(threads), workers is None and scheduler is None
     with progress("Tuning", steps, progressbar) as report:
-        shared = reference.Chains.tuned(space, steps, method, particles, seed, threads, report)
+        shared = reference.Chains.tuned(space, steps, particles, seed, threads, report)
     times = space.coords.get(space.time_dim, pd.RangeIndex(steps))[:steps]
     for thin in _THINNINGS:
         job = partial(shared.sample, tune=tune, draws=draws, thin=thin, threads=threads if is_local else 1)
@@ -228,7 +221,7 @@ def _particle_mcmc(
         tree = xr.DataTree.from_dict({"posterior": posterior, "sample_stats": results.labelled(space, stats)})
         tree.attrs = {
             "inference_library": "driftbayes",
-            "sampler": "PMMH" if method == "pmmh" else "particle Gibbs",
+            "sampler": "PMMH",
         }
         tree.attrs |= {"thin": thin} | reference.diagnose(tree, list(map(str, posterior.data_vars)))
         if tree.attrs["converged"] or draws * chains < reference.LEAST_ESS:

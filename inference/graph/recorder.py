@@ -173,7 +173,7 @@ class Recorder:
             raise NotImplementedError("it has an index or a shape that depends on a parameter")
         moved = [tape.lift(x).numbers for x in inputs[:count]]
         if isinstance(op, _INCREMENTS) and not op.set_instead_of_inc:
-            return [self._increment(op, *moved, indices)]
+            return [self._increment(op, moved[0], moved[1], indices)]
         if isinstance(op, basic.Split | Repeat):
             return [Symbols(tape, part) for part in perform(node, [*moved, *indices])]
         if (rule := _structural_rule(node)) is None:

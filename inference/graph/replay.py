@@ -106,9 +106,9 @@ class Replay:
         inside = places | {x: self._new() for x in fold.carried}
         body = self._write(fold.updated, inside)
         table = next(k for k, row in enumerate(self._data.rows) if tuple(row) == fold.row)
-        ends = (_at(inside, part) for part in (fold.carried, fold.initial, fold.updated))
+        carried, initial, updated = (_at(inside, part) for part in (fold.carried, fold.initial, fold.updated))
         results = np.array([self._new() for _ in fold.carried], np.int64)
-        script.append(loop := _Loop(table, *ends, results, body))  # type: ignore[call-arg]
+        script.append(loop := _Loop(table, carried, initial, updated, results, body))
         return loop
 
     def _operation(self, name: str, operands: list[int], lines: list[_Line]) -> int:

@@ -8,6 +8,7 @@ compiled once and serve every model, so a new model costs no compiling.
 import threading
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,9 @@ from .recording import FORM, INPUT, NONE, Instructions, Recording, Symbols, comp
 _LONGEST_RUN = 32  # instructions whose operands are gathered together; they stay in the first-level cache
 _DIFFERENTIABLE = len(PARTIALS)
 _NO_GRADIENT = np.empty((0, 0))
+
+at: Any = np.uint32
+"""Makes an index unsigned, which spares Numba a test for one that counts from the end."""
 
 
 class Sweeps:
@@ -151,7 +155,7 @@ def _sweep(
     """
     code, offset, start, left, right, weight = tape
     operands, pulled = np.empty((3, _LONGEST_RUN * LANES)), np.empty((3, _LONGEST_RUN * LANES))
-    blocks, zero, at = points.shape[1] // LANES, spread(0.0), np.uint32  # unsigned, so that none wraps round
+    blocks, zero = points.shape[1] // LANES, spread(0.0)
     for block in range(low, high):
         for run in range(len(runs) - 1):
             first, last = at(runs[run]), at(runs[run + 1])

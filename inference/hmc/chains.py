@@ -118,7 +118,7 @@ class Chains:
             history, goal = _History(max(2 * each, 64)), length
             while True:
                 acceptance = []
-                while history.moves < goal:
+                while history.moves < goal and not (self._is_spent and history.moves >= each):
                     move = kernel.move(self._density, points, self._rng)
                     points = move.points
                     history.add(points, move.diverged)
@@ -126,13 +126,20 @@ class Chains:
                     self._spend(kernel)
                 ess, worst = history.least_ess()
                 self._report(min(ess / wanted, 1.0))
-                is_spent = self._moves > _MOST_MOVES or self._gradients > self._budget
+                is_spent = self._is_spent
                 has_modes = ess < wanted and history.is_divided(worst)
-                if is_spent or has_modes or (ess >= wanted and history.moves >= each):
+                if (
+                    (is_spent and history.moves >= each)
+                    or has_modes
+                    or (ess >= wanted and history.moves >= each)
+                ):
                     kept, diverged = history.draws(draws)
                     return Sample(
                         kept, diverged, kernel, ess, worst, ess >= wanted, self._gradients, has_modes
                     )
+                if is_spent:
+                    goal = each
+                    continue
                 if ess < _SETTLED_ESS * 2 * self._count or np.mean(acceptance) < ACCEPTANCE - 0.2:
                     break
                 goal = max(each, math.ceil(history.moves * np.clip(wanted / ess, 1.2, 2.0)))
@@ -143,6 +150,10 @@ class Chains:
             metric = fit_metric(pooled.position, pooled.gradient, rank, self._rng)
             kernel = replace(kernel, metric=metric, most_leaps=min(2 * kernel.most_leaps, Kernel.most_leaps))
             length = max(2 * length, history.moves // 2)
+
+    @property
+    def _is_spent(self) -> bool:
+        return self._moves > _MOST_MOVES or self._gradients > self._budget
 
     def _spend(self, kernel: Kernel) -> None:
         self._moves += 1

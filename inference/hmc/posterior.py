@@ -15,6 +15,7 @@ from .metric import fit_metric
 from .tempering import between, temper
 
 _FOR_THE_MASS = 600  # particles
+_MOST_TEMPERATURES = 60  # for weighing modes; over more, their weights would be noise
 
 
 class Density(Protocol):
@@ -52,7 +53,14 @@ def sample(
         return found
     mixture = _ChainMixture(found.points, count_chains(density.cost))
     count = max(draws, _FOR_THE_MASS)
-    weighed = temper(between(mixture, density), mixture.draws(count, rng), np.zeros(count), density.cost, rng)
+    weighed = temper(
+        between(mixture, density),
+        mixture.draws(count, rng),
+        np.zeros(count),
+        density.cost,
+        rng,
+        _MOST_TEMPERATURES,
+    )
     again = Chains(density, density.cost, rng, report, budget).from_draws(weighed.points, draws)
     if again.has_modes:  # chains would keep the modes in the shares in which they began
         kept = np.arange(draws) * count // draws

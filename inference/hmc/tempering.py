@@ -16,7 +16,7 @@ from ..numerics.lanes import LANES
 from ..numerics.resampling import equal_weight
 from ..numerics.weights import normalise
 from .chains import by_chain, rank_for
-from .kernel import Kernel, LogDensity, Points
+from .kernel import Kernel, LogDensity, Move, Points
 from .metric import fit_metric
 
 type Family = Callable[[float], LogDensity]
@@ -129,7 +129,7 @@ def _moved(
         kernel = Kernel(fit_metric(known.position, known.gradient, rank, rng), step, _MOST_LEAPS)
         survivors = -(-len(own) // (_STATES * LANES)) * LANES
         start = points.take(own[((np.arange(survivors) + rng.random()) * len(own) / survivors).astype(int)])
-        moves, latest, failures, memories = [], start, 0, [1.0]
+        moves, latest, failures, memories = list[Move](), start, 0, [1.0]
         while len(moves) < _STATES or (len(moves) < _MOST_MOVES and _is_worth_going_on(memories)):
             move = kernel.move(density, latest, rng)
             latest, kernel = move.points, kernel.tuned(move, 2.0 / math.sqrt(1 + len(moves)))

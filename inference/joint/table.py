@@ -64,7 +64,7 @@ class Table:
 
     @property
     def digest(self) -> int:
-        """A number that changes with the observations, so that each day's fit has random numbers of its own."""
+        """A number that changes with the observations, to give each day's fit its own random numbers."""
         return zlib.crc32(b"".join(x.tobytes() for x in self.observed.values()))
 
     def without_data(self) -> Self:

@@ -8,14 +8,13 @@ import numpy as np
 from ..errors import UnfilterableModelError
 from ..numerics.arrays import Array
 from ..numerics.threads import one_blas_thread
-from ..smc.nested import NestedSampler, NestedState, nested_sampler
+from ..smc.nested import NestedSampler, nested_sampler
+from ..smc.nested_draws import NestedState
 from ..smc.runs import path_values
 from ..smc.sampler import MOVE, FilterSettings
 from ..state_space.space import StateSpace
-from .gibbs import check_gibbs, sample_gibbs
 from .pmmh import sample_pmmh
 
-METHODS = ("pmmh", "gibbs")
 _PILOT_PARTICLES = 500
 
 
@@ -25,14 +24,12 @@ class Chains:
 
     sampler: NestedSampler
     pilot: NestedState
-    method: str
 
     @classmethod
     def tuned(
         cls,
         space: StateSpace,
         steps: int,
-        method: str,
         particles: int | None,
         seed: int,
         threads: int,
@@ -45,8 +42,6 @@ class Chains:
             raise UnfilterableModelError(
                 f"Particle MCMC needs a prior density for {unscored}. Give each a logp."
             )
-        if method == "gibbs":
-            check_gibbs(space)
         sampler = nested_sampler(
             space, FilterSettings(_PILOT_PARTICLES, "auto", "systematic", 0.5, seed), steps
         )
@@ -65,7 +60,7 @@ class Chains:
                 effort=state.effort._replace(particles=particles or 2 * state.effort.particles)
             )
         # The chains run filters of their own, and need not carry the pilot's to other processes.
-        return cls(sampler, state._replace(population=state.population._replace(inner=())), method)
+        return cls(sampler, state._replace(population=state.population._replace(inner=())))
 
     def sample(
         self, seed: int, *, tune: int, draws: int, thin: int, threads: int
@@ -73,12 +68,5 @@ class Chains:
         """Return one chain's named variables, with draws last, and its statistics."""
         space, rng, pilot = self.sampler.space, np.random.default_rng(seed), self.pilot
         with one_blas_thread():
-            if self.method == "pmmh":
-                path, stats = sample_pmmh(self.sampler, pilot, tune, draws, thin, threads, rng)
-            else:
-                starts, _ = sample_pmmh(self.sampler, pilot, 0, 50, 1, threads, rng)
-                spread = starts[0][: space.prior.width].std(axis=1)
-                path, stats = sample_gibbs(
-                    space, [state[:, -1] for state in starts], spread, tune, draws, thin, rng
-                )
+            path, stats = sample_pmmh(self.sampler, pilot, tune, draws, thin, threads, rng)
         return path_values(space, 0, path, [space.own_segment(step) for step in range(pilot.steps)]), stats

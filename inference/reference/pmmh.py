@@ -12,7 +12,8 @@ import numpy as np
 from ..numerics.arrays import Array
 from ..smc.fitted_mixture import FittedMixture
 from ..smc.moves import new_keys
-from ..smc.nested import NestedSampler, NestedState
+from ..smc.nested import NestedSampler
+from ..smc.nested_draws import NestedState
 from ..smc.record import Keys
 
 _BLOCK = 64
@@ -89,7 +90,7 @@ def sample_pmmh(
     steps, keys = range(pilot.steps), Keys(firsts, np.ascontiguousarray(tables))
     path = inner.paths(
         thetas,
-        lambda some: target.start(thetas[:, some]),
+        lambda some: target.initial(thetas[:, some]),
         pilot.record,
         steps,
         keys,

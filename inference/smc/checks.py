@@ -28,7 +28,7 @@ _SCOUTS = 256  # particles or draws in the fit
 _SHIFT, _RATIO = 0.5, 1.5  # of a mean in SDs, and of an SD: several Monte Carlo errors of either side
 _ASTRAY = 1.5  # a shift that earlier steps must have shared
 _SEEDS = 0.15  # of the particles
-_CHECK_OPERATIONS = 2e10  # after which chains that have not converged give no verdict
+_CHECK_OPERATIONS, _CHECK_GRADIENTS = 1e10, 15_000  # after which chains give no verdict
 
 
 def is_check_due(steps: int, settings: FilterSettings) -> bool:
@@ -96,13 +96,20 @@ def seeded(
     return population, Weights.equal(count).times(log_weights)
 
 
-def scouting(density: Density, centre: Array, rng: np.random.Generator) -> Sample | None:
+def scouting(
+    density: Density, centre: Array, rng: np.random.Generator, weighs_modes: bool = True
+) -> Sample | None:
     """Return the draws of chains that start afresh, if they converge at a modest cost."""
     budget = min(
-        _CHECK_OPERATIONS / (density.cost + 40 * len(centre) + 4000) / count_chains(density.cost), 40_000
+        _CHECK_OPERATIONS / (density.cost + 40 * len(centre) + 4000) / count_chains(density.cost),
+        _CHECK_GRADIENTS,
     )
     try:
-        found = sample(density, centre, 2 * _SCOUTS, rng, budget=budget) if budget > 1500 else None
+        found = (
+            sample(density, centre, 2 * _SCOUTS, rng, budget=budget, weighs_modes=weighs_modes)
+            if budget > 1500
+            else None
+        )
     except ArithmeticError:
         return None
     return found if found and found.has_converged else None
@@ -114,7 +121,13 @@ def reconciled(density: Density, ours: Array, scouts: Sample, rng: np.random.Gen
         density, np.hstack([ours[:, :: max(ours.shape[1] // (2 * _SCOUTS), 1)], scouts.points.position])
     )
     try:
-        found = sample(density, both.take(np.flatnonzero(both.log_density > -np.inf)), ours.shape[1], rng)
+        found = sample(
+            density,
+            both.take(np.flatnonzero(both.log_density > -np.inf)),
+            ours.shape[1],
+            rng,
+            budget=4 * scouts.gradients,
+        )
     except ArithmeticError:
         return None
     return found if found.has_converged else None
@@ -123,7 +136,7 @@ def reconciled(density: Density, ours: Array, scouts: Sample, rng: np.random.Gen
 def better_draws(
     density: Density, ours: Array, centre: Array, rng: np.random.Generator
 ) -> tuple[Array, float, str] | None:
-    """Check draws of a density with a gradient. If they are wrong, return right ones, the mass, and any trouble."""
+    """Check draws of a density. If they are wrong, return right ones, its log mass, and any trouble."""
     scouts = scouting(density, centre, rng)
     if scouts is None or distance(ours, scouts.points.position) <= 1:
         return None

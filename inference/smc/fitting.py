@@ -169,7 +169,7 @@ def refit(sampler: Sampler[Any], state: Any, threads: int, report: Report) -> Fi
     if not isinstance(sampler, NestedSampler | PathSampler):
         raise ValueError(
             "This filter keeps no past data, so the steps that were given to it cannot be fitted again. Its "
-            "posterior of the latest step is up to date. For whole paths, pass update() a model of all the data."
+            "posterior of the latest step is up to date. For whole paths, give update() all the data."
         )
     chosen = _equal_weight(sampler, state)
     if isinstance(sampler, PathSampler):
@@ -239,7 +239,7 @@ def parameter_draws(sampler: Sampler[Any], state: Any, probed: int) -> tuple[dic
 
 
 def heights_of(sampler: NestedSampler, record: Record, draws: Mapping[str, Array], count: int) -> Array:
-    """Return the log posterior density of the first ``count`` draws of the parameters, given a whole record."""
+    """Return the log posterior density of the first ``count`` draws, given a whole record."""
     theta = sampler.inner.prior.unconstrain(draws)[:, :count]
     target = Target(sampler.inner, Origin(), record, Effort(1, False))
     population = target.run(theta, Keys.fresh(theta.shape[1], np.random.default_rng(0)))
@@ -247,7 +247,7 @@ def heights_of(sampler: NestedSampler, record: Record, draws: Mapping[str, Array
 
 
 def is_past_of(old: Sampler[Any], state: Any, sampler: Sampler[Any]) -> bool:
-    """Whether a nested state has absorbed just the first steps of another sampler's own data, and suits it."""
+    """Whether a nested state suits another sampler, and has absorbed just the first of its own steps."""
     if not (isinstance(old, NestedSampler) and isinstance(sampler, NestedSampler)) or state.origin.first:
         return False
     if (

@@ -121,7 +121,7 @@ class MarginalDensity(GrowingDensity):
 
 
 class PathDensity(GrowingDensity):
-    """Over the static parameters and then each step's coordinates, in the form in which the model has them."""
+    """Over the static parameters and then each step's coordinates, in the model's own form."""
 
     def __init__(self, space: StateSpace) -> None:
         super().__init__(space.prior)

@@ -94,7 +94,7 @@ class _Propagation:
 
 
 class NestedSampler(NestedDraws):
-    """``general`` can take over where the inner filters fail. A ``hint`` covers a mode that is yet to come."""
+    """``general`` can take over where the inner filters fail. A ``hint`` covers a mode yet to come."""
 
     def __init__(
         self,
@@ -221,7 +221,7 @@ class NestedSampler(NestedDraws):
         if (state.steps * self.space.chart(state.steps).size) > _MOST_CHECKED:
             return
         density = self.general.posterior(record, threads)
-        scouts = scouting(density, self.general.typical_point(record, rng), rng)
+        scouts = scouting(density, self.general.typical_point(record, rng), rng, weighs_modes=False)
         if scouts is None or distance(ours, scouts.points.position[rows]) <= 1:
             return
         paths = self.general.points_of_states(self.paths([state], state.steps, 512, rng)[0], record)
@@ -236,7 +236,7 @@ class NestedSampler(NestedDraws):
         return Record.of(steps.start, [self.inner.segment(state.record, step) for step in steps])
 
     def posterior(self, state: NestedState, threads: int, tempered_from: int = 0) -> RecordedDensity | None:
-        """Return the parameters' density with its gradient, if it has one and they are many enough to need it."""
+        """Return the parameters' density with its gradient, if they are many and it has one."""
         if state.origin.first or self.inner.marginal is None:
             return None
         try:

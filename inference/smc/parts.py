@@ -88,7 +88,7 @@ class ExactPart:
         )
 
     def formulas(self, stage: int) -> tuple[list[Scalar], DataInputs, list[Scalar]]:
-        """Return a step's parameters and the slots it reads; its data; and those it leaves, and its weight."""
+        """Return the parameters and slots that a step reads, its data, and its new slots and log weight."""
         slots, log_weight = self._steps[stage]
         outputs = [slots[place] for place in self._order[stage][: self.live[stage]]]
         return [*self.equations.theta, *self._before(stage)], self.data(stage), [*outputs, log_weight]

@@ -112,7 +112,7 @@ class PathSampler:
             except TooFarError as error:
                 raise too_far(now, error) from error
             points, weights = tempered.points.position, Weights.equal(count)
-            # Before any move, the weights' total is short of their sum by the prior that a transform rules out.
+            # The first weights fall short of 1 by the share of the prior that a transform rules out.
             increment = tempered.log_ratio + state.weights.times(np.zeros(count)).log_total
             ess, (present,) = tempered.least_ess, self.density.states(record, range(now, now + 1), points)
         trouble = collapse(ess, count, self.settings.proposal)

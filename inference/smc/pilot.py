@@ -1,4 +1,4 @@
-"""Short trials on a model's first steps, which tell whether whole paths can serve it, and whether they must."""
+"""Short trials on a model's first steps: can whole paths serve it, and must they?"""
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
@@ -10,7 +10,7 @@ from .record import Record
 from .sampler import FilterSettings
 
 MOST_COUPLED = 8
-"""Particle filters and Gaussian proposals serve up to this many entries that are not Gaussian, in one unit."""
+"""Inner filters serve up to this many entries in one unit that are not Gaussian."""
 
 _MOST_PROBED = 1024  # entries of a step
 _HEALTHY = 0.1  # the bootstrap's ESS, as a share

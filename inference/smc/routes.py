@@ -30,8 +30,8 @@ def choose_sampler(
     for parameter in space.prior.parameters:
         if parameter.log_prior is None:
             raise UnfilterableModelError(
-                f"Cannot filter {parameter.name!r}: PyMC finds no density for its prior, and exact moves need "
-                "one. Give it a logp, or declare it as a function of other random variables."
+                f"Cannot filter {parameter.name!r}: PyMC finds no density for its prior, and exact moves "
+                "need one. Give it a logp, or declare it as a function of other random variables."
             )
     if not space.prior.parameters and settings.proposal != "auto":
         return CloudSampler(space, settings)

@@ -200,13 +200,6 @@ class Stage:
             self._programs[function] = self._compile(sum(widths), formulas)
         return self._programs[function]
 
-    def conditional_programs(self) -> tuple[Program, Program, Program] | None:
-        """Return the programs for the bootstrap, the transition's density and the likelihood."""
-        widths = [self.transition.particle_inputs[0].type.shape[0], self.width]
-        density = self.transition_density and self._program(self.transition_density, widths)
-        move, likelihood = self.bootstrap_program, self._likelihood_program
-        return (move, density, likelihood) if move and density and likelihood else None
-
     # Numbers
 
     def evaluate(self, function: BatchedFunction, segment: Array, *inputs: Array, key: int = 0) -> Array:
