@@ -75,7 +75,7 @@ def beside_particles(python):
     pf = db.ParticleFilter(model, particles=OUTER, proposal="bootstrap", threads=1, random_seed=0)
     pf.run()
     seconds = [timed(lambda: pf.run(predictive=False))[1]]
-    each, space = int(np.mean(sweeps)), pf._sampler.space  # rounded in the peer's favour
+    each, space = int(np.mean(sweeps)), pf._known.stream.sampler.space  # rounded in the peer's favour
     chains = reference.Chains.tuned(space, STEPS, "pmmh", INNER, 0, 1, lambda _: None)
     assert isinstance(chains.sampler, smc.NestedSampler)
     chains.sample(0, tune=1, draws=10, thin=1, threads=1)

@@ -190,6 +190,8 @@ def _recognised(tree: Tree, space: state_space.StateSpace, settings: smc.FilterS
         raise CheckpointError(
             "The checkpoint is of another model: it gives the same data another likelihood."
         )
+    if not smc.is_reproduced(stream.sampler, stream.states[-1]):
+        raise CheckpointError("The checkpoint is of another model: its filters do not follow from its data.")
     return stream
 
 

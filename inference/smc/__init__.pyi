@@ -9,6 +9,7 @@ from .fitting import fit_paths as fit_paths
 from .fitting import heights_of as heights_of
 from .fitting import is_exact as is_exact
 from .fitting import is_past_of as is_past_of
+from .fitting import is_reproduced as is_reproduced
 from .fitting import own_record as own_record
 from .fitting import parameter_draws as parameter_draws
 from .fitting import refit as refit

@@ -18,6 +18,7 @@ from ..numerics.threads import one_blas_thread
 from ..state_space.feeds import StepData
 from ..state_space.space import StateSpace
 from .checks import check_rng, distance
+from .cloud import CloudSampler
 from .fitted_mixture import FittedMixture
 from .inner import Effort
 from .moves import importance_sampled
@@ -244,6 +245,30 @@ def heights_of(sampler: NestedSampler, record: Record, draws: Mapping[str, Array
     target = Target(sampler.inner, Origin(), record, Effort(1, False))
     population = target.run(theta, Keys.fresh(theta.shape[1], np.random.default_rng(0)))
     return target.log_prior(theta) + target.log_likelihood(population)
+
+
+def is_reproduced(sampler: Sampler[Any], state: Any) -> bool:
+    """Whether a few particles, computed again from their parameters and the record, are as the state has them.
+
+    They are not if the model differs, or if the code lays states out in another way.
+    """
+    if isinstance(sampler, CloudSampler) or not state.steps:
+        return True
+    few = np.argsort(-np.nan_to_num(state.weights.log, nan=-np.inf))[:2]
+    if isinstance(sampler, PathSampler):
+        held = [state.present[:, few]]
+        again = sampler.density.states(
+            state.record, range(state.steps - 1, state.steps), state.points[:, few]
+        )
+    else:
+        assert isinstance(sampler, NestedSampler)
+        if sampler.inner.is_random or state.origin.first:  # their history of efforts and origins is not kept
+            return True
+        some = state.population.take(few)
+        held, again = list(some.inner), list(sampler.target(state).run(some.theta, some.keys).inner)
+    return all(
+        np.allclose(a, b, rtol=1e-6, atol=1e-9, equal_nan=True) for a, b in zip(held, again, strict=True)
+    )
 
 
 def is_past_of(old: Sampler[Any], state: Any, sampler: Sampler[Any]) -> bool:

@@ -262,7 +262,7 @@ def test_memory_does_not_grow_with_the_stream():
     for _ in range(2):
         for _ in range(1000):
             pf.step(y=0.0)
-        sizes.append(len(pickle.dumps(pf._states)))
+        sizes.append(len(pickle.dumps(pf._known.held.states)))
     assert sizes[0] == sizes[1]
     with pytest.raises(ValueError, match="history=4"):
         pf.mean("h", lag=4)

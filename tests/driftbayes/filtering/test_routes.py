@@ -14,6 +14,7 @@ from pymc.pytensorf import collect_default_updates
 from scipy import special, stats
 
 import driftbayes as db
+from driftbayes.filtering.knowledge import Stream
 from driftbayes.inference.smc import laplace, nested
 
 pytestmark = pytest.mark.filterwarnings("ignore:Scan return signature")
@@ -301,9 +302,9 @@ def test_checkpoints_pickles_threads_and_looking_change_nothing(declare, tmp_pat
 @pytest.mark.slow
 @pytest.mark.parametrize("declare", [kalman, forward, particles, sites], ids=lambda declare: declare.__name__)
 def test_lagged_values_go_with_the_weights(declare):
-    pf, found = db.ParticleFilter(build(declare), history=3, random_seed=0), []
+    found = []
     for seed in range(REPLICATES):
-        pf._sampler = pf._sampler.with_settings(pf._sampler.settings.replicate(seed))
+        pf = db.ParticleFilter(build(declare), history=3, random_seed=seed)
         pf.run(predictive=False)
         assert pf.values("h", lag=3).shape[0] == len(pf.weights) == 1000
         found.append(pf.mean("h", lag=3))
@@ -387,7 +388,7 @@ def test_past_the_window_memory_is_flat_and_the_posterior_holds(monkeypatch):
     found = pf.run(replicates=REPLICATES, draws=200, predictive=False)["posterior"]["scale"]
     assert_agrees(found.mean("draw").values, weights @ grid)
     assert_agrees(found.var("draw").values, weights @ grid**2 - (weights @ grid) ** 2)
-    record = pf._states[-1].record
+    record = pf._known.held.states[-1].record
     assert record.last - record.first <= 256 < record.last
     assert pickle.loads(pickle.dumps(pf)).step(y=y[-1]) == pf.step(y=y[-1])
 
@@ -400,10 +401,11 @@ def test_the_other_routes_go_past_their_windows(declare, monkeypatch):
     found = []
     for window in 0, 200:
         pf = db.ParticleFilter(build(declare), particles=400, history=1, random_seed=window)
-        pf._sampler = pf._sampler.with_settings(pf._sampler.settings, window)
+        sampler, states = pf._known.held
+        pf._known.held = Stream(sampler.with_settings(sampler.settings, window), states)
         for now in range(100):
             pf.step(**step_data(declare, abs(now % (2 * T - 2) - T + 1)))
-        assert (pf._states[-1].origin.first > 0) == (window == 0)
+        assert (pf._known.held.states[-1].origin.first > 0) == (window == 0)
         assert np.isfinite(pf.mean("h", lag=1)).all()
         found.append((pf.mean("scale"), pf.sd("scale")))
     assert abs(found[0][0] - found[1][0]) < 4 * found[1][1] * np.sqrt(
@@ -568,20 +570,9 @@ def test_streaming_on_from_a_posterior(declare):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("declare", "method"),
-    [
-        *((declare, "pmmh") for declare in ROUTES),
-        (forward, "gibbs"),
-        (particles, "gibbs"),
-        *(pytest.param(declare, "gibbs", marks=pytest.mark.exhaustive) for declare in (kalman, sites)),
-    ],
-    ids=lambda value: getattr(value, "__name__", value),
-)
-def test_particle_mcmc_is_exact(declare, method):
-    trace = db.sample_particle_mcmc(
-        build(declare), method=method, chains=8, draws=300, tune=200, random_seed=0
-    )
+@every_route
+def test_particle_mcmc_is_exact(declare):
+    trace = db.sample_particle_mcmc(build(declare), chains=8, draws=300, tune=200, random_seed=0)
     assert trace.attrs["converged"]
     assert_posterior(posterior := trace["posterior"], declare)
     if declare is kalman:
@@ -597,17 +588,6 @@ def test_chains_are_the_same_in_workers_and_short_ones_are_not_called_converged(
             db.sample_particle_mcmc(build(particles), draws=50, workers=n, random_seed=0) for n in (None, 2)
         ]
     xr.testing.assert_identical(*traces)
-
-
-def test_gibbs_refuses_a_step_with_no_density():
-    with pm.Model(coords=COORDS) as model:
-        pm.Poisson(
-            "y",
-            pt.exp(pm.AR("h", [0.5, 0.3], init_dist=pm.Normal.dist(), dims="time")),
-            observed=COUNTS[:, 0],
-        )
-    with pytest.raises(db.UnfilterableModelError, match="method='pmmh'"):
-        db.sample_particle_mcmc(model, method="gibbs")
 
 
 @pytest.mark.slow

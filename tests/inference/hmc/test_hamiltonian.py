@@ -1,0 +1,119 @@
+"""The metric, the move, the chains and tempering, each against a closed form."""
+
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from driftbayes.inference import hmc
+from driftbayes.inference.hmc.kernel import Kernel
+from driftbayes.inference.hmc.metric import Metric, fit_metric
+from driftbayes.inference.hmc.tempering import TooFarError, between
+
+
+class Gaussians:
+    """A mixture with one covariance, whose mass is the sum of ``masses``."""
+
+    cost = 1000
+
+    def __init__(self, means, covariance, masses=(1.0,)):
+        self.means, self.precision = np.atleast_2d(means), np.linalg.inv(covariance)
+        self.constants = np.log(masses) - np.linalg.slogdet(2 * np.pi * covariance)[1] / 2
+
+    def __call__(self, points):
+        gaps = points - self.means[:, :, None]
+        pulls = -self.precision @ gaps
+        heights = self.constants[:, None] + (gaps * pulls).sum(axis=1) / 2
+        total = special.logsumexp(heights, axis=0)
+        return total, (np.exp(heights - total)[:, None] * pulls).sum(axis=0)
+
+
+class LogGamma:
+    """Logs of independent Gamma(2) variables: skewed, with a steep side."""
+
+    cost = 1000
+
+    def __call__(self, points):
+        return (2 * points - np.exp(points)).sum(axis=0), 2 - np.exp(points)
+
+
+def walk_covariance(size):
+    return 0.01 + np.minimum.outer(np.arange(size), np.arange(size))
+
+
+def test_the_metric_of_a_gaussian_is_exact_from_draws_that_are_not_of_it():
+    rng, covariance = np.random.default_rng(0), walk_covariance(6)
+    points = hmc.Points.at(Gaussians(np.zeros(6), covariance), rng.uniform(0, 9, (6, 60)))
+    found = fit_metric(points.position, points.gradient, 6, rng).velocity(np.eye(6))
+    ratios = np.linalg.eigvals(np.linalg.solve(covariance, found)).real
+    assert np.abs(np.log(ratios)).max() < np.log(1.5) + 1e-3  # smaller factors are left out on purpose
+
+
+def test_a_metric_is_one_gaussian_in_all_its_uses():
+    rng = np.random.default_rng(0)
+    directions = np.linalg.qr(rng.normal(size=(5, 2)))[0]
+    metric = Metric(rng.normal(size=(5, 1)), rng.uniform(1, 3, (5, 1)), directions, np.array([[9.0], [0.1]]))
+    covariance, root = metric.velocity(np.eye(5)), metric.draws(np.eye(5)) - metric.mean
+    np.testing.assert_allclose(root @ root.T, covariance, atol=1e-4)
+    mass = metric.momentum(np.eye(5))
+    np.testing.assert_allclose(mass @ mass.T @ covariance, np.eye(5), atol=1e-4)
+    points = rng.normal(size=(5, 3))
+    for ours, exact in zip(metric(points), Gaussians(metric.mean.T, root @ root.T)(points), strict=True):
+        np.testing.assert_allclose(ours, exact)
+
+
+@pytest.mark.parametrize("step", [0.3, 1.2], ids=["small steps", "steps that are often refused"])
+def test_a_move_leaves_the_density_unchanged(step):
+    rng, density = np.random.default_rng(0), LogGamma()
+    points = start = hmc.Points.at(density, np.log(rng.gamma(2, size=(3, 20_000))))
+    kernel = Kernel(
+        Metric(np.zeros((3, 1)), np.ones((3, 1)), np.full((3, 1), 3**-0.5), np.array([[2.0]])), step
+    )
+    for _ in range(5):
+        points = kernel.move(density, points, rng).points
+    assert (points.position != start.position).mean() > 0.5
+    assert stats.kstest(np.exp(points.position).ravel(), stats.gamma(2).cdf).pvalue > 0.001
+
+
+def test_chains_sample_a_long_walk_and_find_its_mass():
+    rng, covariance = np.random.default_rng(0), walk_covariance(60)
+    density = Gaussians(np.full(60, 5.0), covariance, [7.0])
+    found = hmc.sample(density, np.zeros(60), 1000, rng)
+    assert found.has_converged
+    assert not found.has_modes
+    sds = np.sqrt(np.diag(covariance))
+    assert np.abs((found.points.position.mean(axis=1) - 5) / sds).max() < 4 / 400**0.5
+    assert np.abs(found.points.position.std(axis=1) / sds - 1).max() < 4 / 800**0.5
+    assert hmc.log_mass(density, found.points.position, rng) == pytest.approx(np.log(7), abs=0.25)
+
+
+def test_modes_are_weighed_by_their_mass_and_not_by_their_chains():
+    density = Gaussians([[-1.0, 0], [1, 0]], np.eye(2) / 400, [1.0, 4.0])
+    found = hmc.sample(density, np.zeros(2), 1000, np.random.default_rng(0))
+    assert found.has_modes
+    assert (found.points.position[0] > 0).mean() == pytest.approx(0.8, abs=4 * (0.16 / 250) ** 0.5)
+    assert found.log_mass == pytest.approx(np.log(5), abs=0.25)
+
+
+def test_chains_that_run_out_of_gradients_do_not_claim_to_have_converged():
+    density = Gaussians(np.zeros(200), walk_covariance(200))
+    assert not hmc.sample(density, np.zeros(200), 1000, np.random.default_rng(0), budget=100).has_converged
+
+
+def test_tempering_gives_the_draws_and_the_ratio_of_masses():
+    start, ratios, means = Gaussians(np.zeros(4), 25 * np.eye(4)), [], []
+    for rng in np.random.default_rng(0).spawn(8):
+        draws = 5 * rng.standard_normal((4, 512))
+        tempered = hmc.temper(between(start, LogGamma()), draws, np.zeros(512), 1000, rng)
+        ratios.append(np.exp(tempered.log_ratio))
+        means.append(np.exp(tempered.points.position).mean())
+    for found, exact in (ratios, 1), (means, 2):
+        assert abs(np.mean(found) - exact) < 5 * stats.sem(found) < 0.35
+
+
+def test_tempering_refuses_to_force_its_way():
+    rng, family = (
+        np.random.default_rng(0),
+        between(Gaussians([0.0], np.eye(1)), Gaussians([500.0], np.eye(1))),
+    )
+    with pytest.raises(TooFarError, match="5 temperatures"):
+        hmc.temper(family, rng.standard_normal((1, 256)), np.zeros(256), 1000, rng, most=5)
