@@ -248,9 +248,9 @@ def heights_of(sampler: NestedSampler, record: Record, draws: Mapping[str, Array
 
 
 def is_reproduced(sampler: Sampler[Any], state: Any) -> bool:
-    """Whether a few particles, computed again from their parameters and the record, are as the state has them.
+    """Whether a few particles, computed again from their parameters and the record, come out the same.
 
-    They are not if the model differs, or if the code lays states out in another way.
+    They do not if the model differs, or if the code lays states out in another way.
     """
     if isinstance(sampler, CloudSampler) or not state.steps:
         return True

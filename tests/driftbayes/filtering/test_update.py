@@ -7,6 +7,7 @@ import arviz as az
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 import xarray as xr
 from hypothesis import given, settings
@@ -39,9 +40,7 @@ def dense(table, prior=0.5):
     """The same posterior, declared so that it has no steps."""
     steps = np.arange(len(table))
     with pm.Model(coords={"time": table.index, "store": table.columns}) as model:
-        root = pm.math.linalg.cholesky(
-            1 + pm.LogNormal("drift", 0, prior) ** 2 * np.minimum.outer(steps, steps)
-        )
+        root = pt.linalg.cholesky(1 + pm.LogNormal("drift", 0, prior) ** 2 * np.minimum.outer(steps, steps))
         level = pm.Deterministic(
             "level", pm.Normal("z", dims=("store", "time")) @ root.T, dims=("store", "time")
         )
@@ -119,7 +118,7 @@ edits = st.one_of(
 )
 
 
-@both
+@pytest.mark.parametrize("build", [pytest.param(walks, marks=pytest.mark.slow), dense])
 @settings(max_examples=2, deadline=None, derandomize=True)
 @given(changes=st.lists(edits, min_size=3, max_size=3))
 def test_any_order_of_changes_ends_at_the_last_tables_posterior(build, changes):
@@ -146,7 +145,7 @@ def test_errors_do_not_add_up_over_200_updates(build):
     assert_is_posterior(pf, result, table)
 
 
-@both
+@pytest.mark.parametrize("build", [pytest.param(walks, marks=pytest.mark.slow), dense])
 def test_a_checkpoint_is_updated_without_yesterdays_model(build, tmp_path):
     pf, _ = fitted(build(early := TABLE.iloc[:5, :2], prior=2.0))
     pf.save(path := tmp_path / "state")
@@ -154,7 +153,7 @@ def test_a_checkpoint_is_updated_without_yesterdays_model(build, tmp_path):
         np.testing.assert_allclose(same.values("level"), pf.values("level"))
     corrected = TABLE.iloc[:6, :2].copy()
     corrected.iloc[3, 1] += 4
-    with pytest.raises(db.CheckpointError, match="1 revised value of 'y'.*update=True"):
+    with pytest.raises(db.CheckpointError, match=r"1 revised value of 'y'.*update=True"):
         db.load(path, model=build(corrected, prior=2.0))
     with pytest.raises(db.CheckpointError, match="another model"):
         db.load(path, model=build(early))
@@ -167,7 +166,7 @@ def test_a_checkpoint_is_updated_without_yesterdays_model(build, tmp_path):
 def test_a_refused_or_interrupted_update_leaves_the_filter_as_it_was(monkeypatch):
     pf, _ = fitted(walks(TABLE.iloc[:5, :1]))
     twin = copy.deepcopy(pf)
-    with pytest.raises(ValueError, match="ends before .* 2025-01-05"):
+    with pytest.raises(ValueError, match=r"ends before .* 2025-01-05"):
         pf.update(walks(TABLE.iloc[:4, :1]))
     with pytest.raises(ValueError, match=r"Expected a pm\.Model"):
         pf.update(TABLE)

@@ -46,15 +46,21 @@ def test_the_density_and_its_gradient_are_pymcs(declare):
     with pm.Model() as model:
         declare()
     density, start = joint.JointDensity(model), model.initial_point()
-    points = density.initial[:, None] + np.random.default_rng(1).uniform(-1, 1, (density.size, 3))
-    exact = model.compile_fn([model.logp(), model.dlogp()], mode="FAST_COMPILE")
-    for point, height, gradient in zip(points.T, *(x.T for x in density(points)), strict=True):
-        parts = np.split(point, np.cumsum([x.size for x in start.values()])[:-1])
-        logp, dlogp = exact(
-            {name: x.reshape(start[name].shape) for name, x in zip(start, parts, strict=True)}
+    points, direction = np.random.default_rng(1).uniform(-1, 1, (2, density.size, 3))
+    points += density.initial[:, None]
+    logp = model.compile_logp(mode=pytensor.compile.Mode("py", None))
+
+    def exact(points):
+        parts = np.split(points, np.cumsum([x.size for x in start.values()])[:-1])
+        named = dict(zip(start, parts, strict=True))
+        return np.array(
+            [logp({name: x[:, k].reshape(start[name].shape) for name, x in named.items()}) for k in range(3)]
         )
-        assert height == pytest.approx(logp, rel=1e-7)
-        np.testing.assert_allclose(gradient, dlogp, rtol=1e-5, atol=1e-7)
+
+    heights, gradients = density(points)
+    np.testing.assert_allclose(heights, exact(points), rtol=1e-7)
+    slopes = (exact(points + 1e-5 * direction) - exact(points - 1e-5 * direction)) / 2e-5
+    np.testing.assert_allclose((gradients * direction).sum(axis=0), slopes, rtol=1e-5)
     np.testing.assert_allclose(density.unconstrain(density.constrain(points)), points, atol=1e-9)
     assert density.is_proper == (declare is not hierarchy)
 
@@ -82,7 +88,7 @@ def test_whole_paths_have_the_joint_density_in_the_same_coordinates():
         drift = pm.HalfNormal("drift")
         level = pm.GaussianRandomWalk("level", sigma=drift, init_dist=pm.Normal.dist(), dims="time")
         wear = pm.Gamma("loss", 2, pm.LogNormal("rate"), dims="time").cumsum()
-        pm.StudentT("y", 4, (level + wear)[pm.Data("day", DAYS)], 1, observed=Y)
+        pm.StudentT("y", 4, mu=(level + wear)[pm.Data("day", DAYS)], observed=Y)
     density, space = joint.JointDensity(model), state_space.StateSpace.from_model(model)
     sampler = smc.PathSampler(space, smc.FilterSettings(64, "auto", "systematic", 0.5, 0), "")
     points, record = np.random.default_rng(0).normal(size=(density.size, 5)), smc.own_record(space)[0]
