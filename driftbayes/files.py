@@ -27,24 +27,25 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(target)
+        rename(partial, target)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         with suppress(OSError):
             partial.unlink()
-    if os.name == "posix":
-        _sync_folder(target.parent)
 
 
-def _sync_folder(path: Path) -> None:
-    """Make a new name durable, where the file system can: some network shares cannot."""
-    folder = os.open(path, os.O_RDONLY)
+def rename(source: Path, target: Path) -> None:
+    """Put ``source`` in the place of ``target``; durably, unless it is a network share that cannot."""
+    source.replace(target)
+    if os.name != "posix":
+        return
+    folder = os.open(target.parent, os.O_RDONLY)
     try:
         os.fsync(folder)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise OSError(error.errno, error.strerror, str(path)) from error
+            raise OSError(error.errno, error.strerror, str(target)) from error
     finally:
         os.close(folder)
 
@@ -52,6 +53,6 @@ def _sync_folder(path: Path) -> None:
 def remove_partial_files(path: Path) -> None:
     """Remove what killed processes left while replacing ``path``. Call it only when no other is writing."""
     target = path.resolve()
-    for sibling in target.parent.iterdir():
-        if sibling.suffix == ".partial" and sibling.stem.rpartition(".")[0] == f".{target.name}":
+    for sibling in target.parent.glob("*.partial"):
+        if sibling.stem.rpartition(".")[0] == f".{target.name}":
             sibling.unlink(missing_ok=True)

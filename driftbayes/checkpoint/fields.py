@@ -46,10 +46,11 @@ TEXT = Scalar(str)
 class Array:
     """An array. Dimensions of one name have one length throughout a :class:`Struct`; None is any length.
 
+    A dimension that is a number has just that length.
     With ``dtype=None`` it is read in the type in which it was stored.
     """
 
-    def __init__(self, *dims: str | None, dtype: type | None = np.float64) -> None:
+    def __init__(self, *dims: str | int | None, dtype: type | None = np.float64) -> None:
         self._dims, self._dtype = dims, dtype
 
     def write(self, value: Any) -> Any:
@@ -59,14 +60,48 @@ class Array:
         if not isinstance(stored, np.ndarray) or stored.ndim != len(self._dims):
             raise SchemaError(f"expected an array with dimensions {self._dims}")
         for dim, size in zip(self._dims, stored.shape, strict=True):
-            if dim is not None and sizes.setdefault(dim, size) != size:
+            if isinstance(dim, int) and size != dim:
+                raise SchemaError(f"expected a length of {dim}, found {size}")
+            if isinstance(dim, str) and sizes.setdefault(dim, size) != size:
                 raise SchemaError(f"{dim} has length {size} here, and {sizes[dim]} elsewhere")
         return np.asarray(stored).astype(self._dtype or stored.dtype, casting="same_kind", copy=False)
 
 
-def codes(*dims: str | None) -> Array:
+def codes(*dims: str | int | None) -> Array:
     """Return the field of an array of whole numbers."""
     return Array(*dims, dtype=np.int64)
+
+
+class Records:
+    """A structured array, stored as one array for each field. ``dtype`` is given those, and returns its type."""
+
+    def __init__(self, dtype: Callable[[Any], np.dtype[Any]]) -> None:
+        self._dtype = dtype
+
+    def write(self, value: Any) -> dict[str, Any]:
+        return {name: np.ascontiguousarray(value[name]) for name in value.dtype.names}
+
+    def read(self, stored: Any, sizes: Sizes) -> Any:
+        dtype = self._dtype(stored)
+        names = dtype.names or ()
+        records = np.empty(len(stored[names[0]]), dtype)
+        for name in names:
+            if np.shape(stored[name]) != records[name].shape:
+                raise SchemaError(f"{name} has the shape {np.shape(stored[name])}, not {records[name].shape}")
+            records[name] = stored[name]
+        return records
+
+
+class Plain:
+    """None, a truth value, a number or text, stored as it is."""
+
+    def write(self, value: Any) -> Any:
+        return value
+
+    def read(self, stored: Any, sizes: Sizes) -> Any:
+        if not isinstance(stored, int | float | str | None):
+            raise SchemaError(f"expected a plain value, found {type(stored).__name__}")
+        return stored
 
 
 class Named:

@@ -118,9 +118,9 @@ def classify(
         roles: dict[str, Any] = {"id": id, "stream": stream_id, "trained_on": kept.features}
         roles["categorical"] = [*(categorical or ()), *kept.categorical]
         columns = options.columns(label, features, ignore, time=time, labels_alone=True, **roles)
-        kept.missing = list(dict.fromkeys([*kept.missing, *(missing or ())]))
+        kept.record.missing = list(dict.fromkeys([*kept.record.missing, *(missing or ())]))
         notation = options.notation(
-            encoding, decimal, time_format, timezone, missing=kept.missing, censored=censored
+            encoding, decimal, time_format, timezone, missing=kept.record.missing, censored=censored
         )
         with open_table(stream, columns, notation) as reader, progress("Classifying") as show:
             reader.keep_stamps = keep_time

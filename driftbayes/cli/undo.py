@@ -16,11 +16,14 @@ Out = Annotated[
 def undo(state: StateFile, out: Out = None) -> None:
     """Take back the latest run of classify that changed a state, and remove its lines from the output."""
     from driftbayes.operations.state import locked
-    from driftbayes.operations.undo import take_back
+    from driftbayes.operations.undo import beside, take_back
 
-    if not state.is_file():
+    if not state.is_file() and not beside(state, "undoing").exists():
         raise ValueError(f"There is no state at {state}.")
-    with locked(state):
+    with locked(state) as finished_an_undo:
+        if finished_an_undo:
+            say(f"Finished taking back the latest run of {state}.")
+            return
         rows, out = take_back(state, out)
     what = count(rows, "row") if rows else "late labels only"
     say(f"Took back the latest run of {state}: {what}." + (f" {out} is as it was before." if out else ""))

@@ -18,40 +18,30 @@ import pyarrow.compute as pc
 
 from driftbayes.tables import TableError, read_back, write_table
 
-from .marks import NO_MARKS, ForeignOutput, Marks, marks_for, verified
+from .marks import ForeignOutput, marks_for, verified
+from .record import RunRecord
 
 
 class Journal:
-    """Arrow streams end to end in an unbuffered ``file``.
+    """Arrow streams end to end in an unbuffered ``file``. It keeps the ``record``'s columns and marks."""
 
-    Attributes
-    ----------
-    columns : list of str
-        All that any line has had.
-    marks : ndarray
-        Of all lines, delivered or not.
-    unmarked_rows : int
-        How many lines were written by a version that kept no marks, until their file has been added to.
-    """
-
-    def __init__(self, file: BinaryIO, columns: list[str]) -> None:
-        self._file, self.columns = file, columns
-        self.marks, self.unmarked_rows = NO_MARKS, 0
+    def __init__(self, file: BinaryIO, record: RunRecord) -> None:
+        self._file, self._record = file, record
 
     @property
     def schema(self) -> pa.Schema:
         """The columns of the output, with their types."""
-        return output_schema(self.columns)
+        return _schema(self._record.columns)
 
     def admit(self, lines: pd.DataFrame) -> pa.Table:
-        """Return ``lines`` as the output has them, and add any new class to ``columns``."""
-        self.columns += [name for name in lines if name not in self.columns]
+        """Return ``lines`` as the output has them, and add any new class to the columns."""
+        self._record.columns += [name for name in lines if name not in self._record.columns]
         return _conform(pa.Table.from_pandas(lines, preserve_index=False), self.schema)
 
     def append(self, lines: pd.DataFrame) -> None:
         """Add lines."""
         table = self.admit(lines)
-        self.marks = np.concatenate([self.marks, marks_for(table)])
+        self._record.marks = np.concatenate([self._record.marks, marks_for(table)])
         encoded = pa.BufferOutputStream()
         with pa.ipc.new_stream(encoded, table.schema) as stream:
             stream.write_table(table, max_chunksize=1 << 16)
@@ -73,8 +63,8 @@ class Journal:
         self._file.truncate(length)
         self._file.seek(length)
 
-    def deliver(self, out: Path | None, end: int, *, replace: bool) -> None:
-        """Write the lines, which stop before row ``end``, to ``out`` after any earlier rows that it holds.
+    def deliver(self, out: Path | None, *, replace: bool) -> None:
+        """Write the lines to ``out`` after any earlier rows that it holds.
 
         Twice is the same as once. With ``replace``, whatever ``out`` holds is dropped unread.
         """
@@ -88,7 +78,7 @@ class Journal:
         start = first["row"][0].as_py()
         earlier: Iterable[pa.Table] = ()
         if out is not None and exists and not replace:
-            earlier = lines_before(start, end, out, schema, self.marks, self.unmarked_rows)
+            earlier = lines_before(start, out, self._record)
         write_table((_conform(table, schema) for table in chain(earlier, [first], tables)), out)
 
     def _tables(self) -> Iterator[pa.Table]:
@@ -99,7 +89,7 @@ class Journal:
                 yield pa.Table.from_batches([batch])
 
 
-def output_schema(columns: list[str]) -> pa.Schema:
+def _schema(columns: list[str]) -> pa.Schema:
     """Return an output's columns: positions, then text up to ``predicted``, then probabilities."""
     probabilities = columns[columns.index("predicted") + 1 :]
     types = {"row": pa.int64(), "step": pa.int64()} | dict.fromkeys(probabilities, pa.float32())
@@ -118,10 +108,9 @@ def _conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.table([table[name] if name in present else zeros for name in schema.names], schema=schema)
 
 
-def lines_before(
-    start: int, end: int, out: Path, schema: pa.Schema, marks: Marks, unmarked_rows: int
-) -> Iterator[pa.Table]:
-    """Yield the lines of ``out`` before row ``start``. All must be the state's, and before ``end``."""
+def lines_before(start: int, out: Path, record: RunRecord) -> Iterator[pa.Table]:
+    """Yield the lines of ``out`` before row ``start``. All must be those that ``record`` knows."""
+    schema = _schema(record.columns)
 
     def tables() -> Iterator[pa.Table]:
         for table in read_back(out, schema):
@@ -129,13 +118,13 @@ def lines_before(
                 "predicted" not in table.column_names
                 or table.column_names != schema.names[: table.num_columns]
                 or table["row"].null_count
-                or len(table.filter(pc.field("row") >= end))
+                or len(table.filter(pc.field("row") >= record.rows))
             ):
                 raise ForeignOutput
             yield _conform(table, schema)
 
     try:
-        for table in verified(tables(), marks, unmarked_rows):
+        for table in verified(tables(), record.marks, record.unmarked_rows):
             yield table.filter(pc.field("row") < start)
     except (ForeignOutput, pa.ArrowException, TableError, UnicodeError) as error:
         raise TableError(

@@ -2,57 +2,79 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import cattrs
 import numpy as np
+from numpy.typing import NDArray
 
 from driftbayes.checkpoint import CheckpointError, Tree
+from driftbayes.checkpoint.fields import (
+    BOOL,
+    FLOAT,
+    INT,
+    TEXT,
+    Array,
+    ByName,
+    Many,
+    Maybe,
+    Plain,
+    Records,
+    Struct,
+    codes,
+)
 
-from .marks import NO_MARKS
-from .seen import KEPT_FEATURES, Rows, digest_numbers, row_type
+from .marks import NO_MARKS, Marks
+from .seen import KEPT_FEATURES, Keys, Rows, digest_numbers, row_type
 from .steps import Clock
-
-_converter = cattrs.Converter()
-_converter.register_structure_hook(np.ndarray, lambda value, _: value.view())
 
 
 @dataclass
 class StreamRecord:
-    """One stream's clock, its steps' fingerprints, its rows' keys, and its recent rows by field."""
+    """One stream's clock, its steps' fingerprints, its rows' keys, and its recent rows."""
 
     clock: Clock
-    ledger: np.ndarray
-    keys: np.ndarray
-    recent: dict[str, np.ndarray]
-
-    def recent_rows(self) -> Rows:
-        """Return ``recent`` as one structured array."""
-        rows = np.empty(len(self.recent["step"]), row_type(self.recent["values"].shape[1]))
-        for name in rows.dtype.names or ():
-            rows[name] = self.recent[name]
-        return rows
+    ledger: NDArray[np.int64]
+    keys: Keys
+    recent: Rows
 
 
 @dataclass
 class RunRecord:
     """The manifest's ``run``; ``docs/checkpoints.md`` describes each field."""
 
-    options: dict[str, Any]
-    rows: int
-    columns: list[str]
-    journal_bytes: int
-    streams: list[StreamRecord]
-    marks: np.ndarray
-    unmarked_rows: int
-    out: str | None
-    time_shift: float
-    plain_times: bool
+    options: Tree
+    rows: int = 0
+    columns: list[str] = field(default_factory=list)
+    journal_bytes: int = 0
+    streams: list[StreamRecord] = field(default_factory=list)
+    marks: Marks = field(default_factory=NO_MARKS.copy)
+    unmarked_rows: int = 0
+    out: str | None = None
+    time_shift: float = 0.0
+    plain_times: bool = False
     missing: list[str] = field(default_factory=list)
 
-    def to_tree(self) -> Tree:
-        """Return the record as plain data."""
-        return _converter.unstructure(self)
+
+_STREAM = Struct(
+    StreamRecord,
+    clock=Struct(Clock, binned=BOOL, moment=Maybe(FLOAT), gaps=Many(FLOAT)),
+    ledger=codes(None, 5),
+    keys=codes(None),
+    recent=Records(lambda stored: row_type(stored["values"].shape[1])),
+)
+RUN = Struct(
+    RunRecord,
+    options=ByName(Plain()),
+    rows=INT,
+    columns=Many(TEXT, list),
+    journal_bytes=INT,
+    streams=Many(_STREAM, list),
+    marks=Array(None, NO_MARKS.shape[1]),
+    unmarked_rows=INT,
+    out=Maybe(TEXT),
+    time_shift=FLOAT,
+    plain_times=BOOL,
+    missing=Many(TEXT, list),
+)
 
 
 def read_record(manifest: Tree, path: Path) -> RunRecord | None:
@@ -61,16 +83,12 @@ def read_record(manifest: Tree, path: Path) -> RunRecord | None:
         return None
     try:
         tree = _from_format_1(manifest) if manifest["format"] < 2 else manifest["run"]
-        record = _converter.structure(tree, RunRecord)
-        streams = len(manifest["content"]) if manifest["kind"] == "streams" else 1
-        if len(record.streams) != streams or record.marks.shape[1] != NO_MARKS.shape[1]:
+        record = RUN.read({"missing": []} | tree)  # which not every earlier state has
+        if len(record.streams) != (len(manifest["content"]) if manifest["kind"] == "streams" else 1):
             raise ValueError("its parts do not fit together")
         if record.columns[:2] != ["row", "step"] or "predicted" not in record.columns:
             raise ValueError("the output's columns are missing")
-        for stream in record.streams:
-            stream.ledger, stream.keys = stream.ledger.reshape(-1, 5), stream.keys.ravel()
-            stream.recent_rows()
-    except (cattrs.BaseValidationError, LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(
             f"{path} is damaged: its record of earlier runs is incomplete ({error!r}). Restore a copy of it."
         ) from error
@@ -91,8 +109,7 @@ def _from_format_1(manifest: Tree) -> Tree:
         rows["content"], rows["values"] = digest_numbers(X), X[:, :KEPT_FEATURES]
         if (moment := stream["clock"]["moment"]) is not None:
             rows["time"], rows["moment"] = np.nan, np.where(rows["step"] == rows["step"][-1], moment, np.nan)
-        recent = {name: rows[name] for name in rows.dtype.names or ()}
-        streams.append(stream | {"keys": np.empty(0, dtype=np.int64), "recent": recent})
+        streams.append(stream | {"keys": np.empty(0, dtype=np.int64), "recent": rows})
     # It read stamps such as 2025013123 as numbers, which are larger than any date's seconds until 2030.
     plain = any(not one["clock"]["binned"] and (one["clock"]["moment"] or 0) > 1.9e9 for one in streams)
     added = {"marks": NO_MARKS, "unmarked_rows": run["rows"], "out": None, "time_shift": 0.0}

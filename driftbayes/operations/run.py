@@ -58,13 +58,13 @@ class Run:
     def classify(self, out: Path | None, workers: int | None = None, scheduler: str | None = None) -> None:
         """Do the run. If the input is bad, the state and ``out`` stay as they were."""
         state, many = self.state, self.columns.stream is not None
-        if not state.journal.columns:  # no run has used this state before
+        if not state.record.columns:  # no run has used this state before
             if state.feeders and holds_data(out):
                 raise TableError(
                     f"{state.path} was saved from Python, so it has no record of the lines in {out} and "
                     "cannot add to them. Choose another --out."
                 )
-            state.journal.columns += [*self._leading(None, None, None, None, None), "predicted"]
+            state.record.columns += [*self._leading(None, None, None, None, None), "predicted"]
         if state.feeders and (added := sorted(set(self.reader.categorical) - set(state.categorical))):
             raise TableError(f"{state.path} was started with {added[0]!r} as a number, not as --categorical.")
         self._continue_the_time_line()
@@ -93,8 +93,9 @@ class Run:
             latest = datetime(1970, 1, 1) + timedelta(
                 seconds=min(abs(self.schedule.time_of(max(moments))), 9e9)
             )
-            state.time_shift = (times.zone.utcoffset(latest) or timedelta()).total_seconds()
-        times.shift, times.dates_wanted = state.time_shift, False if state.plain_times else None
+            state.record.time_shift = (times.zone.utcoffset(latest) or timedelta()).total_seconds()
+        times.shift = state.record.time_shift
+        times.dates_wanted = False if state.record.plain_times else None
 
     def _source(self) -> Source:
         """Describe the input, once its first chunk has been read."""
@@ -165,15 +166,17 @@ class Run:
 
         def chunks() -> Iterator[Chunk]:
             for chunk in self.schedule.read(self.reader):
-                answered = state.rows
+                answered = state.record.rows
                 yield chunk
-                if state.rows > answered:  # the wait for more may be long, and a pipe cannot be read again
+                if (
+                    state.record.rows > answered
+                ):  # the wait for more may be long, and a pipe cannot be read again
                     state.save()
 
         def tables() -> Iterator[pa.Table]:
             header = None
             for answer in self._answers(chunks()):
-                known = len(state.journal.columns)
+                known = len(state.record.columns)
                 table = state.journal.admit(self._lines([answer]))
                 if header is not None and table.num_columns > known:
                     text = (
@@ -237,7 +240,7 @@ class Run:
         part = np.repeat(np.arange(len(parts)), list(map(len, parts)))[order]
         step = answers.step[order]
         leading = self._leading(
-            self.state.rows + np.arange(len(answers)),
+            self.state.record.rows + np.arange(len(answers)),
             step,
             pd.array(streams, dtype="str").take(part) if streams else None,
             None if answers.ids is None else answers.ids[order],
@@ -245,7 +248,7 @@ class Run:
         )
         lines = prediction_frame(answers.probabilities[order], answers.classes, **leading)
         lines["predicted"] = lines["predicted"].where(answered := ~np.isnan(step))
-        self.state.rows += len(answers)
+        self.state.record.rows += len(answers)
         self.rows, self.steps = self.rows + int(answered.sum()), self.steps + answers.steps
         self.predicted.update(lines["predicted"].value_counts().to_dict())
         return lines

@@ -10,30 +10,24 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import filelock
-import numpy as np
 
-from driftbayes.checkpoint import (
-    CheckpointError,
-    Tree,
-    pack,
-    read_manifest,
-    unpack,
-    write_manifest,
-)
+from driftbayes.checkpoint import CheckpointError, Tree, pack, read_manifest, unpack, write_manifest
 from driftbayes.estimators.inputs import encoding_of
 from driftbayes.files import remove_partial_files, replacing
 
 from .feeder import Feeder
 from .journal import Journal
 from .ledger import Ledger
-from .record import RunRecord, StreamRecord, read_record
+from .record import RUN, RunRecord, StreamRecord, read_record
 from .seen import Seen
 from .steps import Clock
-from .undo import UndoPoint
+from .undo import UndoPoint, beside, name_from, settle
 
 ONLY_STREAM = ""
 """The name of the stream in a table without ``--stream-id``. No named stream can have it."""
@@ -57,34 +51,28 @@ class RunState:
 
     Attributes
     ----------
-    time_shift : float
-        What was added to local times when ``--timezone`` was first given, for the time line to be unbroken.
+    record : RunRecord
+        What is saved beside the classifiers.
     adopting_zone : bool
-        Whether that is this run.
-    plain_times : bool
-        Whether compact stamps are read as plain numbers, as they were when this state began.
-    missing : list of str
-        The ``--missing`` codes of every run so far.
+        Whether this is the first run with ``--timezone``.
     """
 
     def __init__(self, path: Path | None, journal: BinaryIO, classifier: Any, options: Tree) -> None:
-        self.path, self._classifier, self._options = path, classifier, options
+        self.path, self._classifier = path, classifier
+        self.record = RunRecord(options)
         self.feeders: dict[str, Feeder] = {}
         self.features: tuple[str, ...] | None = None
         self.categorical: tuple[str, ...] = ()
-        self.missing: list[str] = []
-        self.rows = self._rows_as_found = 0
-        self.time_shift, self.adopting_zone, self.plain_times = 0.0, False, False
-        self._out: str | None = None
+        self.adopting_zone = False
         self._undo = None if path is None else UndoPoint(path)
-        self.journal = Journal(journal, [])
         self._as_found: bytes | None = None
-        self._journal_as_found = 0
         self._saved: Tree | None = None
         self._next_save = 0.0
         if path is not None and path.exists():
             self._resume(path, journal.seek(0, os.SEEK_END))
-        self.journal.cut(self._journal_as_found)
+        self._record_as_found = replace(self.record)
+        self.journal = Journal(journal, self.record)
+        self.journal.cut(self.record.journal_bytes)
 
     def feeder(self, stream: str) -> Feeder:
         """Return the stream's feeder, or a new one that is not yet among ``feeders``."""
@@ -101,23 +89,16 @@ class RunState:
             return
         began = time.monotonic()
         classifiers = {name: feeder.classifier for name, feeder in self.feeders.items()}
-        if self.rows > self._rows_as_found or any(one.relabelled_steps for one in self.feeders.values()):
+        relabelled = any(feeder.relabelled_steps for feeder in self.feeders.values())
+        if relabelled or self.record.rows > self._record_as_found.rows:
             self._undo.begin(self._as_found)
-        run = RunRecord(
-            self._options,
-            self.rows,
-            self.journal.columns,
-            self.journal.sync(),
-            [_stream_record(feeder) for feeder in self.feeders.values()],
-            self.journal.marks,
-            self.journal.unmarked_rows,
-            self._out,
-            self.time_shift,
-            self.plain_times,
-            self.missing,
-        )
-        self._saved = pack(classifiers.get(ONLY_STREAM, classifiers)) | {"run": run.to_tree()}
-        write_manifest(self.path, self._saved)
+        self.record.journal_bytes = self.journal.sync()
+        self.record.streams = [
+            StreamRecord(feeder.clock, (feeder.ledger or Ledger()).to_array(), *feeder.seen.to_arrays())
+            for feeder in self.feeders.values()
+        ]
+        self._saved = pack(classifiers.get(ONLY_STREAM, classifiers))
+        write_manifest(self.path, self._saved | {"run": RUN.write(self.record)})
         self._next_save = began + _WORK_PER_SAVE * (time.monotonic() - began)
 
     def deliver(self, out: Path | None) -> None:
@@ -125,12 +106,13 @@ class RunState:
         if self.path is not None and out is not None:
             remove_partial_files(out)
         self.save()
-        self.journal.deliver(out, self.rows, replace=self.path is None)
-        if self.path is not None and self._saved and (run := self._saved["run"])["journal_bytes"]:
-            run["journal_bytes"] = 0
+        self.journal.deliver(out, replace=self.path is None)
+        if self.path is not None and self._saved and self.record.journal_bytes:
+            self.record.journal_bytes = 0
             if out is not None:
-                run["out"], run["unmarked_rows"] = _relative(out, self.path), 0
-            write_manifest(self.path, self._saved)
+                self.record.out = name_from(self.path, out)
+                self.record.unmarked_rows = 0
+            write_manifest(self.path, self._saved | {"run": RUN.write(self.record)})
             self.journal.cut(0)
         self.finish()
 
@@ -149,18 +131,24 @@ class RunState:
                     file.write(self._as_found)
         if self._undo is not None:
             self._undo.abandon()
-        self.journal.cut(self._journal_as_found)
+        self.journal.cut(self._record_as_found.journal_bytes)
 
-    def _new_feeder(self, classifier: Any, seen: Seen | None = None) -> Feeder:
-        clock, ledger = Clock(self._options["--every"] is not None), Ledger() if self.path else None
-        feeder = Feeder(classifier, clock, ledger, seen or Seen())
-        if self._options["--stream-id"]:
+    def _new_feeder(self, classifier: Any, stream: StreamRecord | None = None) -> Feeder:
+        options = self.record.options
+        if stream is None:
+            feeder = Feeder(
+                classifier, Clock(options["--every"] is not None), Ledger() if self.path else None
+            )
+        else:
+            feeder = Feeder(classifier, stream.clock, Ledger(stream.ledger), Seen(stream.keys, stream.recent))
+        if options["--stream-id"]:
             feeder.seen.least_rows = _RECENT_ROWS_OF_MANY
         return feeder
 
     def _check_options(self, path: Path, before: Tree) -> None:
-        self.adopting_zone = before.get("--timezone") is None and self._options["--timezone"] is not None
-        for flag, value in self._options.items():
+        options = self.record.options
+        self.adopting_zone = before.get("--timezone") is None and options["--timezone"] is not None
+        for flag, value in options.items():
             if before.get(flag) != value and not (flag == "--timezone" and self.adopting_zone):
                 was, now = (
                     f"no {flag}" if one is None else flag if one is True else f"{flag} {one}"
@@ -175,63 +163,40 @@ class RunState:
         manifest = read_manifest(path)
         if run := read_record(manifest, path):
             self._check_options(path, run.options)
+            self.record = replace(run, options=self.record.options)
         saved = unpack(manifest, path)
         classifiers = saved if isinstance(saved, dict) else {ONLY_STREAM: saved}
         first: Any = next(iter(classifiers.values()), None)
         if type(first) is not type(self._classifier):
             raise CheckpointError(f"{path} holds a {type(first).__name__}, which is not this run's --method.")
-        if (not run and self._options["--stream-id"]) or not hasattr(first, "feature_names_in_"):
+        if (not run and self.record.options["--stream-id"]) or not hasattr(first, "feature_names_in_"):
             raise CheckpointError(
                 f"{path} was saved from Python. It can be resumed only as a single stream, "
                 "and only if it was fitted on a DataFrame, whose column names it then knows."
             )
         self.features = tuple(first.feature_names_in_)
         self.categorical = tuple(self.features[column] for column in encoding_of(first).categories)
-        self.feeders = {name: self._new_feeder(classifier) for name, classifier in classifiers.items()}
+        for (name, classifier), stream in zip_longest(classifiers.items(), self.record.streams):
+            self.feeders[name] = self._new_feeder(classifier, stream)
         self._as_found = path.read_bytes()
-        if not run:
-            return
-        for (name, classifier), stream in zip(classifiers.items(), run.streams, strict=True):
-            self.feeders[name] = feeder = self._new_feeder(
-                classifier, Seen(stream.keys, stream.recent_rows())
-            )
-            feeder.clock, feeder.ledger = stream.clock, Ledger(stream.ledger)
-        self.rows = self._rows_as_found = run.rows
-        self.missing = run.missing
-        self.time_shift, self.plain_times, self._out = run.time_shift, run.plain_times, run.out
-        journal = self.journal
-        journal.columns, journal.marks, journal.unmarked_rows = run.columns, run.marks, run.unmarked_rows
-        self._journal_as_found = run.journal_bytes
-        if journal_bytes < self._journal_as_found:
+        if journal_bytes < self.record.journal_bytes:
             raise CheckpointError(
                 f"{path} is from a run that did not finish, and its answers in {path}.journal are missing or "
                 "cut short. Restore that file, or start a new state."
             )
 
 
-def _stream_record(feeder: Feeder) -> StreamRecord:
-    keys, recent = feeder.seen.to_arrays()
-    fields = {name: np.ascontiguousarray(recent[name]) for name in recent.dtype.names or ()}
-    return StreamRecord(feeder.clock, (feeder.ledger or Ledger()).to_array(), keys, fields)
-
-
-def _relative(out: Path, state: Path) -> str:
-    """Name the output from the state's folder, so that the two can be moved together."""
-    try:
-        return os.path.relpath(out.resolve(), state.resolve().parent)
-    except ValueError:  # another drive
-        return str(out.resolve())
-
-
 def files_of(path: Path) -> list[Path]:
     """Return the state at ``path``, and the files that may lie beside it."""
-    return [path, *(Path(f"{path.resolve()}.{name}") for name in ("journal", "lock", "started", "previous"))]
+    return [path, *(beside(path, name) for name in ("journal", "lock", "started", "previous", "undoing"))]
 
 
-def locked(path: Path) -> Any:
-    """Return a context in which no other run uses the state at ``path``."""
+@contextmanager
+def locked(path: Path) -> Iterator[bool]:
+    """Keep other runs from the state at ``path``. Yield whether an interrupted ``undo`` was finished."""
     try:
-        return filelock.FileLock(f"{path.resolve()}.lock").acquire(blocking=False)
+        with filelock.FileLock(beside(path, "lock"), blocking=False):
+            yield settle(path)
     except filelock.Timeout:
         raise CheckpointError(
             f"Another run is using {path}. Wait for it to end, or use another state."
@@ -245,7 +210,7 @@ def open_state(path: Path | None, classifier: Any, options: Tree) -> Iterator[Ru
         with tempfile.TemporaryFile(buffering=0) as scratch:
             yield RunState(None, scratch, classifier, options)
         return
-    journal = Path(f"{path.resolve()}.journal")
+    journal = beside(path, "journal")
     with locked(path):
         remove_partial_files(path)
         journal.touch()

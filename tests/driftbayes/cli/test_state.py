@@ -2,13 +2,15 @@
 
 import errno
 import io
+import itertools
 import os
 import signal
-import subprocess
 import sys
-import time
+import warnings
 import zipfile
+from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import filelock
 import numpy as np
@@ -206,26 +208,85 @@ def test_a_stop_at_every_write_loses_and_repeats_nothing(run, stream, monkeypatc
         assert Path("out.csv").read_text() == expected
 
 
-@pytest.mark.exhaustive
+def forked(line, kill_at=None):
+    """Run a command in a copy of this process, which gets SIGKILL at its nth change to a file."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # other threads are idle
+        child = os.fork()
+    if child:
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    changes = itertools.count(1)
+
+    def deadly(call):
+        def counted(*arguments, **options):
+            if next(changes) == kill_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return call(*arguments, **options)
+
+        return counted
+
+    try:
+        for name in ("fsync", "replace", "unlink"):
+            setattr(os, name, deadly(getattr(os, name)))
+        os._exit(app(line.split(), standalone_mode=False) or 0)
+    finally:
+        os._exit(1)
+
+
+def restore(start):
+    for path in Path().iterdir():
+        if path.name not in ("first.csv", "in.csv"):
+            path.unlink()
+    for name, content in start.items():
+        Path(name).write_bytes(content)
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
-def test_real_kills(run):
-    rows = db.simulate.rotating(steps=1500, rows_per_class=20, random_seed=0).to_frame()
-    rows.assign(label=rows["label"].where(rows["time"] == 0)).to_csv("in.csv", index=False)
-    run(f"classify in.csv {BY_TIME} --out whole.csv")
-    command = [sys.executable, "-m", "driftbayes", *f"classify in.csv {BY_TIME} {KEEP}".split()]
-    for delay in np.random.default_rng(0).uniform(0, 0.2, 3):
-        before = files().get("state")
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-            while (
-                process.poll() is None
-                and (Path("state").read_bytes() if Path("state").exists() else None) == before
-            ):
-                time.sleep(0.02)
-            time.sleep(delay)
-            process.kill()
-        assert process.returncode == -signal.SIGKILL
-    run(f"classify in.csv {BY_TIME} {KEEP}")
-    assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
+@pytest.mark.parametrize(("command", "earlier_rows"), [("classify", 80), ("undo", 80), ("undo", 0)])
+def test_real_kills(run, stream, command, earlier_rows):
+    options = f"{BY_TIME} --method kalman-particle"
+    night = f"classify in.csv {options} {KEEP}"
+    stream[:earlier_rows].to_csv("first.csv", index=False)
+    stream[:120].to_csv("in.csv", index=False)
+    expected = run(f"classify in.csv {options}").stdout
+    if earlier_rows:
+        run(f"classify first.csv {options} {KEEP}")
+    before = files()
+    if command == "undo":
+        run(night)
+    start = files()
+    for kill_at in itertools.count(1):
+        restore(start)
+        if (status := forked(night if command == "classify" else "undo state", kill_at)) == 0:
+            break
+        assert status == -signal.SIGKILL
+        if command == "undo" and kill_at % 2:  # after a kill, either command may come next
+            run("undo state")
+            assert (files().get("state"), files().get("out.csv")) == (
+                before.get("state"),
+                before.get("out.csv"),
+            )
+        run(night)
+        assert Path("out.csv").read_text() == expected
+        assert not list(Path().glob(".undo*"))
+    assert kill_at > 10
+
+
+@pytest.mark.parametrize("failure", [Killed(), OSError(errno.ENOSPC, "No space left on device")], ids=repr)
+def test_an_undo_that_stops_at_any_write_does_all_or_nothing(run, stream, monkeypatch, failure):
+    ends = []
+    for rows in (80, 120):
+        stream[:rows].to_csv("in.csv", index=False)
+        run(f"classify in.csv {BY_TIME} {KEEP}")
+        ends.append((files()["state"], files()["out.csv"]))
+    start, reached = files(), set()
+    for stop in range(6):
+        restore(start)
+        monkeypatch.setattr(os, "fsync", Mock(side_effect=[None] * stop + [failure] + [None] * 9))
+        with suppress(Killed):
+            run("undo state", status=1)
+        reached.add(ends.index((files()["state"], files()["out.csv"])))
+    assert reached == {0, 1}
 
 
 def truncate(_):
