@@ -14,6 +14,7 @@ from driftbayes.limits import LimitError
 from driftbayes.tables import Chunk, TableError
 
 from .answers import Answers
+from .copies import without_copies
 from .ledger import START, Entry, Ledger, digest_labels, place_of
 from .repeats import LONG_AGO, NEW, DoubtfulRows, find_repeats
 from .seen import Rows, Seen, describe, id_keys, keys_of, label_keys
@@ -61,6 +62,8 @@ class Feeder:
     def feed(self, chunks: Iterable[Chunk], source: Source) -> Iterator[Answers]:
         """Absorb a file's rows, and answer for those that are new."""
         known_until = self.clock.moment
+        if self.ledger is not None and not source.exact_repeats:
+            chunks = self._once(chunks, source.name)
         if self.ledger is not None and known_until is not None:
             chunks = (_past_in_order(self._placed(chunk), source.schedule, known_until) for chunk in chunks)
         steps = source.schedule.cut(chunks, source.name, source.time)
@@ -114,12 +117,18 @@ class Feeder:
             )
         self._relabel(rows, positions[~repeated].reindex(keys, fill_value=LONG_AGO).to_numpy(), name)
 
+    def _once(self, chunks: Iterable[Chunk], name: str) -> Iterator[Chunk]:
+        for chunk, copies in without_copies(chunks, name):
+            self.repeated_rows += copies
+            if len(chunk):
+                yield chunk
+
     def _placed(self, chunk: Chunk) -> Chunk:
         """Move new rows to the second pass of an hour that repeats, if an earlier file has had the first."""
         recent = self.seen.recent
         if chunk.second_pass is None or not chunk.second_pass.any():
             return chunk
-        rows = describe(chunk, None, by_id=True)
+        rows = describe(chunk, by_id=True)
         known = np.isin(rows["content"], recent["content"]) | (self.seen.count(keys_of(rows)) > 0)
         passed = (chunk.second_pass > 0) & (rows["time"] <= np.nanmax(recent["time"], initial=-np.inf))
         shift = chunk.second_pass * np.logical_or.accumulate(passed & ~known)
@@ -130,25 +139,22 @@ class Feeder:
     ) -> tuple[Chunk, Rows, bool]:
         """Pass over the rows that were absorbed before. Return the others, and whether to search on."""
         rows = Chunk.join([step.rows for step in steps])
-        described = describe(rows, None, by_id=not source.exact_repeats)
+        described = describe(rows, by_id=not source.exact_repeats)
         described["moment"] = np.repeat(
             [step.moment or 0.0 for step in steps], [len(step.rows) for step in steps]
         )
-        if described["id"].any() and len(np.unique(described["id"])) < len(rows):  # a night twice in one file
-            fields = pd.DataFrame({name: described[name] for name in ("id", "time", "content")})
-            # Of its copies, the one to keep is the first that has a label.
-            copies = fields.iloc[np.argsort(described["label"] == 0, kind="stable")].duplicated().sort_index()
-            once = ~copies.to_numpy() | (described["id"] == 0)
-            # An identifier that stands for many rows at once, such as a sensor's name, proves no copy.
-            if fields[once & (described["id"] != 0)].duplicated(["id", "time"]).mean() < 0.25:
-                self.repeated_rows += int(np.count_nonzero(~once))
-                rows, described = rows[once], described[once]
-        if rows.times is None:  # the copies may then be in different steps
-            self.seen = self.seen.catch_up(described)
+        found = np.full(len(rows), NEW)
         try:
-            found = find_repeats(described, self.seen, known_until, searching, source.exact_repeats)
+            if len(self.seen.recent) and (searching or self.seen.count(keys_of(described)).any()):
+                if rows.ids is not None and rows.times is None and not source.exact_repeats:
+                    self._refuse_another_case(rows.ids[self.seen.count(described["id"]) == 0][:100])
+                found = find_repeats(described, self.seen, known_until, source.exact_repeats)
         except DoubtfulRows as doubt:
-            raise TableError(f"{_where(rows, source.name)}: {doubt}.") from None
+            raise TableError(
+                f"{_where(rows, source.name)}: these rows have {doubt}, so they might count twice. Leave out "
+                "any that were sent before; to correct the latest run, first take it back with driftbayes "
+                "undo. If they are all new, give --exact-repeats."
+            ) from None
         new, moment = found == NEW, steps[-1].moment
         if known_until is not None and (early := new & (described["moment"] < known_until)).any():
             raise TableError(
@@ -165,6 +171,11 @@ class Feeder:
             self._relabel(rows[~new], found[~new], source.name)
         # Without times, an overlap is at the start of a file, and the search for it is the costly part.
         return rows[new], described[new], moment is not None or not new.all()
+
+    def _refuse_another_case(self, unknown_ids: NDArray[np.object_]) -> None:
+        for recase in (str.upper, str.lower, str.capitalize):
+            if 2 * self.seen.count(id_keys(map(recase, unknown_ids))).sum() > len(unknown_ids):
+                raise DoubtfulRows("the identifiers of rows that were absorbed before, in another case")
 
     def _absorb(self, rows: Chunk, moment: float | None, source: Source) -> Answers:
         if moment is not None and not source.allow_gap:

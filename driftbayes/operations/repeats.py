@@ -1,287 +1,187 @@
-"""Which rows have come before, though they may since have been rounded, corrected, reordered or cut.
+"""Which rows have come before. They are skipped only on proof, and a mere likeness refuses the file.
 
-An identifier settles it. Without one, rows are matched by their values, but only if chance is no explanation
-for the matches: a coarse or stuck sensor gives equal rows that are all new.
+Proof is an identifier, or values that all agree with absorbed ones, to the digits that both have, beyond what
+chance explains: a coarse or stuck sensor gives equal rows that are all new.
 """
-
-from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
+from scipy.spatial import KDTree
 from scipy.special import bdtrc
 
-from .seen import Keys, Rows, Seen, digest_numbers, keys_of
+from .chance import BY_CHANCE, NEARLY_ALL, accident_rates, collisions, last_digits
+from .seen import Rows, Seen, digest_numbers, keys_of
 
 type Matches = NDArray[np.int64]
 """For each row, its position among the recent rows, or one of these:"""
 
 NEW, LONG_AGO = -1, -2
 
-type _Pairing = Callable[[Keys, Keys, float], Matches]
-_BY_CHANCE = 1e-4  # matches less probable than this are real
+_TIME = [-1]
+_FEW = 3  # among rows that say they are new, fewer equal ones are the duplicates that real data has
 _ENOUGH = 8  # rows from which a pattern can be told
-_MOST_DECIMALS = 10
+_MOST_STARTS = 200  # the latest places at which an overlap is tried, which bounds the work on coarse data
 
 
 class DoubtfulRows(ValueError):
-    """Rows could be either new or repeated. The message says why, and what to do."""
+    """Rows could be either new or repeated. The message says what they have in common with old ones."""
 
 
-def find_repeats(
-    rows: Rows, seen: Seen, latest_moment: float | None, searching: bool = True, exact: bool = False
-) -> Matches:
-    """Match ``rows`` with those absorbed. ``latest_moment`` is None if there is no time column.
+def find_repeats(rows: Rows, seen: Seen, latest_moment: float | None, exact: bool = False) -> Matches:
+    """Match ``rows`` with those absorbed. With ``exact``, any that only resemble old ones are new."""
+    recent, timed = seen.recent, latest_moment is not None
+    later = timed & (rows["time"] > np.nan_to_num(recent["time"], nan=np.inf).max())
+    past = rows["moment"] < (latest_moment or 0.0)
+    found = _by_id(rows, seen, later, timed) if rows["id"].any() else np.full(len(rows), NEW)
+    keys = keys_of(rows)
+    old = (found == NEW) & (rows["id"] == 0) & (seen.count(keys) > 0) & ~np.isin(keys, keys_of(recent))
+    found[old & (past if timed else _improbable(old, seen.repeated_share))] = LONG_AGO
 
-    Unless ``searching``, they are looked at only if some key among them is known. With ``exact``, a row may
-    have been rounded, but not corrected.
-    """
-    found, recent = np.full(len(rows), NEW), seen.recent
-    if not len(recent) or not (searching or seen.count(keys_of(rows)).any()):
-        return found
-    timed = latest_moment is not None
-    open_rows = np.ones(len(rows), dtype=bool)  # whose identifiers settle nothing
-    if rows["id"].any():
-        if seen.ids_are_unique:
-            found, open_rows = _by_id(rows, seen, timed), rows["id"] == 0
-        elif timed:  # the identifier of a sensor or a patient, say
-            found = _pairs(_stamped(rows, "id"), _stamped(recent, "id"), unique=True)
-    # Rows with an identifier that is new can only repeat rows that were absorbed without one.
-    pool = np.flatnonzero(recent["id"] == 0 if not open_rows.any() else np.ones(len(recent), dtype=bool))
     chosen = np.flatnonzero((found == NEW) & (rows["moment"] <= (latest_moment or 0.0)))
-    if open_rows.any() and not open_rows.all() and recent["id"].any():
-        chosen = chosen[open_rows[chosen]]
-    if not len(chosen):
+    too_early = recent["moment"] < rows["moment"][chosen].min(initial=np.inf)
+    pool = np.setdiff1d(np.flatnonzero(~too_early), found)
+    if not len(chosen) or not len(pool):
         return found
-    pool = np.setdiff1d(pool[~(recent["moment"][pool] < rows["moment"][chosen].min())], found)
-    matches = _by_values(rows[chosen], recent[pool], timed, exact) if len(pool) else found[chosen]
+    comparison = _Comparison(rows[chosen], recent[pool], timed)
+    # A later time or a new identifier says that a row is new. If its values say otherwise, neither wins.
+    said_new = (later | ((rows["id"] != 0) & seen.ids_are_unique & recent["id"][pool].all()))[chosen]
+    matches = np.where(said_new, NEW, comparison.proven(past[chosen]))
+    if not exact and len(left := np.flatnonzero(matches == NEW)):
+        comparison.refuse_likeness(left, said_new[left].all(), later[chosen][left].all())
     found[chosen[matches >= 0]] = pool[matches[matches >= 0]]
-
-    left = np.flatnonzero(found == NEW)
-    keys = keys_of(rows[left])
-    known = left[(seen.count(keys) > 0) & ~np.isin(keys, keys_of(recent))]
-    if timed:
-        found[known[rows["moment"][known] < latest_moment]] = LONG_AGO
-    elif _improbable(len(known), len(left), seen.repeated_share):
-        found[known] = LONG_AGO
     return found
 
 
-def _by_id(rows: Rows, seen: Seen, timed: bool) -> Matches:
-    recent = seen.recent
-    known = (rows["id"] != 0) & (seen.count(rows["id"]) > 0)
-    if not known.any():
-        return np.full(len(rows), NEW)
-    positions = pd.Series(np.arange(len(recent)), index=recent["id"])
-    latest = positions[~positions.index.duplicated(keep="last")].reindex(rows["id"], fill_value=LONG_AGO)
-    found = np.where(known, latest.to_numpy(), NEW)
-    paired = np.flatnonzero(found >= 0)
-    now, then = rows["values"][paired], recent["values"][found[paired]]
-    if timed:
-        # Identifiers may start again each day. So a later row is the same row only if its values are.
-        later = rows["time"] > np.nanmax(recent["time"], initial=-np.inf)
-        if later[paired].any():
-            columns = [_Column(new, old) for new, old in zip(now.T, then.T, strict=True)]
-            new_keys, old_keys, chance = _view(columns)
-            same = (new_keys == old_keys) & later[paired]
-            later[paired[same]] = not _improbable(int(same.sum()), int(later[paired].sum()), chance)
-        found[later] = NEW
-    if _are_other_rows(rows[found >= 0], recent[found[found >= 0]]):
-        raise DoubtfulRows(
-            "these identifiers were absorbed before, with quite other values. If the rows are new and "
-            "identifiers start again, give --exact-repeats. If they are corrections, leave them out"
-        )
-    return found
-
-
-def _are_other_rows(now: Rows, then: Rows) -> bool:
-    """Whether rows have nothing in common with their namesakes: neither values, nor times of their own."""
-    has_values = ~np.isnan(now["values"]).all(axis=1)  # late labels may come in rows that are otherwise blank
-    now, then = now[has_values], then[has_values]
-    if len(now) < _ENOUGH or _mostly(now["content"] == then["content"]):
-        return False
-    own_times = 2 * len(np.unique(now["time"])) > len(now) and _mostly(now["time"] == then["time"])
-    related = _related(now["values"], then["values"])
-    return not own_times and 2 * int(related.sum()) < len(related)
-
-
-def _related(now: NDArray[np.float64], then: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """Return which columns are mostly unchanged, or a recalibration of what they were, of those that vary."""
-    now, then = np.nan_to_num(now), np.nan_to_num(then)
-    varies, unchanged = np.ptp(then, axis=0) > 0, np.mean(now == then, axis=0) > 0.9
-    with np.errstate(all="ignore"):
-        now, then = now - now.mean(axis=0), then - then.mean(axis=0)
-        correlation = (now * then).sum(axis=0) / np.sqrt((now**2).sum(axis=0) * (then**2).sum(axis=0))
-    return (unchanged | (correlation > 0.98))[varies]
-
-
-def _mostly(flags: NDArray[np.bool_]) -> bool:
-    return bool(2 * flags.sum() > len(flags))
-
-
-class _Column:
-    """One column of the new rows and of the old, both rounded as the coarser of them is."""
-
-    def __init__(self, new: NDArray[np.float64], old: NDArray[np.float64]) -> None:
-        self.decimals = min(_decimals(new), _decimals(old))
-        with np.errstate(over="ignore", invalid="ignore"):
-            if digits := _significant_digits(new, self.decimals) or _significant_digits(old, self.decimals):
-                self.new, self.old = _to_digits(new, digits), _to_digits(old, digits)
-            else:
-                self.new, self.old = new.round(self.decimals), old.round(self.decimals)
-            both = np.nan_to_num(np.concatenate([self.new, self.old]))
-            spread = np.subtract(*np.quantile(both, [0.9, 0.1]))
-        grain = 10.0**-self.decimals
-        self.chance = max(_collisions(self.new, self.old), grain / (spread + grain))
-
-
-def _decimals(values: NDArray[np.float64]) -> int:
-    """Return the decimals to which nearly all values are written. A corrected cell may have more."""
-    values = values[np.abs(values) < 1e15]
-    enough = 0.9 * len(values)
-    return next(
-        (d for d in range(_MOST_DECIMALS) if np.sum(values.round(d) == values) >= enough), _MOST_DECIMALS
-    )
-
-
-def _significant_digits(values: NDArray[np.float64], decimals: int) -> int | None:
-    """Return the digits to which values are written, if that leaves the larger ones under ``decimals``."""
-    values = np.unique(values[np.isfinite(values)][:200])
-    if len(values) < 2 * _ENOUGH:
-        return None
-    digits = next((d for d in range(2, 9) if (_to_digits(values, d) == values).all()), None)
-    return digits if digits and np.abs(values).max() > 10.0 ** (digits - decimals) else None
-
-
-def _to_digits(values: NDArray[np.float64], digits: int) -> NDArray[np.float64]:
-    sizes = np.abs(np.where(np.isfinite(values) & (values != 0), values, 1.0))
-    decimals = np.minimum(digits - 1 - np.floor(np.log10(sizes)), 22)  # higher powers of ten are not exact
-    up, down = 10.0 ** np.maximum(decimals, 0), 10.0 ** np.maximum(-decimals, 0)
-    return np.round(values * up / down) * down / up
-
-
-def _collisions(*sides: NDArray[np.generic]) -> float:
-    """Return the chance that two rows of one side are equal."""
-    counts = [np.unique(side, return_counts=True)[1] for side in sides]
-    pairs = sum(len(side) * (len(side) - 1) for side in sides)
-    return float(sum((count * (count - 1)).sum() for count in counts) / max(pairs, 1))
-
-
-def _view(columns: list[_Column]) -> tuple[Keys, Keys, float]:
-    """Return keys of the new and the old rows in these columns, and the chance that two agree by accident."""
-    new = digest_numbers(np.column_stack([column.new for column in columns]))
-    old = digest_numbers(np.column_stack([column.old for column in columns]))
-    return new, old, max(_collisions(new, old), float(np.prod([column.chance for column in columns])))
-
-
-def _by_values(rows: Rows, pool: Rows, timed: bool, exact: bool) -> Matches:
-    """Compare rows in ever looser ways: whole, then rounded, then by one column, then by their place."""
-    found = np.full(len(rows), NEW)
-    features = [_Column(new, old) for new, old in zip(rows["values"].T, pool["values"].T, strict=True)]
-    time = [_Column(rows["time"], pool["time"])] if timed and not np.isnan(pool["time"]).any() else []
-
-    def compare(pair: _Pairing, new: Keys, old: Keys, chance: float) -> tuple[Matches, Matches]:
-        """Return the positions of the matches among the rows that have none yet."""
-        left, free = np.flatnonzero((found == NEW) & eligible), np.setdiff1d(np.arange(len(pool)), found)
-        if not len(left) or not len(free):
-            return left[:0], free[:0]
-        matches = pair(new[left], old[free], chance)
-        return left[matches >= 0], free[matches[matches >= 0]]
-
-    # Features beyond those that are kept may tell apart rows that these do not.
-    wider = 1e-6 if _collisions(pool["content"]) < _collisions(digest_numbers(pool["values"])) else 1.0
-    eligible, rounded = np.ones(len(rows), dtype=bool), _view(features)
-    views = [(rows["content"], pool["content"], rounded[2] * wider), rounded]
-    if time:
-        views.insert(
-            0, (_stamped(rows, "content"), _stamped(pool, "content"), _view(features + time)[2] * wider)
-        )
-    for new, old, chance in views:
-        here, there = compare(_whole_rows, new, old, max(chance, _collisions(new, old)))
-        found[here] = there
-    if exact:
-        return found
-    if time:  # a correction is no later than the row that it corrects
-        eligible = rows["time"] <= pool["time"].max()
-    # A column of whole numbers could be a position in a tray, which is the same every day.
-    for column in time + [column for column in features if column.decimals]:
-        here, there = compare(_one_column, *_view([column]))
-        unsupported = len(here) and column not in time and (found == NEW).all()
-        if unsupported and not _mostly(_related(rows["values"][here], pool["values"][there])):
-            raise DoubtfulRows(
-                "these rows agree in a column with rows that were absorbed before, and would count twice if "
-                "they are corrections. Leave them out, or if they are new, give --exact-repeats"
-            )
-        found[here] = there
-    return np.where(eligible, _by_place(found.copy(), rows, pool), found)
-
-
-def _stamped(rows: Rows, field: str) -> Keys:
-    return rows[field] ^ digest_numbers(rows["time"][:, None])
-
-
-def _lone_matches(new: Keys, old: Keys, chance: float, level: float) -> tuple[Matches, float]:
-    """Return the matches of keys that occur once, and their share of such keys, if they are no accident.
-
-    Where accidents are common, nearly all must match, or new rows would be taken along with the old.
-    """
-    lone, hit = _pairs(new, old, unique=True), min(chance * len(old), 1.0)
-    count, trials = int(np.sum(lone >= 0)), int(np.sum(~pd.Index(new).duplicated(keep=False)))
-    if _improbable(count, trials, hit, level) and (hit < 0.05 or count > 0.8 * trials):
-        return lone, count / trials
-    return np.full(len(new), NEW), 0.0
-
-
-def _one_column(new: Keys, old: Keys, chance: float) -> Matches:
-    lone, share = _lone_matches(new, old, chance, _BY_CHANCE / 100)
-    return _pairs(new, old) if share > 0.8 else lone
-
-
-def _whole_rows(new: Keys, old: Keys, chance: float) -> Matches:
-    """Even of coarse values, a run in the same order is telling, and so is the whole set in another."""
-    found = np.full(len(new), NEW)
-    for start in np.flatnonzero(old == new[0])[::-1][:200]:
-        length = min(len(new), len(old) - start)
-        changes = np.count_nonzero(np.diff(new[:length]))
-        if chance**changes * len(old) < _BY_CHANCE and (new[:length] == old[start : start + length]).all():
-            found[:length] = start + np.arange(length)
-            return found
-    whole_set = len(new) >= _ENOUGH and len(np.unique(new)) > 3 and np.array_equal(np.sort(new), np.sort(old))
-    return _pairs(new, old) if whole_set or _lone_matches(new, old, chance, _BY_CHANCE)[1] else found
-
-
-def _by_place(found: Matches, rows: Rows, pool: Rows) -> Matches:
-    """Match rows that have changed in every column."""
-    taken, matched = set(found.tolist()), np.flatnonzero(found >= 0)
-    if len(matched) >= _ENOUGH:  # a row that stands where a missing one stood, between its old neighbours
-        for row in np.flatnonzero(found == NEW).tolist():
-            near = matched[np.clip(np.searchsorted(matched, row) + np.arange(-2, 2), 0, len(matched) - 1)]
-            places = set((found[near] + row - near).tolist())
-            if len(places) == 1 and near[0] < row < near[-1] and (place := places.pop()) not in taken:
-                found[row] = place
-    elif not len(matched):  # a recalibration, which keeps the order of each column's values
-        for start in np.unique([0, *np.flatnonzero(pool["position"] == 0)[-50:]]).tolist():
-            then = pool["values"][start : start + len(rows)]
-            order = np.argsort(then, axis=0, kind="stable")
-            rises = np.diff(np.take_along_axis(rows["values"][: len(then)], order, axis=0), axis=0)
-            shuffled = (np.diff(order, axis=0) < 0).sum(axis=0) >= _ENOUGH
-            if _mostly(shuffled & (rises >= 0).all(axis=0) & (2 * (rises > 0).sum(axis=0) > len(rises))):
-                found[: len(then)] = start + np.arange(len(then))
-                break
-    return found
-
-
-def _pairs(new: Keys, old: Keys, *, unique: bool = False) -> Matches:
-    """Pair the nth row that has a key with the nth old one that has it; if ``unique``, only lone ones."""
-    order, own = np.argsort(old, kind="stable"), np.argsort(new, kind="stable")
-    first, end = (np.searchsorted(old[order], new, side) for side in ("left", "right"))
-    nth = np.empty(len(new), dtype=np.int64)
-    nth[own] = np.arange(len(new)) - np.searchsorted(new[own], new[own])
-    paired = first + nth < end
+def _by_id(rows: Rows, seen: Seen, later: NDArray[np.bool_], timed: bool) -> Matches:
+    """Match identifiers, if the values bear them out. Those that repeat, such as a sensor's, need a time."""
+    recent, unique = seen.recent, seen.ids_are_unique
+    new, old = (one["id"] ^ (0 if unique else digest_numbers(one["time"][:, None])) for one in (rows, recent))
+    positions = pd.Series(np.arange(len(old)), index=old)
+    positions = positions[~positions.index.duplicated("last" if unique else False)]
+    found = positions.reindex(new, fill_value=NEW).to_numpy(copy=True)
     if unique:
-        paired &= (end - first == 1) & ~pd.Index(new).duplicated(keep=False)
-    return np.where(paired, order[np.minimum(first + nth, len(old) - 1)], NEW)
+        found[(found == NEW) & ~later & (seen.count(new) > 0)] = LONG_AGO
+    else:
+        found[pd.Index(new).duplicated(keep=False) | (not timed)] = NEW
+    found[rows["id"] == 0] = NEW
+    # Late labels may come in rows that are otherwise blank.
+    if len(here := np.flatnonzero((found >= 0) & ~np.isnan(rows["values"]).all(axis=1))):
+        comparison = _Comparison(rows[here], recent, timed)
+        agreed = comparison.agree(np.arange(len(here)), found[here])
+        # Identifiers may start again each day. So later rows are the same rows only if all their values are.
+        same = agreed[later[here], :-1].all(axis=1)
+        if not (_improbable(same, comparison.chance(comparison.features)) and same.all()):
+            found[later] = NEW
+        unchanged = agreed[~later[here]].sum(axis=0) >= NEARLY_ALL * np.sum(~later[here])
+        own_times = unchanged[-1] and comparison.rates[-1] < 1 / _ENOUGH
+        varying = unchanged[:-1][comparison.rates[:-1] < 1]
+        if 2 * varying.sum() < len(varying) and not own_times:
+            raise DoubtfulRows("the identifiers of rows that were absorbed before, but other values")
+    return found
 
 
-def _improbable(matches: int, trials: int, chance: float, level: float = _BY_CHANCE) -> bool:
-    return matches > 0 and bool(bdtrc(matches - 1, trials, chance) < level)
+class _Comparison:
+    """New rows beside old ones: the features that are kept, and then the time."""
+
+    def __init__(self, rows: Rows, pool: Rows, timed: bool) -> None:
+        self._rows, self._pool = rows, pool
+        # Where the kept features do not tell rows apart, the digest of all features stands for them.
+        told = len(np.unique(digest_numbers(pool["values"]))) >= NEARLY_ALL * len(np.unique(pool["content"]))
+        field = "values" if told else "content"
+        self._new, self._old = (np.column_stack([one[field], one["time"]]) for one in (rows, pool))
+        self._new_unit, self._old_unit = last_digits(self._new), last_digits(self._old)
+        self._new_unit[:, -1] = self._old_unit[:, -1] = 4 * np.spacing(np.abs(rows["time"]).max() + 1)
+        units = np.maximum(self._old_unit, np.median(self._new_unit, axis=0))
+        self.rates = np.maximum(accident_rates(self._old, units), [*map(collisions, self._new.T)])
+        self.features = list(range(len(self.rates) - 1))
+        self._timed = timed and not np.isnan(pool["time"]).any()
+        self._views = [self.features + _TIME, self.features] if self._timed else [self.features]
+        known = self._timed and len(rows) + len(pool) >= _ENOUGH
+        self.rates[-1] = collisions(rows["time"], pool["time"]) if known else 1.0
+
+    def agree(self, here: Matches | int, there: Matches) -> NDArray[np.bool_]:
+        """Return the cells in which one row could be the other, rounded or with digits cut off."""
+        new, old, units = self._new[here], self._old[there], (self._new_unit[here], self._old_unit[there])
+        close = np.abs(new - old) < np.maximum(*units) - np.minimum(*units) / 2
+        return close | (np.isnan(new) & np.isnan(old))
+
+    def chance(self, columns: list[int]) -> float:
+        """Return the chance that two rows agree in all of ``columns`` by accident."""
+        ties = collisions(digest_numbers(self._new[:, columns]), digest_numbers(self._old[:, columns]))
+        return max(float(self.rates[columns].prod()), ties)
+
+    def proven(self, past: NDArray[np.bool_]) -> Matches:
+        """Return the matches that are no accident. Rows of ``past`` steps cannot be new, so any will do."""
+        found, everything = np.full(len(past), NEW), np.arange(len(past))
+        for columns in self._views:
+            if not len(matches := self._overlap(everything, columns)):
+                sure = past | (self.chance(columns) * len(self._old) < BY_CHANCE)
+                matches = np.where(sure, self._twins(everything, columns), NEW)
+            if not self._timed:  # old rows come before new ones
+                matches = matches[np.logical_and.accumulate((matches >= 0) | past[: len(matches)])]
+            head = found[: len(matches)]
+            head[head == NEW] = matches[head == NEW]
+        return found
+
+    def refuse_likeness(self, here: Matches, said_new: bool, later: bool) -> None:
+        """Refuse the rows at ``here`` if they have more in common with old ones than chance explains."""
+        least = _FEW if later else min(_FEW, len(here)) if said_new else 1
+        starts = np.flatnonzero(np.diff(self._pool["step"], prepend=-1))
+        contents = self._rows["content"][here]
+        shuffled = contents.sum() in np.add.reduceat(self._pool["content"], starts)
+        if any(self._alike(here, view, least) for view in self._views) or (
+            shuffled and len(np.unique(contents)) >= _ENOUGH
+        ):
+            renamed = ", but other times or identifiers" if said_new else ""
+            raise DoubtfulRows(f"the values of rows that were absorbed before{renamed}")
+        # A column of whole numbers could be a position in a tray, which is the same every day.
+        measured = [[column] for column in self.features if (np.nan_to_num(self._old[:, column]) % 1).any()]
+        if not said_new and any(self._alike(here, column, 1) for column in [*measured, _TIME]):
+            raise DoubtfulRows("the times, or some of the values, of rows that were absorbed before")
+        if not said_new and 2 * sum(self._rescaled(here, one) for one in self.features) > len(self.features):
+            raise DoubtfulRows("values that rise and fall just as some that were absorbed before")
+
+    def _alike(self, here: Matches, columns: list[int], least: int) -> bool:
+        hits = self._twins(here, columns) >= 0
+        if len(self._overlap(here, columns)) >= least:
+            return True
+        streak = here[hits & (np.cumsum(~hits) == np.bincount(np.cumsum(~hits), hits).argmax())]
+        distinct = len(np.unique(digest_numbers(self._new[streak][:, columns])))
+        accident = min(self.chance(columns) * len(self._old), 1.0)
+        return distinct >= least and len(here) * accident**distinct < BY_CHANCE
+
+    def _overlap(self, here: Matches, columns: list[int]) -> Matches:
+        """Return the old rows that these begin with, in the same order, up to the end of either."""
+        keys, chance = digest_numbers(self._new[here][:, columns]), self.chance(columns)
+        moved = np.diff(keys, prepend=keys[1] if len(keys) > 1 else 0) != 0  # a held value says nothing more
+        starts = np.flatnonzero(self.agree(here[0], np.arange(len(self._old)))[:, columns].all(axis=1))
+        for start in starts[::-1][:_MOST_STARTS]:
+            there = np.arange(start, min(start + len(here), len(self._old)))
+            same = self.agree(here[: len(there)], there)[:, columns].all(axis=1)
+            telling = same[moved[: len(there)]]
+            if same[-1] and same.mean() >= NEARLY_ALL and _improbable(telling, chance, len(self._old)):
+                return there
+        return here[:0]
+
+    def _twins(self, here: Matches, columns: list[int]) -> Matches:
+        """Return the nearest old row to each, if the two agree."""
+        scale = np.maximum(self._new_unit.max(axis=0), self._old_unit.max(axis=0))
+        new, old = (np.nan_to_num(one / scale, nan=1e30)[:, columns] for one in (self._new[here], self._old))
+        distinct, first = np.unique(old, axis=0, return_index=True)
+        nearest = KDTree(distinct).query(new, p=np.inf, distance_upper_bound=1.5)[1]
+        there = first[np.minimum(nearest, len(first) - 1)]
+        return np.where(self.agree(here, there)[:, columns].all(axis=1), there, NEW)
+
+    def _rescaled(self, here: Matches, column: int) -> bool:
+        """Whether the first values have the order of a stretch of old ones, and that is no trend or cycle."""
+        new = self._new[here[: min(3 * _ENOUGH, len(self._old))], column]
+        turns = np.count_nonzero(np.diff(np.diff(new) > 0))
+        stretches = sliding_window_view(self._old[:, column], len(new))[:, np.argsort(new)]
+        rises = np.diff(stretches)[:, np.diff(np.sort(new)) > 0]
+        return turns >= _ENOUGH and bool(((rises >= 0).all(1) & ((rises > 0).sum(1) > 2 * _ENOUGH)).any())
+
+
+def _improbable(hits: NDArray[np.bool_], chance: float, tries: int = 1) -> bool:
+    return bool(hits.any() and tries * bdtrc(hits.sum() - 1, len(hits), chance) < BY_CHANCE)

@@ -27,10 +27,9 @@ def row_type(features: int) -> np.dtype[Any]:
     return np.dtype([*digests, ("moment", np.float64), ("time", np.float64), values])
 
 
-def describe(rows: Chunk, moment: float | None, by_id: bool) -> Rows:
+def describe(rows: Chunk, by_id: bool) -> Rows:
     """Return ``rows`` in the form in which they are compared and kept."""
     described = np.zeros(len(rows), row_type(rows.X.shape[1]))
-    described["moment"] = 0.0 if moment is None else moment
     described["content"], described["values"] = digest_numbers(rows.X), rows.X[:, :KEPT_FEATURES]
     described["label"] = label_keys(rows.labels)
     if rows.times is not None:
@@ -87,39 +86,18 @@ class Seen:
         self._new_keys: list[Keys] = []
         self._new_steps: deque[Rows] = deque()
         self._new_rows, self._window, self.least_rows = 0, 0, 10_000
-        self._new_contents: dict[int, int] = {}  # of the rows in ``_new_steps``, by identifier
 
     def add(self, rows: Rows, step: int, label_window: int) -> None:
         """Record a step that has just been absorbed."""
         rows["step"], rows["position"] = step, np.arange(len(rows))
         self._new_keys.append(keys_of(rows))
         self._new_steps.append(rows)
-        named = rows[rows["id"] != 0]
-        self._new_contents.update(zip(named["id"].tolist(), named["content"].tolist(), strict=True))
         self._new_rows, self._window = self._new_rows + len(rows), label_window
         while (
             len(self._new_steps) > label_window + 1
             and self._new_rows - len(self._new_steps[0]) > self.least_rows
         ):
-            self._new_rows -= len(oldest := self._new_steps.popleft())
-            for key in oldest["id"][oldest["id"] != 0].tolist():
-                self._new_contents.pop(key, None)
-
-    def catch_up(self, rows: Rows) -> "Seen":
-        """Return a record in which this run's rows count too, if ``rows`` repeat some; or else this one.
-
-        They do if identifiers have been unique, and those that come again mostly have the same values.
-        """
-        contents = self._new_contents
-        if len(contents) <= 0.99 * self._new_rows:
-            return self
-        pairs = zip(rows["id"].tolist(), rows["content"].tolist(), strict=True)
-        same = [contents[key] == content for key, content in pairs if key in contents]
-        if 2 * sum(same) <= len(same):
-            return self
-        caught_up = Seen(*self.to_arrays())
-        caught_up.least_rows = self.least_rows
-        return caught_up
+            self._new_rows -= len(self._new_steps.popleft())
 
     def count(self, keys: Keys) -> NDArray[np.int64]:
         """Return how many rows have had each key."""

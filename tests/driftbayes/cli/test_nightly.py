@@ -56,6 +56,8 @@ def files():
 CHANGES = {
     "same": lambda rows: rows,
     "rounded": lambda rows: rows.round(2),
+    "digits cut off": lambda rows: rows.assign(**{x: np.trunc(1000 * rows[x]) / 1000 for x in "ab"}),
+    "in lower case": lambda rows: rows.assign(sample=rows["sample"].str.lower()),
     "seconds dropped": lambda rows: rows.assign(when=rows["when"].dt.floor("min")),
     "recalibrated": lambda rows: rows.assign(a=1.1 * rows["a"] + 0.1),
     "all recalibrated": lambda rows: rows.assign(a=rows["a"] + 0.1, b=2 * rows["b"]),
@@ -67,14 +69,36 @@ CHANGES = {
 }
 
 
+UNCLEAR = {
+    "id and time": {"in lower case"},
+    "time": {"recalibrated", "all recalibrated"},
+    "id": {"in lower case", "all recalibrated"},
+    "neither": {"recalibrated", "all recalibrated"},
+}
+
+
 @pytest.mark.parametrize("way", WAYS)
-def test_a_night_that_comes_again_in_any_form_is_absorbed_once(feed, run, way):
+def test_a_night_that_comes_again_is_absorbed_once_or_refused_if_that_is_unclear(feed, run, way):
     feed(night(0), night(1), options=WAYS[way])
+    before = files()
     for name, change in CHANGES.items():
-        pd.concat([change(night(1)), night(2)]).to_csv("in.csv", index=False)
-        run(f"classify in.csv {QUICK} {WAYS[way]}")
-        assert len(pd.read_csv("out.csv")) == db.load("state").health_["rows"].sum() == 3 * ROWS, name
-        run("undo state")
+        said = feed(change(night(1)), night(2), options=WAYS[way], status=int(name in UNCLEAR[way]))
+        if name in UNCLEAR[way]:
+            assert "might count twice" in said
+        else:
+            assert len(pd.read_csv("out.csv")) == db.load("state").health_["rows"].sum() == 3 * ROWS, name
+            run("undo state")
+        assert files() == before
+
+
+@pytest.mark.parametrize(("way", "in_order"), [("time", False), ("time", True), ("neither", False)])
+@pytest.mark.parametrize("digits", [0, 5])
+def test_a_night_pasted_twice_without_identifiers_is_refused(feed, way, in_order, digits):
+    feed(night(0), options=WAYS[way])
+    before, twice = files(), pd.concat([night(1), night(1)]).round(digits)
+    said = feed(twice.sort_values("when") if in_order else twice, options=WAYS[way], status=1)
+    assert "repeat those from line 2 on" in said
+    assert files() == before
 
 
 @settings(derandomize=True, max_examples=12, deadline=None, suppress_health_check=list(HealthCheck))
@@ -268,7 +292,8 @@ def test_a_state_remembers_its_codes_for_a_missing_value(feed):
 def test_rows_twice_in_one_file_are_known_by_id_across_steps(feed, again):
     said = feed(night(0), night(1), night(1, labelled=True).tail(again), night(2), options=WAYS["id"])
     assert pd.read_csv("out.csv")["sample"].tolist() == [*pd.concat(map(night, range(3)))["sample"]]
-    assert "Used new labels" in said
+    assert "Skipped" in said
+    assert db.load("state").health_["labelled"].tolist() == [ROWS, again, 0]
 
 
 def test_equal_readings_of_one_sensor_are_not_copies(feed):
@@ -281,7 +306,8 @@ def test_a_night_rounded_to_significant_digits_is_recognised(feed, scale):
     first, second = (night(n).assign(a=lambda rows: scale * rows["a"]) for n in range(2))
     feed(first, second, options=WAYS["neither"])
     second[["a", "b"]] = second[["a", "b"]].map(lambda value: float(f"{value:.3g}"))
-    feed(second.sample(frac=1, random_state=0), options=WAYS["neither"])
+    feed(second, options=WAYS["neither"])
+    assert "count twice" in feed(second.sample(frac=1, random_state=0), options=WAYS["neither"], status=1)
     assert len(pd.read_csv("out.csv")) == 2 * ROWS
 
 

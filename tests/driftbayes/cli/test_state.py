@@ -71,9 +71,10 @@ def test_a_file_that_grows_within_a_step_gives_each_row_one_line(run, stream, st
     assert db.load("state").health_["rows"].sum() == 480
 
 
-def test_equal_batches_within_a_file_are_not_taken_for_repeats(run, stream):
+def test_equal_batches_within_a_file_need_confirming(run, stream):
     pd.concat([stream[:40]] * 4).to_csv("in.csv", index=False)
-    run(f"classify in.csv {BY_ROWS} {KEEP}")
+    assert "line 42: the rows from here on" in run(f"classify in.csv {BY_ROWS} {KEEP}", status=1).stderr
+    run(f"classify in.csv {BY_ROWS} {KEEP} --exact-repeats")
     assert len(pd.read_csv("out.csv")) == 160
 
 
@@ -340,7 +341,7 @@ def test_a_row_added_in_the_middle_of_an_absorbed_file_is_refused(run, stream):
     stream.drop(index=100).to_csv("in.csv", index=False)
     assert "no new rows" in run(f"classify in.csv {BY_ROWS} {KEEP}").stderr
     pd.concat([stream[:100], stream[:1].assign(x1=0.5, x2=0.25), stream[100:]]).to_csv("in.csv", index=False)
-    assert "line 102: the file begins like" in run(f"classify in.csv {BY_ROWS} {KEEP}", status=1).stderr
+    assert "lines 82 to 121: these rows have" in run(f"classify in.csv {BY_ROWS} {KEEP}", status=1).stderr
 
 
 def test_a_second_run_on_one_state_is_refused(run, stream):

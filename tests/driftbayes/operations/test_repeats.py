@@ -1,11 +1,14 @@
 """Rows that merely resemble old ones are new."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
-from driftbayes.operations.repeats import NEW, find_repeats
+from driftbayes.operations.copies import without_copies
+from driftbayes.operations.repeats import NEW, DoubtfulRows, find_repeats
 from driftbayes.operations.seen import Seen, describe
-from driftbayes.tables import Chunk
+from driftbayes.tables import Chunk, TableError
 
 
 def smooth(rng, rows):
@@ -30,7 +33,7 @@ def search(old, new, timed):
     def described(X):
         times = np.zeros(len(X)) if timed else None
         chunk = Chunk((), np.arange(len(X)), X, np.full(len(X), None), times=times)
-        return describe(chunk, 0.0, by_id=False)
+        return describe(chunk, by_id=False)
 
     (seen := Seen()).add(described(old), 0, 10)
     return find_repeats(described(new), Seen(*seen.to_arrays()), 0.0 if timed else None)
@@ -51,3 +54,31 @@ def test_an_overlap_is_found_to_the_row(sensor):
     for _ in range(10):
         X = SENSORS[sensor](rng, 400)
         assert (search(X[:200], X[150:], timed=True) != NEW).tolist() == [True] * 50 + [False] * 200
+
+
+@pytest.mark.parametrize("sensor", ["two decimals", "whole numbers", "binary", "sparse and wide"])
+def test_a_step_in_another_order_is_never_taken_for_new(sensor):
+    rng = np.random.default_rng(2)
+    X = SENSORS[sensor](rng, 200)
+    with suppress(DoubtfulRows):
+        assert (search(X, rng.permutation(X), timed=False) != NEW).all()
+
+
+def in_one_file(X, times=None):
+    rows = Chunk((), np.arange(len(X)), X, np.full(len(X), None), times=times)
+    chunks = (rows[start : start + 10_000] for start in range(0, len(X), 10_000))
+    return sum(len(chunk) for chunk, _ in without_copies(chunks, "in.csv"))
+
+
+@pytest.mark.parametrize("sensor", SENSORS)
+def test_rows_that_are_equal_by_accident_are_no_copies(sensor):
+    rng = np.random.default_rng(3)
+    for rows in [6, 40, 400, 4000] * 3:
+        X = SENSORS[sensor](rng, rows)
+        assert in_one_file(X) == in_one_file(X, np.zeros(rows)) == in_one_file(X, np.arange(rows) / 2) == rows
+
+
+def test_a_copy_is_found_however_far_down_it_begins():
+    X = np.random.default_rng(4).normal(size=(50_000, 2))
+    with pytest.raises(TableError, match="line 50000: the rows from here on repeat those from line 0"):
+        in_one_file(np.tile(X, (2, 1)))
