@@ -142,7 +142,8 @@ Timezone = Annotated[
     str | None, _option("--timezone", "ZONE", "Of local times, such as Europe/Berlin.", _NOTATION)
 ]
 Missing = Annotated[
-    list[str] | None, _option("--missing", "CODE,...", "Cells that mean no value, such as -9999.", _NOTATION)
+    list[str] | None,
+    _option("--missing", "[COL=]CODE,...", "Cells that mean no value, such as -9999 or depth=0.", _NOTATION),
 ]
 Censored = Annotated[
     Censoring | None,

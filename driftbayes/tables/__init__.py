@@ -1,8 +1,8 @@
 """Tables in and out. One reader and one writer serve every command.
 
-``cells`` and ``typed`` turn any file into ``blocks`` of cells. ``values``, ``times`` and ``dates`` turn cells
-into numbers, labels and times. ``reader`` finds the ``columns`` and gives their rows as a ``chunk`` at a
-time, and ``writer`` writes results.
+``cells``, ``typed`` and ``workbooks`` turn any file into ``blocks`` of cells, less its ``notes``. ``values``,
+``missing``, ``times`` and ``dates`` turn cells into numbers, labels and times. ``reader`` finds the
+``columns`` and gives their rows as a ``chunk`` at a time, and ``writer`` writes results.
 """
 
 from .cells import Source

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -44,6 +45,10 @@ class Block:
         starts = self.width * np.arange(len(self.lines))
         return self.cells.take(np.add.outer(starts, np.asarray(columns, dtype=np.int64)).ravel())
 
+    def column(self, position: int) -> pa.Array:
+        """Return one column's cells, which are empty where a line stopped short."""
+        return self.take([position]).fill_null("")
+
     def typed_in(self, columns: Sequence[int]) -> NDArray[np.bool_] | None:
         """Return which of the cells of ``columns`` are typed, or None if the format has no types."""
         return None if self.typed is None else self.typed[:, columns].ravel()
@@ -52,15 +57,25 @@ class Block:
         """Return one row's cells."""
         return self.cells[index * self.width : (index + 1) * self.width].to_pylist()
 
+    @cached_property
+    def lengths(self) -> NDArray[np.int32]:
+        """The bytes in each cell, by row and column."""
+        return pc.binary_length(self.cells).fill_null(0).to_numpy().reshape(-1, self.width)
+
     def without(self, unwanted: Sequence[Sequence[str | None]]) -> Self:
         """Drop the empty rows, and each that equals one of ``unwanted``."""
-        lengths = pc.binary_length(self.cells).fill_null(0).to_numpy().reshape(-1, self.width)
-        keep = lengths.any(axis=1)
+        keep = self.lengths.any(axis=1)
         for row in unwanted:
-            for index in np.flatnonzero(
-                (lengths == [len((cell or "").encode()) for cell in row]).all(axis=1)
-            ):
-                keep[index] &= self.row(int(index)) != row
+            alike = (self.lengths == [len((cell or "").encode()) for cell in row]).all(axis=1)
+            keep[alike] &= np.array(
+                [self.row(index) != row for index in np.flatnonzero(alike).tolist()], bool
+            )
+        return self.only(keep)
+
+    def only(self, keep: NDArray[np.bool_]) -> Self:
+        """Return the rows that ``keep`` marks."""
+        if keep.all():
+            return self
         typed = None if self.typed is None else self.typed[keep]
         return type(self)(self.lines[keep], self.cells.filter(np.repeat(keep, self.width)), self.width, typed)
 
@@ -112,7 +127,7 @@ def find_header[Place](
     _, missing, header = closest
     raise TableError(
         f"{name} has no column {list_names(missing)}. Its header seems to be {list_names(header)}. "
-        "Correct the header, or name the right column with an option such as --label."
+        "Correct the header, or the option that names the column, which for the labels is --label."
     )
 
 

@@ -11,8 +11,8 @@ import re
 import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain, islice
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,13 @@ import pyarrow.compute as pc
 
 from .blocks import TITLE_LINES, Block, Cells, Wanted, find_header, name_key, named_errors, square
 from .typed import WORKBOOKS, open_parquet, open_workbook
-from .values import TableError
+from .values import ERROR_CELL, TableError
 
 type Source = str | os.PathLike[str]
 """A path, or ``-`` for standard input."""
 
 _BLOCK_BYTES = 1 << 20
+_HEADER_LINES = 20
 _DELIMITERS = ",;\t|"
 _DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _WORD = re.compile(r'(?:"[^"]*")+|\S+')
@@ -51,15 +52,13 @@ def open_cells(
         with named_errors(name):
             if path == Path("-") and sys.stdin is None:
                 raise TableError("Standard input is closed. Name a file in place of -.")
-            file = sys.stdin.buffer if path == Path("-") else stack.enter_context(path.open("rb"))
+            file: Any = sys.stdin.buffer if path == Path("-") else stack.enter_context(path.open("rb"))
             if suffix in (".parquet", ".pq"):
                 cells = open_parquet(name, file, wanted)
-            elif suffix in WORKBOOKS:
+            elif suffix in WORKBOOKS and file.peek().startswith((b"PK", b"\xd0\xcf")):  # some are text
                 cells = open_workbook(name, file, wanted)
             else:
-                binary = (
-                    stack.enter_context(_DECOMPRESSORS[suffix](file)) if suffix in _DECOMPRESSORS else file
-                )
+                binary = stack.enter_context(_DECOMPRESSORS.get(suffix, nullcontext)(file))
                 cells = _delimited(name, _Lines(name, binary, encoding), wanted, _progress(file))
         yield cells
 
@@ -125,10 +124,14 @@ def _delimited(name: str, text: _Lines, wanted: Wanted, progress: Callable[[], f
     def readings() -> Iterator[tuple[tuple[int, str], list[str]]]:
         for line in islice(source, TITLE_LINES):
             top.append(line)
-            for delimiter in _DELIMITERS:
-                if delimiter in line:
-                    with suppress(csv.Error):
-                        yield (len(top), delimiter), next(_split([line], delimiter))
+            # A quoted name may have begun on an earlier line.
+            opened = [at for at in range(len(top) - 1)[-_HEADER_LINES:] if top[at].count('"') % 2]
+            for first, delimiter in product([*opened, len(top) - 1], _DELIMITERS):
+                reader = _split([*top[first:], ""], delimiter, strict=first in opened)
+                with suppress(csv.Error):
+                    if len(row := next(reader)) > 1 and first + reader.line_num == len(top):
+                        yield (len(top), delimiter), row
+                        yield (len(top), delimiter), [row[0].lstrip("# "), *row[1:]]
         # Spaces come last, and only for a plausible header, since any title has them too.
         delimited = any(mark in line for line in top for mark in _DELIMITERS)
         for number, line in enumerate(top, 1):
@@ -149,7 +152,12 @@ def _delimited(name: str, text: _Lines, wanted: Wanted, progress: Callable[[], f
 
     def quoted(arrived: list[str], done: int) -> tuple[list[int], list[list[str]]]:
         """Return the rows, and the lines at which they end. A quoted cell may run on past ``arrived``."""
-        reader, ends, rows = _split(chain(arrived, lines), delimiter), [done], []
+        ends, rows = [done], []
+        uncommented = (
+            "\n" if before == ends[-1] and _is_comment(line, delimiter, len(header)) else line
+            for before, line in enumerate(chain(arrived, lines), done)
+        )
+        reader = _split(uncommented, delimiter)
         try:
             for row in reader:
                 if ended:
@@ -167,7 +175,8 @@ def _delimited(name: str, text: _Lines, wanted: Wanted, progress: Callable[[], f
         with named_errors(name):
             for first in lines:
                 arrived = [first, *islice(lines, text.arrived - done - 1)]
-                if '"' in "".join(arrived):
+                joined = "".join(arrived)
+                if '"' in joined or "#" in joined or "//" in joined:
                     yield from square(name, header, *quoted(arrived, done))
                 else:  # several times as fast
                     rows = pc.split_pattern(pa.array(arrived, pa.string()), delimiter)
@@ -177,8 +186,17 @@ def _delimited(name: str, text: _Lines, wanted: Wanted, progress: Callable[[], f
     return Cells(name, header, blocks(), progress, delimiter)
 
 
-def _split(lines: Iterable[str], delimiter: str) -> Any:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+def _split(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def _is_comment(line: str, delimiter: str, width: int) -> bool:
+    """A row may begin with ``#`` too, as ``#12`` and ``#N/A`` do. It then has numbers, or all its cells."""
+    if not line.startswith(("#", "//")) or re.match(rf"#\d|#N/A|{ERROR_CELL}", line):
+        return False
+    first, *others = line.split(delimiter)
+    has_number = any(re.fullmatch(r'[\s"+-]*[.,]?\d[-+\d.,eE]*[\s"]*', cell) for cell in others)
+    return not has_number and (len(others) != width - 1 or first.split()[0] in ("#", "##", "//"))
 
 
 def _with_tabs(name: str, lines: Iterable[tuple[int, str]], width: int, header: str) -> Iterator[str]:
@@ -186,7 +204,7 @@ def _with_tabs(name: str, lines: Iterable[tuple[int, str]], width: int, header: 
     aligned = "  " in header
     margin = len(header.rsplit(maxsplit=1)[0])  # nothing but the last column has stood beyond it
     for number, line in lines:
-        words = _WORD.findall(line)
+        words = [] if line.startswith(("# ", "// ")) else _WORD.findall(line)
         before_last = line.rstrip().removesuffix(words[-1]) if words else ""
         if len(words) >= width:
             margin, has_hole = max(margin, len(before_last.rstrip())), False

@@ -17,6 +17,7 @@ _CLOCK = (
     r"(?P<hour>\d+):(?P<minute>\d\d?)(?::(?P<second>\d\d?(?:[.,]\d+)?))?\s*(?P<half>[ap]\.?m\b\.?)?"
     r"\s*(?P<utc>z\b|utc|gmt)?(?:(?P<sign>[+-])(?P<zone_hour>\d\d?):?(?P<zone_minute>\d\d)?\b)?"
 )
+_SPAN = r"(^|\s)\d\d?:?\d\d(\s*[ap]m)?-\d[\d:]*$"  # or a time with an offset, west of Greenwich
 _DATE = r"(\d{8}|\d+[-/.]\w+[-/.]\d+)"
 _WITH_COLONS = (
     ("[\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]", " "),
@@ -56,14 +57,22 @@ class DateReader:
         self._format, self._orders = time_format, list(_ORDERS)
         self._rivals: list[str] = []
         self._first: list[str] = []
+        self._offsets_shown = False
 
     def __call__(self, cells: pa.Array) -> tuple[Seconds, NDArray[np.bool_]]:
         """Return seconds since 1970, or NaN, and which cells have an offset, which has been taken off."""
         if self._format is not None:
-            return in_format(cells.to_pylist(), self._format), np.full(
-                len(cells), "%z" in self._format.lower()
-            )
-        dates, clock, has_offset = _take_apart(cells)
+            has_offset = np.full(len(cells), "%z" in self._format.lower())
+            return in_format(cells.to_pylist(), self._format), has_offset
+        dates, clock, offset = _take_apart(cells)
+        has_offset = ~np.isnan(offset)
+        if not self._offsets_shown:
+            # Each span has an end of its own, whereas a zone has at most two offsets for all times of day.
+            unclear = _has(cells, f"(?i){_SPAN}").to_numpy(zero_copy_only=False)
+            zone_like = len(set(clock[unclear])) > 2 >= len(set(offset[unclear]))
+            self._offsets_shown = zone_like or bool((has_offset & ~unclear & ~np.isnan(clock)).any())
+            clock[unclear & (not self._offsets_shown)] = np.nan
+        clock -= np.nan_to_num(offset)
         encoded = dates.dictionary_encode()
         days = self._days(encoded.dictionary, dotted=bool(pc.any(_has(dates, r"\d\. ?\d+\. ?\d")).as_py()))
         microseconds = (days[encoded.indices.to_numpy()] * 1e6 + np.round(clock * 1e6)).round()
@@ -71,9 +80,15 @@ class DateReader:
 
     def explain(self, cell: str) -> str:
         """Say what is wrong with a refused cell and how to cure it."""
-        if self._rivals and not np.isnan(
-            in_format(_bare(_take_apart(pa.array([cell]))[0]), self._rivals[0])[0]
+        date, clock, _ = _take_apart(pa.array([cell]))
+        if re.search(r"(?i)\d:\d\d(\s*[ap]m)?\s*([-\N{EN DASH}]|to)\s*\d\d?:\d", cell) or re.search(
+            _SPAN, cell
         ):
+            if np.isnan(clock[0]):
+                return "is a span of time. Keep only its start"
+            if not self._offsets_shown and self._format is None:
+                return "could be a span. Keep only its start; or if it ends in an offset, give --time-format with %z"
+        if self._rivals and not np.isnan(in_format(_bare(date), self._rivals[0])[0]):
             fields = "day and year" if self._rivals[-1].startswith("%y") else "day and month"
             choices = " or ".join(f"--time-format '{_as_format(cell, order)}'" for order in self._rivals)
             return f"could have its {fields} either way round. Give {choices}"
@@ -142,8 +157,8 @@ def _bare(dates: pa.Array) -> list[str]:
     return pc.utf8_trim_whitespace(_rewritten(dates, _BARE)).to_pylist()
 
 
-def _take_apart(cells: pa.Array) -> tuple[pa.Array, Seconds, NDArray[np.bool_]]:
-    """Return each cell without its time of day, that time less any offset, and whether it had an offset."""
+def _take_apart(cells: pa.Array) -> tuple[pa.Array, Seconds, Seconds]:
+    """Return each cell without its time of day, that time, and its offset, or NaN if it has none."""
     cells = pc.utf8_lower(cells)
     if not pc.all(_has(cells, r"^([ -~]*[ t])?\d+:\d[ -~]*$")).as_py():
         cells = _rewritten(cells, _WITH_COLONS)
@@ -164,16 +179,13 @@ def _take_apart(cells: pa.Array) -> tuple[pa.Array, Seconds, NDArray[np.bool_]]:
     elapsed = ~_has(dates, r"\S").to_numpy(zero_copy_only=False)  # a stopwatch goes past 24 hours
     valid = np.where(flag("half"), hour <= 12, (hour <= 24) | elapsed) & (minute < 60) & (second < 61)
     # Neither a span such as 22:00-23:00, nor a time before zero, nor a cell of mere signs is a time of day.
-    valid &= number("zone_hour") <= np.where(flag("sign", "-"), 12, 14)
-    valid &= ~_has(dates, r"\d:\d|^-\s*$").to_numpy(zero_copy_only=False)
+    offset = (3600 * number("zone_hour") + 60 * number("zone_minute")) * np.where(flag("sign", "-"), -1, 1)
+    valid &= (offset >= -12 * 3600) & (offset <= 14 * 3600)
+    valid &= ~_has(dates, r"[\d ]:\d|^-\s*$").to_numpy(zero_copy_only=False)
     valid &= flag("hour") | _has(dates, r"\d").to_numpy(zero_copy_only=False)
     hour = np.where(flag("half"), hour % 12 + 12 * flag("half", "p"), hour)
-    offset = (3600 * number("zone_hour") + 60 * number("zone_minute")) * np.where(flag("sign", "-"), -1, 1)
-    return (
-        dates,
-        np.where(valid, 3600 * hour + 60 * minute + second - offset, np.nan),
-        flag("utc") | flag("sign"),
-    )
+    clock = np.where(valid, 3600 * hour + 60 * minute + second, np.nan)
+    return dates, clock, np.where(flag("utc") | flag("sign"), offset, np.nan)
 
 
 def _as_format(cell: str, order: str) -> str:

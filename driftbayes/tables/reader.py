@@ -1,11 +1,10 @@
 """Gives each column of a table its role, and reads the rows in chunks."""
 
-import re
-import warnings
 import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -21,15 +20,22 @@ from .blocks import Block, Cells, list_names, name_key
 from .cells import Source, open_cells
 from .chunk import Chunk
 from .columns import Columns, split_names
+from .missing import MissingCodes
+from .notes import Notes
 from .times import TimeParser
-from .values import ERROR_CELL, Notation, NumberParser, TableError, parse_labels, parse_names, quote
+from .values import (
+    ERROR_CELL,
+    UNCALCULATED,
+    Notation,
+    NumberParser,
+    TableError,
+    parse_labels,
+    parse_names,
+    quote,
+)
 
 _BOOKKEEPING = {"", "id", "index", "row", "unnamed: 0", "time", "timestamp", "date", "step", "batch"}
 _COUNTER_ROWS = 20  # so many whole numbers that only go up are not measurements
-_UNIT_ROWS = 3
-_LIKE_A_NUMBER = re.compile(r"(?!1 ?/|10\^)[-+\N{MINUS SIGN}<>=.,\s]*\d")  # but 1/s and 10^9/L are units
-_FAILED_READING = re.compile("[<>\N{LESS-THAN OR EQUAL TO}\N{GREATER-THAN OR EQUAL TO}]|" + ERROR_CELL)
-_LIKE_A_TIME = re.compile(r"[A-Za-z ,.+-]*\d")
 
 
 class TableReader:
@@ -70,40 +76,24 @@ class TableReader:
         self._is_category = np.isin(self._features, list(categorical - {None}))  # type: ignore[arg-type]
         self.categorical = tuple(compress(self.features, self._is_category))
         self._numeric = np.array(self._features, dtype=np.int64)[~self._is_category].tolist()
+        self._named = list(compress(self._features, self._is_category))
+        optional = {*map(name_key, (columns.label, *(columns.trained_on or ())))}
+        self._missing = MissingCodes(notation.missing, cells, self._numbers, optional)
 
     def __iter__(self) -> Iterator[Chunk]:
-        empty, units = True, list[Any]()
-        for block in self._cells.blocks:
-            while empty and len(block.lines) and len(units) < _UNIT_ROWS and self._starts_with_units(block):
-                where = f"{self.name}, line {block.lines[0]}"
-                warnings.warn(
-                    f"{where} has no numbers, so it is taken for units and passed over.", stacklevel=1
-                )
-                units.append(block.row(0))
-                block = block.without(units)
-            block = block.without(units) if units else block  # joined files have them again
+        roles = self._numeric, self._time, self._id, self._label, self._named
+        empty, notes = True, Notes(self.name, *roles, self._missing.includes)
+        for block in map(notes.removed_from, self._cells.blocks):
             if len(block.lines):
                 chunk = self._parse(block)
                 if empty and not self._columns.features and not self._columns.trained_on:
                     self._refuse_bookkeeping(chunk)
                 empty = False
+                notes.add(chunk.X[:, ~self._is_category], int(chunk.lines[-1]))
                 yield chunk
+        notes.check_the_end()
         if empty and not self._columns.trained_on:
             raise TableError(f"{self.name} has a header but no rows.")
-
-    def _starts_with_units(self, block: Block) -> bool:
-        """Whether the first row has text, but no number, no time, and no label that other rows have."""
-        row = [cell or "" for cell in block.row(0)]
-        cells = [row[position] for position in self._numeric]
-        if not cells or any(_LIKE_A_NUMBER.match(cell) or _FAILED_READING.match(cell) for cell in cells):
-            return False
-        values, text = self._numbers(pa.array(cells, pa.string()))
-        if not np.isnan(values).all() or any(_LIKE_A_TIME.match(row[position]) for position in self._time):
-            return False
-        label, others = "" if self._label is None else row[self._label], block.without([block.row(0)])
-        if label and label in others.take([self._label or 0]).to_pylist():
-            return False
-        return bool(text.any()) or any(row[position] or "-" in cells for position in self._time)
 
     def _find(self, name: str | None) -> int | None:
         if name is None:
@@ -144,29 +134,19 @@ class TableReader:
         return chosen, [] if columns.features else [position for position in free if not header[position]]
 
     def _parse(self, block: Block) -> Chunk:
-        def column(position: int) -> pa.Array:
-            return block.take([position]).fill_null("")
-
-        def text(position: int | None) -> NDArray[np.object_] | None:
-            return None if position is None else column(position).to_numpy(zero_copy_only=False)
-
-        rows = len(block.lines)
-        numbers, refused = self._numbers(
-            block.take(self._numeric).fill_null("absent"), block.typed_in(self._numeric)
-        )
-        X, categories = numbers.reshape(rows, -1), None
-        bad = np.zeros((rows, block.width), dtype=bool)
-        bad[:, self._numeric] = refused.reshape(rows, -1)
-        if self._is_category.any():
-            X, categories = self._with_categories(block, X)
-        for position in self._unnamed:
-            bad[:, position] = text(position) != ""
-        labels = np.full(rows, None)
-        if self._label is not None:
-            labels = parse_labels(column(self._label), self._numbers.is_missing_code)
-            errors = pc.match_substring_regex(column(self._label), f"^{ERROR_CELL}$")
-            bad[:, self._label] = errors.to_numpy(zero_copy_only=False) & ~pd.isna(labels)
-        streams = None if self._stream is None else parse_names(column(self._stream))
+        X, refused = self._missing.numbers(block, self._numeric)
+        bad = np.zeros((len(X), block.width), dtype=bool)
+        bad[:, self._numeric] = refused
+        X, categories = self._with_categories(block, X) if self._named else (X, None)
+        bad[:, self._unnamed] = block.lengths[:, self._unnamed] > 0
+        for position in {self._label, self._id, self._stream, *self._named}:
+            if position is not None:
+                cells = block.column(position)
+                for row in np.flatnonzero(pc.match_substring_regex(cells, f"^{ERROR_CELL}$")).tolist():
+                    bad[row, position] = not self._missing.includes(position, cells[row].as_py())
+        labels = np.full(len(X), None) if self._label is None else self._names(block, self._label)
+        ids = None if self._id is None else block.column(self._id).to_numpy(zero_copy_only=False)
+        streams = None if self._stream is None else parse_names(block.column(self._stream))
         if streams is not None and (streams == "").any() and not self.labels_alone:
             raise TableError(self._describe(block, int(np.argmax(streams == "")), self._stream))
         times = offsets = second_pass = stamps = None
@@ -182,23 +162,15 @@ class TableReader:
         if streams is None:  # before any time goes into fitting the first few hundred
             check_limit("classes", len(set(labels.tolist()) - {None}))
         stamps = parse_names(stamps) if stamps is not None and self.keep_stamps else None
-        return Chunk(
-            self.features,
-            block.lines,
-            X,
-            labels,
-            text(self._id),
-            times,
-            streams,
-            stamps,
-            offsets,
-            second_pass,
-            categories,
-        )
+        carried = ids, times, streams, stamps, offsets, second_pass, categories
+        return Chunk(self.features, block.lines, X, labels, *carried)
+
+    def _names(self, block: Block, position: int) -> NDArray[np.object_]:
+        return parse_labels(block.column(position), partial(self._missing.includes, position))
 
     def _stamps(self, block: Block) -> pa.Array:
         """Return the time column, or several joined by spaces."""
-        first, *others = (block.take([position]).fill_null("") for position in self._time)
+        first, *others = map(block.column, self._time)
         if not others:
             return first
         date = pc.replace_substring_regex(first, r"[ T]00:00:00(\.0+)?$", "")  # how a date is often typed
@@ -214,10 +186,7 @@ class TableReader:
         indices = np.flatnonzero(self._is_category).tolist()
         categories = np.empty(len(X), dtype=[(self.features[index], object) for index in indices])
         for index in indices:
-            names = parse_labels(
-                block.take([self._features[index]]).fill_null(""), self._numbers.is_missing_code
-            )
-            codes, distinct = pd.factorize(names)
+            codes, distinct = pd.factorize(self._names(block, self._features[index]))
             texts = [str(name) for name in distinct]
             categories[self.features[index]] = np.array([*texts, None], dtype=object)[codes]
             X[:, index] = np.array([*(zlib.crc32(text.encode()) for text in texts), np.nan])[codes]
@@ -227,25 +196,19 @@ class TableReader:
         cell, name = block.cells[row * block.width + position].as_py(), self._cells.header[position]
         if cell is None:
             problem = "the line ends before this column. Complete it or remove it"
-        elif position == self._stream:
+        elif cell == UNCALCULATED:
+            problem = "the formula has no result. Open the workbook in a spreadsheet, and save it"
+        elif position == self._stream and not cell:
             problem = "the cell is empty. Every row needs the name of its stream"
-        elif position == self._label:
-            problem = (
-                f"{quote(cell)} is a spreadsheet's error, not a class. Correct it, or pass it to --missing"
-            )
+        elif position in (self._label, self._id, self._stream, *self._named):
+            problem = f"{quote(cell)} is a spreadsheet's error. Correct it, or pass it to --missing"
         elif position in self._time:
             cell = self._stamps(block)[row].as_py()
             problem = f"{quote(cell) if cell else 'the cell'} {self.times.explain(cell)}"
         elif not name:
             problem = "the column has values but no name. Name it, or leave it out with --ignore ''"
-        elif reason := self._numbers.explain(cell):
-            problem = f"{quote(cell)} {reason}"
         else:
-            problem = (
-                f"{quote(cell)} is not a number. Correct it, or if it means that the value is missing, pass "
-                "it to --missing. If the column holds no measurements, pass it to --ignore, --id, --time or "
-                "--categorical"
-            )
+            problem = f"{quote(cell)} {self._numbers.explain(cell)}"
         column = quote(name) if name else position + 1
         return f"{self.name}, line {block.lines[row]}, column {column}: {problem}."
 

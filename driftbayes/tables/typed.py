@@ -2,9 +2,9 @@
 
 import datetime
 import warnings
-import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from decimal import Decimal
 from itertools import batched, islice
 from typing import Any
 
@@ -17,9 +17,6 @@ from .values import TableError
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _BLOCK_CELLS = 1 << 17
-
-type _Sheet = tuple[Iterator[Sequence[Any]], int | None]
-"""Rows from the first on, and how many the sheet says that it has."""
 
 
 @contextmanager
@@ -35,28 +32,9 @@ def _reading(name: str, kind: str) -> Iterator[None]:
         raise TableError(f"Cannot read {name} as {kind}: {reason}. Is the file complete?") from error
 
 
-def _visible_sheets(file: Any) -> Iterator[_Sheet]:
-    """Yield the sheets one by one, so that those after the table are never opened."""
-    if zipfile.is_zipfile(file) and "xl/workbook.xml" in zipfile.ZipFile(file).namelist():
-        # calamine is faster, but it fills out a sheet to its farthest cell, and reads errors as empty cells.
-        import openpyxl
-
-        for sheet in openpyxl.load_workbook(
-            file, read_only=True, data_only=True, keep_links=False
-        ).worksheets:
-            if sheet.sheet_state == "visible":
-                height = sheet.max_row
-                sheet.reset_dimensions()
-                yield sheet.iter_rows(values_only=True), height
-        return
-    from python_calamine import CalamineWorkbook, SheetVisibleEnum
-
-    file.seek(0)
-    book = CalamineWorkbook.from_filelike(file)
-    for about in book.sheets_metadata:
-        if about.visible == SheetVisibleEnum.Visible:
-            rows = book.get_sheet_by_name(about.name).to_python(skip_empty_area=False)
-            yield iter(rows), len(rows)
+def _next(parts: Iterator[Any], name: str, kind: str) -> Any:
+    with _reading(name, kind):
+        return next(parts, None)
 
 
 def _texts(row: Sequence[Any]) -> list[str]:
@@ -72,15 +50,16 @@ def _text(cell: Any) -> str:
         return str(int(cell))
     if isinstance(cell, datetime.timedelta):
         minutes, seconds = divmod(cell.total_seconds(), 60)
-        return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:06.3f}"
+        return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
     return "" if cell is None else str(cell)
 
 
 def open_workbook(name: str, file: Any, wanted: Wanted) -> Cells:
     """Open the first visible sheet that has the header."""
+    from .workbooks import visible_sheets  # slow to import
 
-    def tops() -> Iterator[tuple[tuple[_Sheet, int], list[str]]]:
-        for sheet in _visible_sheets(file):
+    def tops() -> Iterator[tuple[tuple[Any, int], list[str]]]:
+        for sheet in visible_sheets(file):
             for line, row in enumerate(islice(sheet[0], TITLE_LINES), 1):
                 yield (sheet, line), _texts(row)
 
@@ -93,10 +72,7 @@ def open_workbook(name: str, file: Any, wanted: Wanted) -> Cells:
 
     def blocks() -> Iterator[Block]:
         nonlocal done
-        while True:
-            with _reading(name, "a workbook"):
-                if (part := next(parts, None)) is None:
-                    return
+        while part := _next(parts, name, "a workbook"):
             lines, values = zip(*part, strict=True)
             filled = [[*row[:width], *[None] * (width - len(row))] for row in values]
             typed = np.array([[not isinstance(cell, str | None) for cell in row] for row in filled])
@@ -122,13 +98,10 @@ def open_parquet(name: str, file: Any, wanted: Wanted) -> Cells:
     def blocks() -> Iterator[Block]:
         nonlocal done
         batches = table.iter_batches(_BLOCK_CELLS // width + 1, columns=columns)
-        while True:
-            with _reading(name, "Parquet"):
-                if (batch := next(batches, None)) is None:
-                    return
-                by_column = pa.concat_arrays([_as_text(column) for column in batch.columns])
-                cells = by_column.take(np.arange(len(by_column)).reshape(width, -1).T.ravel())
-                cells = pc.utf8_trim_whitespace(cells)
+        while (batch := _next(batches, name, "Parquet")) is not None:
+            by_column = pa.concat_arrays([_as_text(column) for column in batch.columns])
+            cells = by_column.take(np.arange(len(by_column)).reshape(width, -1).T.ravel())
+            cells = pc.utf8_trim_whitespace(cells)
             yield Block(done + 1 + np.arange(len(batch)), cells, width, np.tile(typed, (len(batch), 1)))
             done += len(batch)
 
@@ -142,7 +115,16 @@ def _is_typed(kind: pa.DataType) -> bool:
 
 def _as_text(column: pa.Array) -> pa.Array:
     """Return any column as text. One that is not, such as raw bytes, does no harm unless it is used."""
+    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
     try:
-        return column.cast(pa.string()).fill_null("")
+        cells = None if pa.types.is_duration(column.type) else column.cast(pa.string()).fill_null("")
     except pa.ArrowException:
-        return pa.array(["" if cell is None else str(cell) for cell in column.to_pylist()], pa.string())
+        cells = None
+    if cells is None:  # Arrow would also write a duration without its unit
+        return pa.array(map(_text, column.to_pylist()), pa.string())
+    if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
+        # An identifier or a class must not come as 1.2345678901234e+13 or 0E-10.
+        short = pc.or_(pc.match_substring(cells, "e+"), pc.match_substring(cells, "E"))
+        in_full = [f"{Decimal(cell):f}" for cell in cells.filter(short).to_pylist()]
+        cells = pc.replace_with_mask(cells, short, pa.array(in_full, pa.string()))
+    return pc.replace_substring_regex(cells, r"\.0+$", "") if pa.types.is_decimal(column.type) else cells

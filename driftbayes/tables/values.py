@@ -11,29 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-_MISSING = (
-    "",
-    "?",
-    "-",
-    "\N{EN DASH}",
-    "\N{EM DASH}",
-    ".",
-    "na",
-    "n/a",
-    "n.a.",
-    "#n/a",
-    "nan",
-    "<na>",
-    "null",
-    "none",
-)
+MISSING = ("", *"?-.\N{EN DASH}\N{EM DASH}", "na", "n/a", "n.a.", "#n/a", "nan", "<na>", "null", "none")
 # "-" and "none" are plausible classes, so fewer spellings mean that a row has no label.
 _NO_LABEL = frozenset(["", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>", "NULL", "null"])
 _WHOLE = re.compile(r"(0|-?[1-9]\d{0,17})(?:[.,]0+)?", re.ASCII)
 _EITHER_WAY = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # 1,234 is about one, or about a thousand
-_ONE_CODE_OR_TWO = re.compile(r"-?\d+,\d{1,3}")
-ERROR_CELL = r"#(DIV/0!|VALUE!|REF!|NUM!|NULL!|NAME\?|SPILL!|CALC!)"
-_BEYOND = "^[<>\N{LESS-THAN OR EQUAL TO}\N{GREATER-THAN OR EQUAL TO}]=? *"
+UNCALCULATED = "#UNCALCULATED!"  # our own error cell, for a formula that has no result
+ERROR_CELL = r"(#(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC|ERROR|FIELD|BUSY|UNCALCULATED)!|#NAME\?|Err:\d{3})"
+BEYOND = "^[<>\N{LESS-THAN OR EQUAL TO}\N{GREATER-THAN OR EQUAL TO}]=? *"
 _SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}'\N{RIGHT SINGLE QUOTATION MARK}"
 _THOUSANDS = {".": f"[,{_SPACES}]", ",": f"[.{_SPACES}]"}
 _NUMBER = {
@@ -60,7 +45,7 @@ class Notation:
     timezone : str, optional
         The zone of the times that have no offset, such as ``"Europe/Berlin"``.
     missing : tuple of str
-        More ways to write a missing value, such as ``"-9999"``. Each may be several, with commas between.
+        More ways to write a missing value, such as ``"-9999,ERR"``, or ``"depth=0"`` for one column.
     censored : {"half", "limit"}, optional
         Whether ``<0.05`` is read as half of its limit or as the limit. ``>9`` is the limit in both.
     """
@@ -84,40 +69,24 @@ class NumberParser:
         self, cells: pa.Array, typed: NDArray[np.bool_] | None = None
     ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
         """Return the values, with NaN where one is missing, and which cells are not finite numbers."""
-        if self._notation.missing:
-            # What a code such as -99,9 means is known only once the cells have shown their decimal mark.
-            texts = pa.array(self._codes(undecided=False), pa.string())
-            cells = pc.if_else(pc.is_in(pc.utf8_lower(cells), texts), "", cells)
         if typed is None:
-            values, refused = self._read(cells)
-        else:
-            values, refused = np.empty(len(cells)), np.empty(len(cells), dtype=bool)
-            for parser, chosen in (self, ~typed), (NumberParser(Notation(decimal=".")), typed):
-                values[chosen], refused[chosen] = parser._read(cells.filter(chosen))
-        if self._notation.missing:
-            values[np.isin(values, [_value(code) for code in self._codes()])] = np.nan
+            return self._read(cells)
+        values, refused = np.empty(len(cells)), np.empty(len(cells), dtype=bool)
+        for parser, chosen in (self, ~typed), (NumberParser(Notation(decimal=".")), typed):
+            values[chosen], refused[chosen] = parser._read(cells.filter(chosen))
         return values, refused
 
-    def is_missing_code(self, cell: str) -> bool:
-        """Whether a cell is one of the user's codes, by its text or by its value."""
-        return any(cell.lower() == code or _value(cell) == _value(code) for code in self._codes())
-
-    def _codes(self, undecided: bool = True) -> list[str]:
-        """Return the codes for a missing value. ``-99,9`` is one if the file has decimal commas."""
-        commas = self._decimal == "," or (self._decimal is None and self._comma_is_likely)
-        return [
-            part.strip().lower()
-            for code in self._notation.missing
-            if undecided or not _ONE_CODE_OR_TWO.fullmatch(code)
-            for part in ([code] if commas and _ONE_CODE_OR_TWO.fullmatch(code) else code.split(","))
-        ]
+    @property
+    def has_commas(self) -> bool:
+        """Whether the decimal mark is a comma, as far as is known."""
+        return self._decimal == "," or (self._decimal is None and self._comma_is_likely)
 
     def _read(self, cells: pa.Array) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-        missing = pc.is_in(pc.utf8_lower(cells), pa.array(_MISSING))
+        missing = pc.is_in(pc.ascii_lower(cells), pa.array(MISSING))
         cells, numbers, below = pc.if_else(missing, None, cells), None, None
         if self._notation.censored:
             below = pc.match_substring_regex(cells, "^[<\N{LESS-THAN OR EQUAL TO}]").fill_null(False)
-            cells = pc.replace_substring_regex(cells, _BEYOND, "")
+            cells = pc.replace_substring_regex(cells, BEYOND, "")
         if self._decimal == "." or not pc.any(pc.match_substring(cells, ".")).as_py():
             with suppress(pa.ArrowInvalid):  # the quick way, which serves nearly every file
                 numbers = cells.cast(pa.float64())
@@ -149,16 +118,14 @@ class NumberParser:
         mark = self._decimal or "."
         return pc.if_else(valid[mark], _without_separators(cells, mark), None)
 
-    def explain(self, cell: str) -> str | None:
-        """Say what is wrong with a refused cell and how to cure it, or return None if it is simply text."""
-        if beyond := re.match(_BEYOND, cell):
-            if self._notation.censored and (reason := self.explain(cell[beyond.end() :])):
-                return reason
-            number = (
-                ""
-                if cell[beyond.end() :].lstrip("-.,")[:1].isdigit()
-                else "write the limit, as in <0.05, and "
-            )
+    def explain(self, cell: str) -> str:
+        """Say what is wrong with a refused cell and how to cure it."""
+        if beyond := re.match(BEYOND, cell):
+            limit = cell[beyond.end() :]
+            has_number = re.match(r"[-.,]*\d", limit)
+            if has_number and self._notation.censored:
+                return self.explain(limit)
+            number = "" if has_number else "write the limit, as in <0.05, and "
             return (
                 f"is beyond a limit of measurement. To read it, {number}give --censored half or "
                 "--censored limit. Do not blank such cells: that would hide the very values that are extreme"
@@ -170,14 +137,12 @@ class NumberParser:
             return f"does not have the decimal mark {self._decimal!r} of the other numbers. Use one mark"
         if fits or cell.lower().lstrip("+-") in ("inf", "infinity", "\N{INFINITY}"):
             return "is infinite. Correct it, or leave the cell empty"
-        return None
-
-
-def _value(text: str) -> float:
-    try:
-        return float(text.replace(",", "."))
-    except ValueError:
-        return np.nan
+        # Beside a digit, text is a unit, a flag or a date, and blanking the cell would lose a value.
+        cure = "Correct it, or if it means that the value is missing, pass it to --missing"
+        if re.match(r"\W*\d", cell) and not re.match(ERROR_CELL, cell):
+            cure = "Write the number alone, with no unit, and a duration in one unit such as seconds"
+        roles = "--ignore, --id, --time or --categorical"
+        return f"is not a number. {cure}. If the column holds no measurements, pass it to {roles}"
 
 
 def _without_separators(cells: pa.Array, mark: str) -> pa.Array:
@@ -188,9 +153,9 @@ def parse_labels(cells: pa.Array, is_missing_code: Callable[[str], bool]) -> NDA
     """Return each label as text, as an integer (``1``, ``1.0``), or as None where the row has none."""
 
     def label(cell: str) -> Hashable:
-        read: Hashable = int(whole[1]) if (whole := _WHOLE.fullmatch(cell)) else cell
-        # Where 0 stands for a missing measurement, it is still a class.
-        return None if cell in _NO_LABEL or (is_missing_code(cell) and read not in range(10)) else read
+        if cell in _NO_LABEL or is_missing_code(cell):
+            return None
+        return int(whole[1]) if (whole := _WHOLE.fullmatch(cell)) else cell
 
     return parse_names(cells, label)
 

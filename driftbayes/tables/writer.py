@@ -1,6 +1,5 @@
 """Results as CSV, TSV, Parquet or Excel, with users' text kept inert."""
 
-import csv
 import gzip
 import io
 import os
@@ -67,11 +66,12 @@ def write_table(rows: pd.DataFrame | Iterable[pa.Table], path: Path | None) -> N
 
     A file appears whole or not at all. With no ``path``, or ``-``, tables go to standard output one by one.
     """
-    tables = iter(
-        [pa.Table.from_pandas(rows, preserve_index=False)] if isinstance(rows, pd.DataFrame) else rows
-    )
+    rows = [pa.Table.from_pandas(rows, preserve_index=False)] if isinstance(rows, pd.DataFrame) else rows
+    tables = iter(rows)
     if path is None or path == Path("-"):
-        _write_text(tables, _standard_output(), ",")
+        if sys.stdout is None:
+            raise TableError("Standard output is closed. Name a file with --out.")
+        _write_text(tables, sys.stdout.buffer, ",")
         return
     with replacing(path) as file:
         match path.suffix.lower():
@@ -81,11 +81,8 @@ def write_table(rows: pd.DataFrame | Iterable[pa.Table], path: Path | None) -> N
                 _write_workbook(tables, file)
             case suffix:
                 # No name or time in the gzip header, so that equal results are equal files.
-                with (
-                    gzip.GzipFile("", "wb", 6, file, mtime=0)
-                    if suffix == ".gz"
-                    else nullcontext(file) as sink
-                ):
+                packed = gzip.GzipFile("", "wb", 6, file, mtime=0) if suffix == ".gz" else nullcontext(file)
+                with packed as sink:
                     _write_text(tables, sink, _delimiter(path))
 
 
@@ -126,12 +123,6 @@ def read_back(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
         yield typed(pa.Table.from_batches([batch]), names)
 
 
-def _standard_output() -> BinaryIO:
-    if sys.stdout is None:
-        raise TableError("Standard output is closed. Name a file with --out.")
-    return sys.stdout.buffer
-
-
 def _delimiter(path: Path) -> str:
     return "\t" if path.name.lower().endswith((".tsv", ".tsv.gz")) else ","
 
@@ -151,9 +142,11 @@ def _as_text(columns: Sequence[Any], delimiter: str) -> bytes:
     with suppress(pa.ArrowInvalid):
         pyarrow.csv.write_csv(pa.table(cells, names=[""] * len(cells)), plain := io.BytesIO(), options)
         return plain.getvalue()
-    rows = zip(*(column.to_pylist() for column in cells), strict=True)
-    csv.writer(quoted := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows(rows)
-    return quoted.getvalue().encode()
+    for at, column in enumerate(cells):  # as in RFC 4180
+        quoted = pc.binary_join_element_wise('"', pc.replace_substring(column, '"', '""'), '"', "")
+        cells[at] = pc.if_else(pc.match_substring_regex(column, f'["\r\n{delimiter}]'), quoted, column)
+    lines = pc.binary_join_element_wise(*cells, delimiter, null_handling="replace")
+    return "".join(f"{line}\n" for line in lines.to_pylist()).encode()
 
 
 def _inert(column: Any) -> Any:
