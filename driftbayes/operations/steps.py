@@ -86,8 +86,8 @@ class Schedule:
                 if (gaps < 0).any():
                     raise TableError(
                         f"{name}, line {chunk.lines[np.argmax(gaps < 0)]}, column {column!r}: time runs "
-                        "backwards. Sort the rows by time; if they are several streams, give --stream-id; "
-                        "if the clocks went back, give --timezone."
+                        "backwards. Correct it, remove rows that are there twice, or sort by time. For "
+                        "several streams give --stream-id, and if the clocks went back, --timezone."
                     )
                 ends = np.flatnonzero(gaps)
             start = 0

@@ -87,7 +87,7 @@ class DateReader:
             if np.isnan(clock[0]):
                 return "is a span of time. Keep only its start"
             if not self._offsets_shown and self._format is None:
-                return "could be a span. Keep only its start; or if it ends in an offset, give --time-format with %z"
+                return "could be a span. Keep only its start, or for an offset give --time-format with %z"
         if self._rivals and not np.isnan(in_format(_bare(date), self._rivals[0])[0]):
             fields = "day and year" if self._rivals[-1].startswith("%y") else "day and month"
             choices = " or ".join(f"--time-format '{_as_format(cell, order)}'" for order in self._rivals)
@@ -181,7 +181,7 @@ def _take_apart(cells: pa.Array) -> tuple[pa.Array, Seconds, Seconds]:
     # Neither a span such as 22:00-23:00, nor a time before zero, nor a cell of mere signs is a time of day.
     offset = (3600 * number("zone_hour") + 60 * number("zone_minute")) * np.where(flag("sign", "-"), -1, 1)
     valid &= (offset >= -12 * 3600) & (offset <= 14 * 3600)
-    valid &= ~_has(dates, r"[\d ]:\d|^-\s*$").to_numpy(zero_copy_only=False)
+    valid &= ~_has(dates, r"[\d ]:\d|\b[ap]m\b|^-\s*$").to_numpy(zero_copy_only=False)
     valid &= flag("hour") | _has(dates, r"\d").to_numpy(zero_copy_only=False)
     hour = np.where(flag("half"), hour % 12 + 12 * flag("half", "p"), hour)
     clock = np.where(valid, 3600 * hour + 60 * minute + second, np.nan)

@@ -16,7 +16,7 @@ _NEAR = 0.25  # a code within this share of a column's range from its values cou
 
 
 class MissingCodes:
-    """Applies ``entries`` such as ``-9999,ERR`` and ``depth=0``. A table may lack the ``optional`` columns."""
+    """Applies ``entries`` such as ``-9999,ERR`` and ``depth=0``. A table may lack ``optional`` columns."""
 
     def __init__(
         self, entries: Sequence[str], cells: Cells, numbers: NumberParser, optional: set[str]
@@ -83,7 +83,9 @@ class MissingCodes:
         value = _value(code)
         before = self._ranges.get(code, [np.full(len(positions), np.nan)])
         low, high = self._ranges[code] = [f.reduce(np.vstack([*before, others])) for f in (np.fmin, np.fmax)]
-        margin = _NEAR * (high - low)
+        margin = np.maximum(
+            _NEAR * (high - low), (low % 1 == 0) & (high % 1 == 0)
+        )  # or the next whole number
         near = (low - margin <= value) & (value <= high + margin) & ((value >= 0) | (low < 0))
         for at in np.flatnonzero(near & (counts > 0)).tolist():
             if (positions[at], code) in self._spared:

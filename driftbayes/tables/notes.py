@@ -18,10 +18,11 @@ _UNIT_ROWS = 3
 _READING = re.compile(rf"(?!1 ?/|10\^)[-+\N{{MINUS SIGN}}=.,\s]*\d|{BEYOND}|{ERROR_CELL}|(?i:true|false)$")
 _LIKE_A_TIME = re.compile(r"[A-Za-z ,.+-]*\d")
 _FORMAT = re.compile(r"(?i)\d*[sdn]|[aifeg]\d+(\.\d+)?|%[-\d.]*[a-z]")  # of RDB, Fortran and printf
-_REMARK = re.compile(
-    r"(?i)(^|[^\w-])(end\w{0,5}|eof|rows?|records?|exported|generated|printed)(\s|$|[).:>\]*])"
-    r"|^(end|eof)[-_]|[a-z]+ [a-z]+ [a-z]+|^#[a-z]{3}|^\W{3,}$|^\x1a$"
+_CLOSING = re.compile(
+    r"(?i)^\W*(eof|end|end[ _-]?(of )?(data|file|report|table|export))\W*$"
+    r"|^(exported|generated|printed) |\d (rows?|records?)\b|^(rows|records)\b|^\W{3,}$|^\x1a$"
 )
+_PROSE = re.compile(r"(?i)[a-z]+ [a-z]+ [a-z]+|^(#|//|end )")
 _SUMMARY = r"(?i)^((grand |sub-? ?)?totals?|sum(me)?|gesamt|average|avg|mean|median|st(d\.? ?)?dev|std)\s*:?$"
 
 
@@ -94,10 +95,14 @@ class Notes:
     def _is_remark(self, row: list[Any], line: int) -> bool:
         """Whether a row's only cell is prose, and could not be all that was known of an observation."""
         position, cell = next((position, cell) for position, cell in enumerate(row) if cell)
-        enough = position in (self.label, *self.categorical) or self.numeric == [position]
-        if (enough and None not in row) or self.is_missing_code(position, cell) or re.match(ERROR_CELL, cell):
+        if self.is_missing_code(position, cell) or re.match(ERROR_CELL, cell) or cell.lower() in MISSING:
             return False
-        return bool(_REMARK.search(cell)) and self._mention(line, f"has only the remark {quote(cell)}")
+        is_whole = None not in row
+        if is_whole and (position in (self.label, *self.categorical) or self.numeric == [position]):
+            return False
+        could_be_a_name = is_whole and position == self.id and not self.time
+        is_remark = _CLOSING.search(cell) or (_PROSE.search(cell) and not could_be_a_name)
+        return bool(is_remark) and self._mention(line, f"has only the remark {quote(cell)}")
 
     def _is_summary(self, row: list[Any], position: int, line: int) -> bool:
         """A row that has such a name is passed over if it could be no sample, and refused if it could."""
@@ -106,8 +111,8 @@ class Notes:
         if self.time or (self.label is not None and row[self.label]):
             return False
         raise TableError(
-            f"{self.name}, line {line}: {quote(row[position])} looks like a summary of other rows. Remove it, "
-            "or if it is a sample, rename it."
+            f"{self.name}, line {line}: {quote(row[position])} looks like a summary of other rows. "
+            "Remove it, or if it is a sample, rename it."
         )
 
     def _mention(self, line: int, finding: str) -> bool:

@@ -137,9 +137,9 @@ class NumberParser:
             return f"does not have the decimal mark {self._decimal!r} of the other numbers. Use one mark"
         if fits or cell.lower().lstrip("+-") in ("inf", "infinity", "\N{INFINITY}"):
             return "is infinite. Correct it, or leave the cell empty"
-        # Beside a digit, text is a unit, a flag or a date, and blanking the cell would lose a value.
+        # Beside a number, text is a unit, a flag or a date, and blanking the cell would lose a value.
         cure = "Correct it, or if it means that the value is missing, pass it to --missing"
-        if re.match(r"\W*\d", cell) and not re.match(ERROR_CELL, cell):
+        if re.search(r"(^|[^\w-])-?\d", cell) and not re.match(ERROR_CELL, cell):
             cure = "Write the number alone, with no unit, and a duration in one unit such as seconds"
         roles = "--ignore, --id, --time or --categorical"
         return f"is not a number. {cure}. If the column holds no measurements, pass it to {roles}"

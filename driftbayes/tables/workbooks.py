@@ -36,9 +36,9 @@ def visible_sheets(file: Any) -> Iterator[Sheet]:
 
 class _Reader(ExcelReader):
     def read_strings(self) -> None:
-        """Hide ``_x005F_`` from openpyxl, which drops it and so makes plain text look like an escape."""
+        """Nest each ``x005F_`` in another: openpyxl drops one, which makes plain text look like an escape."""
         if (part := self.package.find(SHARED_STRINGS)) is not None:
-            xml = self.archive.read(part.PartName[1:]).replace(b"_x005F_", b"_x005f_")
+            xml = self.archive.read(part.PartName[1:]).replace(b"x005F_", b"x005Fx005F__")
             self.shared_strings = read_string_table(io.BytesIO(xml))
 
 
