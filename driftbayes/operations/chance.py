@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import bdtrc
 
 type Table = NDArray[np.float64]
 
@@ -24,6 +25,17 @@ def last_digits(values: Table) -> Table:
     by_decimals = np.quantile(own, 1 - NEARLY_ALL, axis=0, method="lower")
     by_significant_digits = leading + 1 - np.quantile(digits, NEARLY_ALL, axis=0, method="higher")
     return 10 ** np.minimum(own, np.maximum(by_decimals, by_significant_digits))
+
+
+def agree(one: Table, other: Table, *units: Table) -> NDArray[np.bool_]:
+    """Return where one cell could be the other, rounded or with digits cut off, given their last digits."""
+    close = np.abs(one - other) < np.maximum(*units) - np.minimum(*units) / 2
+    return close | (np.isnan(one) & np.isnan(other))
+
+
+def improbable(hits: int, trials: int, chance: float, tries: int = 1) -> bool:
+    """Whether so many ``hits`` are no accident, although there have been ``tries`` at getting them."""
+    return bool(hits and tries * bdtrc(hits - 1, trials, chance) < BY_CHANCE)
 
 
 def collisions(*sides: NDArray[Any]) -> float:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from driftbayes.tables import Chunk, TableError
 
-from .chance import BY_CHANCE, NEARLY_ALL, accident_rates, collisions, last_digits
+from .chance import BY_CHANCE, NEARLY_ALL, accident_rates, agree, collisions, improbable, last_digits
 from .seen import Keys, Rows, describe, digest_numbers
 
 _LOOK_BACK = 20_000  # rows; of those before them, a stretch of 32 lines in every 8,192 is kept
@@ -33,7 +33,8 @@ def without_copies(chunks: Iterable[Chunk], name: str) -> Iterator[tuple[Chunk, 
                 line, first = rows["position"][[copy, original[copy]]]
                 raise TableError(f"{name}, line {line}: this is line {first} with a new label. Keep one.")
         rows = rows[~copies]
-        if lines := _pasted(np.concatenate([*far, rows]), timed=chunk.times is not None):
+        lines = _pasted(np.concatenate([*far, rows]), timed=chunk.times is not None)
+        if lines := lines or (_halves(rows) if earlier is None else []):
             raise TableError(
                 f"{name}, line {lines[1]}: the rows from here on repeat those from line {lines[0]} on, and "
                 "would count twice. Remove the copies. If they are all new readings, give --exact-repeats."
@@ -61,6 +62,10 @@ def _pasted(rows: Rows, timed: bool) -> list[int]:
     if len(pd.unique(keys)) == len(keys):
         return []
     moves = np.flatnonzero(np.diff(keys, prepend=~keys[0]))  # a value that is held is no copy
+    # Of independent draws from any distribution, a share of at most 1/e come exactly twice.
+    _, first, counts = np.unique(keys[moves], return_index=True, return_counts=True)
+    if improbable(np.sum(counts == 2), len(moves) // 2, 0.5):
+        return rows["position"][moves[keys[moves] == keys[moves[first[counts == 2].min()]]]].tolist()
     twice = moves[(np.diff(moves, append=len(keys)) == 2) & timed]
     sample = rows[moves[: (len(moves) + 1) // 2][-_SAMPLE:]]  # which a copy has not made look repetitive
     rates = accident_rates(sample["values"], last_digits(sample["values"]))
@@ -81,6 +86,19 @@ def _pasted(rows: Rows, timed: bool) -> list[int]:
     first = _firsts(keys)
     copies = np.flatnonzero(first < np.arange(len(keys)))
     return lines[[first[copies[0]], copies[0]]].tolist() if len(copies) else []
+
+
+def _halves(rows: Rows) -> list[int]:
+    """Return the lines at which the halves of ``rows`` begin, if one is the other to fewer digits."""
+    halves = np.split(rows[len(rows) % 2 :], 2)
+    values = [half["values"] for half in halves]
+    if (
+        len(np.unique(halves[1]["content"])) < 2 * _LEAST_STRETCH
+        or (halves[0]["time"] != halves[1]["time"]).any()
+    ):
+        return []
+    same = agree(*values, *map(last_digits, values)).all() and not np.array_equal(*values, equal_nan=True)
+    return [half["position"][0] for half in halves] if same else []
 
 
 def _firsts(keys: Keys) -> Keys:

@@ -9,10 +9,9 @@ import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
-from scipy.special import bdtrc
 
-from .chance import BY_CHANCE, NEARLY_ALL, accident_rates, collisions, last_digits
-from .seen import Rows, Seen, digest_numbers, keys_of
+from .chance import BY_CHANCE, NEARLY_ALL, accident_rates, agree, collisions, improbable, last_digits
+from .seen import Keys, Rows, Seen, digest_numbers, keys_of
 
 type Matches = NDArray[np.int64]
 """For each row, its position among the recent rows, or one of these:"""
@@ -22,6 +21,7 @@ NEW, LONG_AGO = -1, -2
 _TIME = [-1]
 _FEW = 3  # among rows that say they are new, fewer equal ones are the duplicates that real data has
 _ENOUGH = 8  # rows from which a pattern can be told
+_SELDOM = 0.2  # of rows have the values of an earlier one
 _MOST_STARTS = 200  # the latest places at which an overlap is tried, which bounds the work on coarse data
 
 
@@ -37,8 +37,12 @@ def find_repeats(rows: Rows, seen: Seen, latest_moment: float | None, exact: boo
     found = _by_id(rows, seen, later, timed) if rows["id"].any() else np.full(len(rows), NEW)
     keys = keys_of(rows)
     old = (found == NEW) & (rows["id"] == 0) & (seen.count(keys) > 0) & ~np.isin(keys, keys_of(recent))
-    found[old & (past if timed else _improbable(old, seen.repeated_share))] = LONG_AGO
+    found[old & (past if timed else improbable(old.sum(), len(old), seen.repeated_share))] = LONG_AGO
 
+    if not exact and len(
+        ahead := rows["content"][(found == NEW) & (rows["moment"] > (latest_moment or 0.0))]
+    ):
+        _refuse_other_times(np.unique(ahead), recent["content"])
     chosen = np.flatnonzero((found == NEW) & (rows["moment"] <= (latest_moment or 0.0)))
     too_early = recent["moment"] < rows["moment"][chosen].min(initial=np.inf)
     pool = np.setdiff1d(np.flatnonzero(~too_early), found)
@@ -50,8 +54,18 @@ def find_repeats(rows: Rows, seen: Seen, latest_moment: float | None, exact: boo
     matches = np.where(said_new, NEW, comparison.proven(past[chosen]))
     if not exact and len(left := np.flatnonzero(matches == NEW)):
         comparison.refuse_likeness(left, said_new[left].all(), later[chosen][left].all())
+        if (matches >= 0).any():
+            comparison.refuse_corrections(left[~said_new[left]][:_MOST_STARTS])
     found[chosen[matches >= 0]] = pool[matches[matches >= 0]]
     return found
+
+
+def _refuse_other_times(new: Keys, old: Keys) -> None:
+    """Refuse a later step that has only old values, although values have seldom come twice before."""
+    if len(new) >= _FEW and new[0] in old and np.isin(new, old).all():
+        repeated_share = 1 - (len(np.unique(old)) - 1) / len(old)
+        if improbable(len(new), len(new), repeated_share) and repeated_share < _SELDOM:
+            raise DoubtfulRows("the values of rows that were absorbed before, but later times")
 
 
 def _by_id(rows: Rows, seen: Seen, later: NDArray[np.bool_], timed: bool) -> Matches:
@@ -72,7 +86,7 @@ def _by_id(rows: Rows, seen: Seen, later: NDArray[np.bool_], timed: bool) -> Mat
         agreed = comparison.agree(np.arange(len(here)), found[here])
         # Identifiers may start again each day. So later rows are the same rows only if all their values are.
         same = agreed[later[here], :-1].all(axis=1)
-        if not (_improbable(same, comparison.chance(comparison.features)) and same.all()):
+        if not (same.all() and improbable(len(same), len(same), comparison.chance(comparison.features))):
             found[later] = NEW
         unchanged = agreed[~later[here]].sum(axis=0) >= NEARLY_ALL * np.sum(~later[here])
         own_times = unchanged[-1] and comparison.rates[-1] < 1 / _ENOUGH
@@ -103,9 +117,7 @@ class _Comparison:
 
     def agree(self, here: Matches | int, there: Matches) -> NDArray[np.bool_]:
         """Return the cells in which one row could be the other, rounded or with digits cut off."""
-        new, old, units = self._new[here], self._old[there], (self._new_unit[here], self._old_unit[there])
-        close = np.abs(new - old) < np.maximum(*units) - np.minimum(*units) / 2
-        return close | (np.isnan(new) & np.isnan(old))
+        return agree(self._new[here], self._old[there], self._new_unit[here], self._old_unit[there])
 
     def chance(self, columns: list[int]) -> float:
         """Return the chance that two rows agree in all of ``columns`` by accident."""
@@ -143,6 +155,14 @@ class _Comparison:
         if not said_new and 2 * sum(self._rescaled(here, one) for one in self.features) > len(self.features):
             raise DoubtfulRows("values that rise and fall just as some that were absorbed before")
 
+    def refuse_corrections(self, here: Matches) -> None:
+        """Among rows that came before, refuse any other that agrees with an old one in most of its values."""
+        for row in here.tolist():
+            same = self.agree(row, np.arange(len(self._old)))[:, self.features]
+            chances = np.where(same, self.rates[self.features], 1.0).prod(axis=1)
+            if (chances * 2 ** len(self.features) * len(here) * len(self._old) < BY_CHANCE).any():
+                raise DoubtfulRows("some of the values of rows that were absorbed before")
+
     def _alike(self, here: Matches, columns: list[int], least: int) -> bool:
         hits = self._twins(here, columns) >= 0
         if len(self._overlap(here, columns)) >= least:
@@ -161,7 +181,8 @@ class _Comparison:
             there = np.arange(start, min(start + len(here), len(self._old)))
             same = self.agree(here[: len(there)], there)[:, columns].all(axis=1)
             telling = same[moved[: len(there)]]
-            if same[-1] and same.mean() >= NEARLY_ALL and _improbable(telling, chance, len(self._old)):
+            is_proof = improbable(telling.sum(), len(telling), chance, len(self._old))
+            if same[-1] and same.mean() >= NEARLY_ALL and is_proof:
                 return there
         return here[:0]
 
@@ -181,7 +202,3 @@ class _Comparison:
         stretches = sliding_window_view(self._old[:, column], len(new))[:, np.argsort(new)]
         rises = np.diff(stretches)[:, np.diff(np.sort(new)) > 0]
         return turns >= _ENOUGH and bool(((rises >= 0).all(1) & ((rises > 0).sum(1) > 2 * _ENOUGH)).any())
-
-
-def _improbable(hits: NDArray[np.bool_], chance: float, tries: int = 1) -> bool:
-    return bool(hits.any() and tries * bdtrc(hits.sum() - 1, len(hits), chance) < BY_CHANCE)

@@ -101,6 +101,21 @@ def test_a_night_pasted_twice_without_identifiers_is_refused(feed, way, in_order
     assert files() == before
 
 
+@pytest.mark.parametrize(
+    ("way", "change"), [("neither", "reordered"), ("neither", "rounded"), ("id and time", "digits cut off")]
+)
+def test_a_night_pasted_again_in_another_form_is_refused(feed, way, change):
+    feed(night(0), options=WAYS[way])
+    assert "would count twice" in feed(night(1), CHANGES[change](night(1)), options=WAYS[way], status=1)
+
+
+@pytest.mark.parametrize("hours", [6, 24])
+def test_a_night_that_comes_again_by_another_clock_is_refused(feed, hours):
+    feed(night(0), night(1), options=WAYS["time"])
+    shifted = night(1).assign(when=night(1)["when"] + pd.Timedelta(hours=hours))
+    assert "but later times" in feed(shifted, options=WAYS["time"], status=1)
+
+
 @settings(derandomize=True, max_examples=12, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     way=st.sampled_from(["id and time", "time", "id"]),

@@ -209,8 +209,8 @@ def test_a_stop_at_every_write_loses_and_repeats_nothing(run, stream, monkeypatc
         assert Path("out.csv").read_text() == expected
 
 
-def forked(line, kill_at=None):
-    """Run a command in a copy of this process, which gets SIGKILL at its nth change to a file."""
+def forked(line, kill_at=None, room=None):
+    """Run a command in a copy of this process: killed at its nth change to a file, or short of room."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # other threads are idle
         child = os.fork()
     if child:
@@ -226,6 +226,9 @@ def forked(line, kill_at=None):
         return counted
 
     try:
+        if room is not None:
+            resource = pytest.importorskip("resource")
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
         for name in ("fsync", "replace", "unlink"):
             setattr(os, name, deadly(getattr(os, name)))
         os._exit(app(line.split(), standalone_mode=False) or 0)
@@ -244,7 +247,7 @@ def restore(start):
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 @pytest.mark.parametrize(("command", "earlier_rows"), [("classify", 80), ("undo", 80), ("undo", 0)])
-def test_real_kills(run, stream, command, earlier_rows):
+def test_real_kills_and_full_disks(run, stream, command, earlier_rows):
     options = f"{BY_TIME} --method kalman-particle"
     night = f"classify in.csv {options} {KEEP}"
     stream[:earlier_rows].to_csv("first.csv", index=False)
@@ -271,6 +274,13 @@ def test_real_kills(run, stream, command, earlier_rows):
         assert Path("out.csv").read_text() == expected
         assert not list(Path().glob(".undo*"))
     assert kill_at > 10
+    statuses = set()
+    for room in (0, 100, len(expected) // 2, len(expected), 1 << 30):
+        restore(start)
+        statuses.add(forked(night if command == "classify" else "undo state", room=room))
+        run(night)
+        assert Path("out.csv").read_text() == expected
+    assert statuses == {0, 1}
 
 
 @pytest.mark.parametrize("failure", [Killed(), OSError(errno.ENOSPC, "No space left on device")], ids=repr)

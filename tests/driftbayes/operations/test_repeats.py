@@ -29,14 +29,16 @@ SENSORS = {
 }
 
 
-def search(old, new, timed):
+def search(old, new, timed, later=0.0):
     def described(X):
         times = np.zeros(len(X)) if timed else None
         chunk = Chunk((), np.arange(len(X)), X, np.full(len(X), None), times=times)
         return describe(chunk, by_id=False)
 
     (seen := Seen()).add(described(old), 0, 10)
-    return find_repeats(described(new), Seen(*seen.to_arrays()), 0.0 if timed else None)
+    rows = described(new)
+    rows["time"] = rows["moment"] = later
+    return find_repeats(rows, Seen(*seen.to_arrays()), 0.0 if timed else None)
 
 
 @pytest.mark.parametrize("timed", [True, False])
@@ -46,6 +48,7 @@ def test_the_rest_of_a_step_is_new(sensor, timed):
     for rows in [6, 40, 400] * 5:
         old, new = np.split(SENSORS[sensor](rng, rows), 2)
         assert (search(old, new, timed) == NEW).all()
+        assert (search(old, new, timed=True, later=1.0) == NEW).all()
 
 
 @pytest.mark.parametrize("sensor", sorted(SENSORS.keys() - {"stuck"}))
@@ -62,6 +65,14 @@ def test_a_step_in_another_order_is_never_taken_for_new(sensor):
     X = SENSORS[sensor](rng, 200)
     with suppress(DoubtfulRows):
         assert (search(X, rng.permutation(X), timed=False) != NEW).all()
+
+
+def test_a_corrected_row_among_repeated_ones_is_not_taken_for_new():
+    X = np.random.default_rng(5).normal(size=(100, 12)).round(2)
+    again = X[::2].copy()
+    again[7, 3] += 0.5
+    with pytest.raises(DoubtfulRows, match="some of the values"):
+        search(X, again, timed=True)
 
 
 def in_one_file(X, times=None):
