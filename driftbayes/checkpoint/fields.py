@@ -73,7 +73,7 @@ def codes(*dims: str | int | None) -> Array:
 
 
 class Records:
-    """A structured array, stored as an array for each field. ``dtype`` is given those, and returns its type."""
+    """A structured array, stored as an array for each field. ``dtype`` finds its type from those."""
 
     def __init__(self, dtype: Callable[[Any], np.dtype[Any]]) -> None:
         self._dtype = dtype

@@ -124,7 +124,7 @@ def classify(
         )
         with open_table(stream, columns, notation) as reader, progress("Classifying") as show:
             reader.keep_stamps = keep_time
-            run = Run(reader, columns, schedule, kept, show, allow_gap, exact_repeats)
+            run = Run(reader, schedule, kept, show, allow_gap, exact_repeats)
             run.classify(out, workers, scheduler)
     if report is not None:
         from driftbayes.report import write_stream_report
@@ -148,8 +148,7 @@ def _summarise(run: "Run", seconds: float) -> None:
         warn(
             f"{changed:,} of them had other values before, and those stand. To correct the latest run, take "
             "it back with driftbayes undo, and feed it again."
-            + " If identifiers are reused, give --exact-repeats."
-            * bool(run.columns.id)
+            + (" If identifiers are reused, give --exact-repeats." if run.reader.columns.id else "")
         )
     if relabelled := sum(feeder.relabelled_steps for feeder in feeders):
         say(f"Used new labels for {count(relabelled, 'earlier step')}.")
@@ -157,7 +156,7 @@ def _summarise(run: "Run", seconds: float) -> None:
         say("There were no new rows.")
         return
     size = f" of up to {count(run.schedule.batch_size, 'row')}" if run.schedule.batch_size else ""
-    streams = f" over {count(len(feeders), 'stream')}" if run.columns.stream else ""
+    streams = f" over {count(len(feeders), 'stream')}" if run.reader.columns.stream else ""
     steps = f"{count(run.steps, 'step')}{size}{streams}"
     say(f"Classified {count(run.rows, 'row')} in {steps} ({seconds:.1f} s).")
     shares = [f"{label} {rows / run.rows:.1%}" for label, rows in run.predicted.most_common(8)]

@@ -29,18 +29,10 @@ class Answers:
         return len(self.lines)
 
     @classmethod
-    def of_step(cls, rows: Chunk, step: int, probabilities: NDArray[np.float64], classes: list[Any]) -> Self:
-        """Return the answers for one step's ``rows``."""
-        return cls(
-            rows.lines, rows.ids, rows.stamps, np.full(len(rows), float(step)), probabilities, classes, 1
-        )
-
-    @classmethod
-    def blank(cls, rows: Chunk) -> Self:
-        """Return placeholders for the rows of a stream that failed."""
-        return cls(
-            rows.lines, rows.ids, rows.stamps, np.full(len(rows), np.nan), np.empty((len(rows), 0)), [], 0
-        )
+    def of_step(cls, rows: Chunk, step: float, probabilities: Any, classes: list[Any]) -> Self:
+        """Return the answers for one step's ``rows``; or with a ``step`` of NaN, for a stream that failed."""
+        steps = np.full(len(rows), float(step))
+        return cls(rows.lines, rows.ids, rows.stamps, steps, probabilities, classes, int(step >= 0))
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:

@@ -41,7 +41,7 @@ def improbable(hits: int, trials: int, chance: float, tries: int = 1) -> bool:
 def collisions(*sides: NDArray[Any]) -> float:
     """Return the chance that two entries of a side are equal, for the side in which that is greatest."""
     counts = [np.unique(side, return_counts=True)[1] for side in sides]
-    return max(float(count @ (count - 1) / max(count.sum() * (count.sum() - 1), 1)) for count in counts)
+    return max(float(one @ (one - 1)) / max(float(one.sum() * (one.sum() - 1)), 1.0) for one in counts)
 
 
 def accident_rates(rows: Table, units: Table) -> Table:

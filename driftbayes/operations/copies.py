@@ -89,16 +89,14 @@ def _pasted(rows: Rows, timed: bool) -> list[int]:
 
 
 def _halves(rows: Rows) -> list[int]:
-    """Return the lines at which the halves of ``rows`` begin, if one is the other to fewer digits."""
-    halves = np.split(rows[len(rows) % 2 :], 2)
-    values = [half["values"] for half in halves]
-    if (
-        len(np.unique(halves[1]["content"])) < 2 * _LEAST_STRETCH
-        or (halves[0]["time"] != halves[1]["time"]).any()
-    ):
+    """Return the lines at which the halves of ``rows`` begin, if they agree to the digits that both have."""
+    first, second = np.split(rows[len(rows) % 2 :], 2)
+    one, other = first["values"], second["values"]
+    distinct = min(len(pd.unique(digest_numbers(half))) for half in (one, other))
+    if distinct < 2 * _LEAST_STRETCH or (first["time"] != second["time"]).any():
         return []
-    same = agree(*values, *map(last_digits, values)).all() and not np.array_equal(*values, equal_nan=True)
-    return [half["position"][0] for half in halves] if same else []
+    same = agree(one, other, last_digits(one), last_digits(other)).all()
+    return [first["position"][0], second["position"][0]] if same else []
 
 
 def _firsts(keys: Keys) -> Keys:

@@ -140,9 +140,7 @@ class Feeder:
         """Pass over the rows that were absorbed before. Return the others, and whether to search on."""
         rows = Chunk.join([step.rows for step in steps])
         described = describe(rows, by_id=not source.exact_repeats)
-        described["moment"] = np.repeat(
-            [step.moment or 0.0 for step in steps], [len(step.rows) for step in steps]
-        )
+        described["moment"] = np.concatenate([np.full(len(step.rows), step.moment or 0.0) for step in steps])
         found = np.full(len(rows), NEW)
         try:
             if len(self.seen.recent) and (searching or self.seen.count(keys_of(described)).any()):
@@ -182,10 +180,9 @@ class Feeder:
             self._check_gap(rows, moment, source)
         clock, dt = self.clock.advance(moment)
         known = self.classifier.classes_.tolist() if self.started else []
+        X = rows.X if self.started and rows.categories is None else rows.frame
         with naming_the_rows(rows, source.name, first=not self.started):
-            probabilities = self.classifier.update(
-                rows.inputs if self.started else rows.frame, given_labels(rows), dt
-            )
+            probabilities = self.classifier.update(X, given_labels(rows), dt)
         self.clock, self.latest = clock, rows
         classes = self.classifier.classes_.tolist()
         _mention_new_classes(known, classes, self.classifier.step_)
@@ -226,9 +223,8 @@ class Feeder:
         for step in np.unique(steps[fresh & ~late]).astype(int).tolist():
             chosen, known = fresh & (steps == step), self.classifier.classes_.tolist()
             with naming_the_rows(rows[chosen], name, first=False):
-                self.classifier.add_labels(
-                    rows.labels[chosen], step=step, rows=recent["position"][found[chosen]]
-                )
+                positions = recent["position"][found[chosen]]
+                self.classifier.add_labels(rows.labels[chosen], step=step, rows=positions)
             _mention_new_classes(known, self.classifier.classes_.tolist(), step)
             self.relabelled_steps += 1
         recent["label"][found[fresh & (found >= 0)]] = labels[fresh & (found >= 0)]

@@ -114,12 +114,10 @@ def lines_before(start: int, out: Path, record: RunRecord) -> Iterator[pa.Table]
 
     def tables() -> Iterator[pa.Table]:
         for table in read_back(out, schema):
-            if (
-                "predicted" not in table.column_names
-                or table.column_names != schema.names[: table.num_columns]
-                or table["row"].null_count
-                or len(table.filter(pc.field("row") >= record.rows))
-            ):
+            names = table.column_names
+            if "predicted" not in names or names != schema.names[: len(names)]:
+                raise ForeignOutput
+            if table["row"].null_count or len(table.filter(pc.field("row") >= record.rows)):
                 raise ForeignOutput
             yield _conform(table, schema)
 

@@ -50,9 +50,8 @@ class Ledger:
     def find(self, place: int, rows: Chunk) -> Entry | None:
         """Return the entry that ``rows`` begin with. A file that has grown has more rows in its last step."""
         entries = self._entries.get(place, {})
-        for length in sorted(
-            {entry.rows for entry in entries.values() if entry.rows <= len(rows)}, reverse=True
-        ):
+        lengths = {entry.rows for entry in entries.values() if entry.rows <= len(rows)}
+        for length in sorted(lengths, reverse=True):
             if entry := entries.get(digest_rows(place, rows[:length])):
                 return entry
         return None

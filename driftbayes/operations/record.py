@@ -6,21 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from driftbayes.checkpoint import CheckpointError, Tree
-from driftbayes.checkpoint.fields import (
-    BOOL,
-    FLOAT,
-    INT,
-    TEXT,
-    Array,
-    ByName,
-    Many,
-    Maybe,
-    Plain,
-    Records,
-    Struct,
-    codes,
-)
+from driftbayes.checkpoint import CheckpointError, Tree, fields
+from driftbayes.checkpoint.fields import BOOL, FLOAT, INT, TEXT, Array, Many, Maybe, Struct, codes
 
 from .marks import NO_MARKS, Marks
 from .seen import KEPT_FEATURES, Keys, Rows, digest_numbers, row_type
@@ -59,11 +46,11 @@ _STREAM = Struct(
     clock=Struct(Clock, binned=BOOL, moment=Maybe(FLOAT), gaps=Many(FLOAT)),
     ledger=codes(None, 5),
     keys=codes(None),
-    recent=Records(lambda stored: row_type(stored["values"].shape[1])),
+    recent=fields.Records(lambda stored: row_type(stored["values"].shape[1])),
 )
 RUN = Struct(
     RunRecord,
-    options=ByName(Plain()),
+    options=fields.ByName(fields.Plain()),
     rows=INT,
     columns=Many(TEXT, list),
     journal_bytes=INT,

@@ -21,6 +21,7 @@ NEW, LONG_AGO = -1, -2
 _TIME = [-1]
 _FEW = 3  # among rows that say they are new, fewer equal ones are the duplicates that real data has
 _ENOUGH = 8  # rows from which a pattern can be told
+_RARE = 1e-3  # a chance that a row agrees with any old one
 _SELDOM = 0.2  # of rows have the values of an earlier one
 _MOST_STARTS = 200  # the latest places at which an overlap is tried, which bounds the work on coarse data
 
@@ -39,10 +40,9 @@ def find_repeats(rows: Rows, seen: Seen, latest_moment: float | None, exact: boo
     old = (found == NEW) & (rows["id"] == 0) & (seen.count(keys) > 0) & ~np.isin(keys, keys_of(recent))
     found[old & (past if timed else improbable(old.sum(), len(old), seen.repeated_share))] = LONG_AGO
 
-    if not exact and len(
-        ahead := rows["content"][(found == NEW) & (rows["moment"] > (latest_moment or 0.0))]
-    ):
-        _refuse_other_times(np.unique(ahead), recent["content"])
+    if not exact:
+        ahead = (found == NEW) & (rows["moment"] > (latest_moment or 0.0))
+        _refuse_other_times(np.unique(rows["content"][ahead]), recent["content"])
     chosen = np.flatnonzero((found == NEW) & (rows["moment"] <= (latest_moment or 0.0)))
     too_early = recent["moment"] < rows["moment"][chosen].min(initial=np.inf)
     pool = np.setdiff1d(np.flatnonzero(~too_early), found)
@@ -129,8 +129,11 @@ class _Comparison:
         found, everything = np.full(len(past), NEW), np.arange(len(past))
         for columns in self._views:
             if not len(matches := self._overlap(everything, columns)):
-                sure = past | (self.chance(columns) * len(self._old) < BY_CHANCE)
-                matches = np.where(sure, self._twins(everything, columns), NEW)
+                twins, accident = self._twins(everything, columns), self.chance(columns) * len(self._old)
+                # If every row has a twin of its own, they vouch for one another.
+                together = len(set(twins) - {NEW}) == len(twins) and accident < _RARE
+                sure = past | (accident ** (len(twins) if together else 1) < BY_CHANCE)
+                matches = np.where(sure, twins, NEW)
             if not self._timed:  # old rows come before new ones
                 matches = matches[np.logical_and.accumulate((matches >= 0) | past[: len(matches)])]
             head = found[: len(matches)]
@@ -142,10 +145,9 @@ class _Comparison:
         least = _FEW if later else min(_FEW, len(here)) if said_new else 1
         starts = np.flatnonzero(np.diff(self._pool["step"], prepend=-1))
         contents = self._rows["content"][here]
-        shuffled = contents.sum() in np.add.reduceat(self._pool["content"], starts)
-        if any(self._alike(here, view, least) for view in self._views) or (
-            shuffled and len(np.unique(contents)) >= _ENOUGH
-        ):
+        step_sums = np.add.reduceat(self._pool["content"], starts)
+        shuffled = contents.sum() in step_sums and len(np.unique(contents)) >= _ENOUGH
+        if shuffled or any(self._alike(here, view, least) for view in self._views):
             renamed = ", but other times or identifiers" if said_new else ""
             raise DoubtfulRows(f"the values of rows that were absorbed before{renamed}")
         # A column of whole numbers could be a position in a tray, which is the same every day.
@@ -201,4 +203,4 @@ class _Comparison:
         turns = np.count_nonzero(np.diff(np.diff(new) > 0))
         stretches = sliding_window_view(self._old[:, column], len(new))[:, np.argsort(new)]
         rises = np.diff(stretches)[:, np.diff(np.sort(new)) > 0]
-        return turns >= _ENOUGH and bool(((rises >= 0).all(1) & ((rises > 0).sum(1) > 2 * _ENOUGH)).any())
+        return bool(turns >= _ENOUGH and ((rises >= 0).all(1) & ((rises > 0).sum(1) > 2 * _ENOUGH)).any())

@@ -17,15 +17,7 @@ import pyarrow as pa
 
 from driftbayes.limits import LimitError
 from driftbayes.parallel import map_in_order, starting_workers
-from driftbayes.tables import (
-    Chunk,
-    Columns,
-    TableError,
-    TableReader,
-    prediction_frame,
-    with_carried,
-    write_table,
-)
+from driftbayes.tables import Chunk, TableError, TableReader, prediction_frame, with_carried, write_table
 
 from .answers import Answers
 from .feeder import Feeder, Source
@@ -44,7 +36,6 @@ class Run:
     """
 
     reader: TableReader
-    columns: Columns
     schedule: Schedule
     state: RunState
     show: Callable[[float | None, str], None]
@@ -57,7 +48,7 @@ class Run:
 
     def classify(self, out: Path | None, workers: int | None = None, scheduler: str | None = None) -> None:
         """Do the run. If the input is bad, the state and ``out`` stay as they were."""
-        state, many = self.state, self.columns.stream is not None
+        state, many = self.state, self.reader.columns.stream is not None
         if not state.record.columns:  # no run has used this state before
             if state.feeders and holds_data(out):
                 raise TableError(
@@ -86,28 +77,18 @@ class Run:
     def _continue_the_time_line(self) -> None:
         """Have the reader give times as it gave those that the state has absorbed."""
         state, times = self.state, self.reader.times
-        moments = [
-            feeder.clock.moment for feeder in state.feeders.values() if feeder.clock.moment is not None
-        ]
+        moments = [one.clock.moment for one in state.feeders.values() if one.clock.moment is not None]
         if state.adopting_zone and times.zone is not None and moments:
-            latest = datetime(1970, 1, 1) + timedelta(
-                seconds=min(abs(self.schedule.time_of(max(moments))), 9e9)
-            )
+            seconds = min(abs(self.schedule.time_of(max(moments))), 9e9)
+            latest = datetime(1970, 1, 1) + timedelta(seconds=seconds)
             state.record.time_shift = (times.zone.utcoffset(latest) or timedelta()).total_seconds()
         times.shift = state.record.time_shift
         times.dates_wanted = False if state.record.plain_times else None
 
     def _source(self) -> Source:
         """Describe the input, once its first chunk has been read."""
-        reader = self.reader
-        return Source(
-            reader.name,
-            self.schedule,
-            self.columns.time,
-            reader.times.unit,
-            self.allow_gap,
-            self.exact_repeats,
-        )
+        time, unit = self.reader.columns.time, self.reader.times.unit
+        return Source(self.reader.name, self.schedule, time, unit, self.allow_gap, self.exact_repeats)
 
     def _late_labels(self) -> None:
         """Give each label to the one stream that has absorbed its identifier."""
@@ -116,18 +97,15 @@ class Run:
         rows, feeders = Chunk.join(chunks), self.state.feeders
         ids = np.asarray(rows.ids)
         named = np.full(len(rows), "", dtype=object) if rows.streams is None else rows.streams
-        owned = {
-            name: feeder.knows(ids) & ((named == name) | (named == "")) for name, feeder in feeders.items()
-        }
+        owned = {name: one.knows(ids) & ((named == name) | (named == "")) for name, one in feeders.items()}
         owners = np.sum(list(owned.values()), axis=0)
         if (owners != 1).any():
             row = int(np.argmax(owners != 1))
             problem = "is in several streams. Add the stream's column"
             if not owners[row]:
                 problem = "is not one that the state knows. Correct it, or send the row with its features"
-            raise TableError(
-                f"{self.reader.name}, line {rows.lines[row]}: the identifier {ids[row]!r} {problem}."
-            )
+            where = f"{self.reader.name}, line {rows.lines[row]}"
+            raise TableError(f"{where}: the identifier {ids[row]!r} {problem}.")
         for name, chosen in owned.items():
             if chosen.any():
                 feeders[name].add_labels(rows[chosen], self.reader.name)
@@ -160,17 +138,13 @@ class Run:
         """Print each step's lines at once. They cannot be taken back, so nothing is rolled back either."""
         state = self.state
         if state.journal.sync():
-            raise TableError(
-                f"{state.path} has answers that a killed run did not deliver. Run again with --out."
-            )
+            raise TableError(f"{state.path} has a killed run's undelivered answers. Run again with --out.")
 
         def chunks() -> Iterator[Chunk]:
             for chunk in self.schedule.read(self.reader):
                 answered = state.record.rows
                 yield chunk
-                if (
-                    state.record.rows > answered
-                ):  # the wait for more may be long, and a pipe cannot be read again
+                if state.record.rows > answered:  # the wait may be long, and a pipe cannot be read again
                     state.save()
 
         def tables() -> Iterator[pa.Table]:
@@ -179,9 +153,7 @@ class Run:
                 known = len(state.record.columns)
                 table = state.journal.admit(self._lines([answer]))
                 if header is not None and table.num_columns > known:
-                    text = (
-                        "The header is already written, so the new class gets no column. With --out it would."
-                    )
+                    text = "The header is already written, so the new class gets no column without --out."
                     warnings.warn(text, stacklevel=1)
                 header = header or table.column_names
                 yield table.select(header)
@@ -229,8 +201,9 @@ class Run:
         if not answers:
             return
         # With a state, a failed stream's rows get their lines later, from the run that succeeds with them.
-        if not self.state.path:
-            answers |= {name: Answers.blank(table[positions[name]]) for name in self.failures}
+        for name in () if self.state.path else self.failures:
+            rows = table[positions[name]]
+            answers[name] = Answers.of_step(rows, np.nan, np.empty((len(rows), 0)), [])
         self.state.journal.append(self._lines(list(answers.values()), list(answers)))
 
     def _lines(self, parts: Sequence[Answers], streams: Sequence[str] = ()) -> pd.DataFrame:
@@ -254,11 +227,10 @@ class Run:
         return lines
 
     def _leading(self, row: Any, step: Any, streams: Any, ids: Any, stamps: Any) -> dict[str, Any]:
-        columns = self.columns
+        columns = self.reader.columns
         time = columns.time if self.reader.keep_stamps else None
-        return with_carried(
-            {"row": row, "step": step}, (columns.stream, streams), (columns.id, ids), (time, stamps)
-        )
+        carried = (columns.stream, streams), (columns.id, ids), (time, stamps)
+        return with_carried({"row": row, "step": step}, *carried)
 
 
 def _follow(source: Source, job: tuple[str, Feeder, Chunk]) -> tuple[Feeder, Answers | None]:

@@ -93,11 +93,9 @@ class Seen:
         self._new_keys.append(keys_of(rows))
         self._new_steps.append(rows)
         self._new_rows, self._window = self._new_rows + len(rows), label_window
-        while (
-            len(self._new_steps) > label_window + 1
-            and self._new_rows - len(self._new_steps[0]) > self.least_rows
-        ):
-            self._new_rows -= len(self._new_steps.popleft())
+        steps = self._new_steps
+        while len(steps) > label_window + 1 and self._new_rows - len(steps[0]) > self.least_rows:
+            self._new_rows -= len(steps.popleft())
 
     def count(self, keys: Keys) -> NDArray[np.int64]:
         """Return how many rows have had each key."""
@@ -118,10 +116,8 @@ class Seen:
         keys = np.concatenate([self._keys, *self._new_keys])
         if not self._new_steps:
             return keys, self.recent
-        parts = [self.recent] * bool(len(self.recent)) + list(self._new_steps)
-        rows = np.frombuffer(
-            b"".join(part.tobytes() for part in parts), parts[0].dtype
-        )  # concatenate is slow
+        parts = [self.recent, *self._new_steps]
+        rows = np.frombuffer(b"".join(one.tobytes() for one in parts), parts[-1].dtype)  # concatenate is slow
         first = min(rows["step"][-1] - self._window, rows["step"][-min(self.least_rows, len(rows))])
         return keys, rows[rows["step"] >= first]
 

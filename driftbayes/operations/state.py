@@ -136,9 +136,8 @@ class RunState:
     def _new_feeder(self, classifier: Any, stream: StreamRecord | None = None) -> Feeder:
         options = self.record.options
         if stream is None:
-            feeder = Feeder(
-                classifier, Clock(options["--every"] is not None), Ledger() if self.path else None
-            )
+            clock = Clock(binned=options["--every"] is not None)
+            feeder = Feeder(classifier, clock, Ledger() if self.path else None)
         else:
             feeder = Feeder(classifier, stream.clock, Ledger(stream.ledger), Seen(stream.keys, stream.recent))
         if options["--stream-id"]:
@@ -198,9 +197,7 @@ def locked(path: Path) -> Iterator[bool]:
         with filelock.FileLock(beside(path, "lock"), blocking=False):
             yield settle(path)
     except filelock.Timeout:
-        raise CheckpointError(
-            f"Another run is using {path}. Wait for it to end, or use another state."
-        ) from None
+        raise CheckpointError(f"Another run is using {path}. Wait for it, or use another state.") from None
 
 
 @contextmanager

@@ -62,12 +62,9 @@ class Schedule:
             reader.times.dates_wanted = self.dated
         for chunk in reader:
             if self.every is not None and self.dated != reader.times.has_dates:
-                kind, example = (
-                    ("dates", "1D or 6h") if reader.times.has_dates else ("plain numbers", "10 or 3600")
-                )
-                raise TableError(
-                    f"The times in {reader.name} are {kind}, so --every needs to be like {example}."
-                )
+                kind = "plain numbers" if self.dated else "dates"
+                span = "a number in their unit, as 1 is for days" if self.dated else "like 1D or 6h"
+                raise TableError(f"The times in {reader.name} are {kind}, so --every needs to be {span}.")
             yield chunk
 
     def cut(
@@ -113,10 +110,8 @@ class Schedule:
             local = self.calendar or (self.every >= 7200 and self.every % 3600 == 0)
             times = times + (chunk.offsets if local else chunk.offsets % 3600)
         if self.calendar:
-            return (
-                np.floor(times).astype("datetime64[s]").astype("datetime64[M]").astype(np.float64)
-                // self.every
-            )
+            months = np.floor(times).astype("datetime64[s]").astype("datetime64[M]")
+            return months.astype(np.float64) // self.every
         return np.floor(np.round((times - _MONDAY * self.dated) / self.every, 9))  # 0.3 / 0.1 is below 3
 
     @property
@@ -145,7 +140,7 @@ def _span(text: str) -> tuple[float, bool, bool]:
     if not 0 < length < np.inf:
         raise ValueError(
             f"--every takes a fixed span such as 15min, 6h, 1D or 1W, months such as 1M or 1Y, or a number, "
-            f" not {text!r}."
+            f"not {text!r}."
         )
     return length, dated, False
 
@@ -170,9 +165,8 @@ class Clock:
         if gap == 0:
             return self, _AN_INSTANT
         gaps = (*self.gaps, gap)[:_GAPS_TO_SETTLE]
-        return replace(self, moment=moment, gaps=gaps), gap / (
-            1 if self.binned else statistics.median_low(gaps)
-        )
+        usual = 1 if self.binned else statistics.median_low(gaps)
+        return replace(self, moment=moment, gaps=gaps), gap / usual
 
     def describe_leap(self, moment: float, seconds: float | None) -> str | None:
         """Return the gap to ``moment`` in words, if it is far beyond the usual.

@@ -69,10 +69,5 @@ class Chunk:
             frame[name] = pd.Categorical(self.categories[name])
         return frame
 
-    @property
-    def inputs(self) -> Any:
-        """The features in the form that a fitted estimator checks most quickly."""
-        return self.X if self.categories is None else self.frame
-
     def _arrays(self) -> list[Any]:
         return list(vars(self).values())[1:]

@@ -70,10 +70,8 @@ def split_names(entry: str, present: Container[str]) -> list[str]:
     """Split at the commas that are not part of a name in the header."""
     parts, names = entry.split(","), []
     while parts:
-        joined = (
-            size for size in range(min(len(parts), 20), 1, -1) if name_key(",".join(parts[:size])) in present
-        )
-        size = next(joined, 1)
+        sizes = range(min(len(parts), 20), 1, -1)
+        size = next((size for size in sizes if name_key(",".join(parts[:size])) in present), 1)
         names.append(",".join(parts[:size]).strip())
         del parts[:size]
     return names

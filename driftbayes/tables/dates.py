@@ -18,6 +18,7 @@ _CLOCK = (
     r"\s*(?P<utc>z\b|utc|gmt)?(?:(?P<sign>[+-])(?P<zone_hour>\d\d?):?(?P<zone_minute>\d\d)?\b)?"
 )
 _SPAN = r"(^|\s)\d\d?:?\d\d(\s*[ap]m)?-\d[\d:]*$"  # or a time with an offset, west of Greenwich
+_MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _DATE = r"(\d{8}|\d+[-/.]\w+[-/.]\d+)"
 _WITH_COLONS = (
     ("[\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]", " "),
@@ -38,7 +39,7 @@ _WITH_COLONS = (
 _BARE = (
     (r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*|\bat\b|\bof\b|\(\pL\)", " "),
     (r"(\d)(st|nd|rd|th|t)\b", r"\1"),
-    (r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*", r" \1 "),
+    (f"({_MONTHS})[a-z]*", r" \1 "),
     (r"^\s*(\d{4})(\d\d)(\d\d)\s*$", r"\1 \2 \3"),
     (r"([^\pL0-9]|[年月日時时分秒년월일시분초])+", " "),  # any other word may change the meaning
 )
@@ -81,9 +82,7 @@ class DateReader:
     def explain(self, cell: str) -> str:
         """Say what is wrong with a refused cell and how to cure it."""
         date, clock, _ = _take_apart(pa.array([cell]))
-        if re.search(r"(?i)\d:\d\d(\s*[ap]m)?\s*([-\N{EN DASH}]|to)\s*\d\d?:\d", cell) or re.search(
-            _SPAN, cell
-        ):
+        if re.search(rf"(?i){_SPAN}|:\d\d(\s*[ap]m)?\s*([-\N{{EN DASH}}]|to)\s*\d\d?:\d", cell):
             if np.isnan(clock[0]):
                 return "is a span of time. Keep only its start"
             if not self._offsets_shown and self._format is None:
@@ -101,12 +100,9 @@ class DateReader:
         bare = _bare(dates)
         texts = self._first + bare
         # No one writes the month first with dots.
-        readings = {
-            order: in_format(texts, order) for order in self._orders if not dotted or order[:5] != "%m %d"
-        }
-        if not readings:
-            return np.full(len(bare), np.nan)
-        fewest = min(np.isnan(days).sum() for days in readings.values())
+        orders = [order for order in self._orders if not dotted or not order.startswith("%m %d")]
+        readings = {order: in_format(texts, order) for order in orders}
+        fewest = min((np.isnan(days).sum() for days in readings.values()), default=len(texts))
         if fewest == len(texts):
             return np.full(len(bare), np.nan)
         readings = {order: days for order, days in readings.items() if np.isnan(days).sum() == fewest}
@@ -203,6 +199,4 @@ def _as_format(cell: str, order: str) -> str:
         half = re.search(r"(?i)[ap]m$", cell)
         fields = iter([*order.split(), "%I" if half else "%H", "%M", "%S"])
         dated = cell[: half.start()] + "%p" if half else cell
-    return re.sub(
-        r"(?i)\d+|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", lambda _: next(fields, ""), dated
-    )
+    return re.sub(rf"(?i)\d+|{_MONTHS}", lambda _: next(fields, ""), dated)

@@ -54,17 +54,17 @@ class MissingCodes:
             chosen &= pc.equal(pc.utf8_lower(cells), code).to_numpy(zero_copy_only=False)
             cells = pc.if_else(chosen, repr(_value(code)) if np.isfinite(_value(code)) else "", cells)
             typed = chosen if typed is None else typed | chosen
-        X, refused = (result.reshape(shape) for result in self._numbers(cells, typed))
-        codes = self._codes()
-        others = np.where(np.isin(X, [*map(_value, codes)]), np.nan, X) if codes else X
+        values, refused = self._numbers(cells, typed)
+        X, codes = values.reshape(shape), self._codes()
+        others = np.where(np.isin(X, [*map(_value, codes), np.inf, -np.inf]), np.nan, X) if codes else X
         for code, columns in codes.items():
-            found = _value(code) == X
+            found = np.equal(X, _value(code))
             if columns:
                 found &= np.isin(keys, [*columns])
             elif len(positions) > 1 and np.isfinite(_value(code)):
                 found &= self._where_it_is_a_code(code, positions, found.sum(axis=0), others)
             X[found] = np.nan
-        return X, refused
+        return X, refused.reshape(shape)
 
     def _codes(self, undecided: bool = True) -> dict[str, set[str]]:
         """Return the columns that are named for each code. ``-99,9`` is one if there are decimal commas."""
@@ -83,9 +83,8 @@ class MissingCodes:
         value = _value(code)
         before = self._ranges.get(code, [np.full(len(positions), np.nan)])
         low, high = self._ranges[code] = [f.reduce(np.vstack([*before, others])) for f in (np.fmin, np.fmax)]
-        margin = np.maximum(
-            _NEAR * (high - low), (low % 1 == 0) & (high % 1 == 0)
-        )  # or the next whole number
+        whole = (low == low.round()) & (high == high.round())
+        margin = np.maximum(_NEAR * (high - low), whole)  # the next whole number is always near
         near = (low - margin <= value) & (value <= high + margin) & ((value >= 0) | (low < 0))
         for at in np.flatnonzero(near & (counts > 0)).tolist():
             if (positions[at], code) in self._spared:

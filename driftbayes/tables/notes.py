@@ -14,16 +14,18 @@ from .blocks import Block
 from .values import BEYOND, ERROR_CELL, MISSING, TableError, quote
 
 _UNIT_ROWS = 3
+_FEW_ROWS = 5  # could add up, or all differ, by accident
+_ROUNDING = 0.005  # of a total that is written to three digits
 # 1/s and 10^9/L are units.
 _READING = re.compile(rf"(?!1 ?/|10\^)[-+\N{{MINUS SIGN}}=.,\s]*\d|{BEYOND}|{ERROR_CELL}|(?i:true|false)$")
 _LIKE_A_TIME = re.compile(r"[A-Za-z ,.+-]*\d")
 _FORMAT = re.compile(r"(?i)\d*[sdn]|[aifeg]\d+(\.\d+)?|%[-\d.]*[a-z]")  # of RDB, Fortran and printf
-_CLOSING = re.compile(
+_CLOSING = (
     r"(?i)^\W*(eof|end|end[ _-]?(of )?(data|file|report|table|export))\W*$"
     r"|^(exported|generated|printed) |\d (rows?|records?)\b|^(rows|records)\b|^\W{3,}$|^\x1a$"
 )
-_PROSE = re.compile(r"(?i)[a-z]+ [a-z]+ [a-z]+|^(#|//|end )")
-_SUMMARY = r"(?i)^((grand |sub-? ?)?totals?|sum(me)?|gesamt|average|avg|mean|median|st(d\.? ?)?dev|std)\s*:?$"
+_PROSE = r"(?i:[a-z]+ [a-z]+ [a-z]+|^(#|//|end ))"
+_SUMMARY = r"(?i)^((grand |sub-? ?)?totals?|sum(me)?|gesamt|average|avg|mean|median|st(d\.? ?)?dev)\s*:?$"
 
 
 @dataclass
@@ -51,24 +53,30 @@ class Notes:
             block = block.without(self._units)
         block = block.without(self._units) if self._units else block  # joined files have them again
         keep = np.ones(len(block.lines), dtype=bool)
-        for index in np.flatnonzero(np.count_nonzero(block.lengths, axis=1) == 1).tolist():
+        lone = np.flatnonzero(np.count_nonzero(block.lengths, axis=1) == 1)
+        cells = block.cells.take(lone * block.width + block.lengths[lone].argmax(axis=1))
+        for index in lone[np.flatnonzero(pc.match_substring_regex(cells, f"{_CLOSING}|{_PROSE}"))].tolist():
             keep[index] = not self._is_remark(block.row(index), block.lines[index])
         for position in {0, self.id or 0} - {self.label, *self.categorical}:
             cells = block.column(position)
             found = np.flatnonzero(pc.match_substring_regex(cells, _SUMMARY))
-            if position in (self.id, *self.numeric, *self.time) or len(found) == 1 < len(cells):
+            has_role = position in (self.id, *self.numeric, *self.time)
+            if len(found) and (has_role or len(cells.unique()) == len(cells) > _FEW_ROWS):  # names of samples
                 for index in found.tolist():
                     keep[index] &= not self._is_summary(block.row(index), position, block.lines[index])
         return block.only(keep)
 
+    @np.errstate(over="ignore", invalid="ignore")
     def add(self, X: NDArray[np.float64], last_line: int) -> None:
         """Keep the columns' sums, and note whether the latest row is that of all before it."""
         columns, last = np.nan_to_num(X[:-1].T.copy()), np.nan_to_num(X[-1])
         sums = self._sums + columns.sum(axis=1)
         largest = np.maximum(self._largest, np.abs(columns).max(axis=1, initial=0))
         self._rows += len(X)
-        adds_up = (np.isclose(last, sums, rtol=0.005, atol=0) | np.isnan(X[-1])).all()
-        self._totals_line = last_line if self._rows > 5 and adds_up and (abs(last) > largest).any() else None
+        adds_up = (np.isclose(last, sums, rtol=_ROUNDING, atol=0) | np.isnan(X[-1])).all()
+        self._totals_line = (
+            last_line if self._rows > _FEW_ROWS and adds_up and (abs(last) > largest).any() else None
+        )
         self._sums, self._largest = sums + last, np.maximum(largest, abs(last))
 
     def check_the_end(self) -> None:
@@ -87,10 +95,9 @@ class Notes:
         label = "" if self.label is None else row[self.label]
         if label and label in block.without([block.row(0)]).column(self.label or 0).to_pylist():
             return False
-        text = (
-            row[at].lower() not in MISSING and not self.is_missing_code(at, row[at]) for at in self.numeric
-        )
-        return any(text) or any(time or "-" in cells for time in times)
+        filled = (at for at in self.numeric if row[at].lower() not in MISSING)
+        has_text = any(not self.is_missing_code(at, row[at]) for at in filled)
+        return has_text or any(time or "-" in cells for time in times)
 
     def _is_remark(self, row: list[Any], line: int) -> bool:
         """Whether a row's only cell is prose, and could not be all that was known of an observation."""
@@ -101,14 +108,14 @@ class Notes:
         if is_whole and (position in (self.label, *self.categorical) or self.numeric == [position]):
             return False
         could_be_a_name = is_whole and position == self.id and not self.time
-        is_remark = _CLOSING.search(cell) or (_PROSE.search(cell) and not could_be_a_name)
+        is_remark = re.search(_CLOSING, cell) or (re.search(_PROSE, cell) and not could_be_a_name)
         return bool(is_remark) and self._mention(line, f"has only the remark {quote(cell)}")
 
     def _is_summary(self, row: list[Any], position: int, line: int) -> bool:
         """A row that has such a name is passed over if it could be no sample, and refused if it could."""
         if position in (*self.numeric, *self.time) or not all(row[at] for at in self.time):
             return self._mention(line, f"is taken for a summary, {quote(row[position])},")
-        if self.time or (self.label is not None and row[self.label]):
+        if self.label is not None and row[self.label]:
             return False
         raise TableError(
             f"{self.name}, line {line}: {quote(row[position])} looks like a summary of other rows. "

@@ -46,6 +46,7 @@ class TableReader:
 
     Attributes
     ----------
+    columns : Columns
     labels_alone : bool
         Whether the table has late labels and no features; see :class:`Columns`.
     keep_stamps : bool
@@ -58,19 +59,20 @@ class TableReader:
         self._positions: dict[str, list[int]] = {}
         for position, name in enumerate(cells.header):
             self._positions.setdefault(name_key(name), []).append(position)
-        self._cells, self._columns = cells, columns.spelt_out(self._positions)
+        self._cells, self.columns = cells, columns.spelt_out(self._positions)
         self._numbers = NumberParser(notation, cells.delimiter)
         self.times = TimeParser(notation, NumberParser(Notation(decimal=notation.decimal), cells.delimiter))
         self.keep_stamps = False
         self.labels_alone = columns.has_labels_alone(set(self._positions))
         self._label, self._id, self._stream = map(self._find, (columns.label, columns.id, columns.stream))
         timed = columns.time is not None and not self.labels_alone
-        self._time: list[Any] = [*map(self._find, split_names(str(columns.time), self._positions))] * timed
+        time_names = split_names(str(columns.time), self._positions) if timed else []
+        self._time: list[Any] = [self._find(name) for name in time_names]
         self.times.joined = len(self._time) > 1
         self._features, self._unnamed = ([], []) if self.labels_alone else self._choose_features()
         names = columns.trained_on or [cells.header[position] for position in self._features]
         self.features = () if self.labels_alone else tuple(names)
-        categorical = {self._find(name) for name in self._columns.categorical}
+        categorical = {self._find(name) for name in self.columns.categorical}
         if not self.labels_alone and not categorical <= set(self._features):
             raise TableError("--categorical names a column that is not among the features.")
         self._is_category = np.isin(self._features, list(categorical - {None}))  # type: ignore[arg-type]
@@ -86,13 +88,13 @@ class TableReader:
         for block in map(notes.removed_from, self._cells.blocks):
             if len(block.lines):
                 chunk = self._parse(block)
-                if empty and not self._columns.features and not self._columns.trained_on:
+                if empty and not self.columns.features and not self.columns.trained_on:
                     self._refuse_bookkeeping(chunk)
                 empty = False
                 notes.add(chunk.X[:, ~self._is_category], int(chunk.lines[-1]))
                 yield chunk
         notes.check_the_end()
-        if empty and not self._columns.trained_on:
+        if empty and not self.columns.trained_on:
             raise TableError(f"{self.name} has a header but no rows.")
 
     def _find(self, name: str | None) -> int | None:
@@ -107,17 +109,14 @@ class TableReader:
 
     def _choose_features(self) -> tuple[list[int], list[int]]:
         """Return the positions of the features, and of the nameless columns, which had better be empty."""
-        columns, header = self._columns, self._cells.header
+        columns, header = self.columns, self._cells.header
         roles = {self._label, self._id, *self._time, self._stream}
-        ignored = {
-            position for name in columns.ignore for position in self._positions.get(name_key(name), [])
-        }
+        ignored = {at for name in columns.ignore for at in self._positions.get(name_key(name), [])}
         if self._label in (self._id, *self._time, self._stream, *ignored) and self._label is not None:
             raise TableError(f"Column {quote(columns.label)} is the label, and can have no other role.")
         free = [position for position in range(len(header)) if position not in roles | ignored]
-        offered: list[Any] = [
-            self._find(name) for name in columns.features or (header[at] for at in free) if name
-        ]
+        names = columns.features or [header[position] for position in free]
+        offered: list[Any] = [self._find(name) for name in names if name]
         if self._label in offered:
             raise TableError(f"Column {quote(columns.label)} is the label, so it cannot be in --features.")
         if repeated := [header[position] for position, count in Counter(offered).items() if count > 1]:

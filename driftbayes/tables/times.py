@@ -136,9 +136,8 @@ class TimeParser:
         for reader, chosen in (self._dates, ~ours), (self._typed_dates, ours):
             if chosen.any():
                 encoded = cells.filter(chosen).dictionary_encode()
-                times[chosen], absolute[chosen] = (
-                    result[encoded.indices.to_numpy()] for result in reader(encoded.dictionary)
-                )
+                rows = encoded.indices.to_numpy()
+                times[chosen], absolute[chosen] = (result[rows] for result in reader(encoded.dictionary))
         return times, absolute
 
     def _localise(self, wall: Seconds, streams: Any) -> tuple[Seconds, Seconds]:
@@ -179,11 +178,8 @@ def _datetimes(seconds: Seconds) -> pd.DatetimeIndex:
 
 
 def _seconds(moments: pd.DatetimeIndex) -> Seconds:
-    return (
-        (moments - pd.Timestamp(0, unit="s", tz=None if moments.tz is None else "UTC"))
-        .total_seconds()
-        .to_numpy()
-    )
+    epoch = pd.Timestamp(0, unit="s", tz=None if moments.tz is None else "UTC")
+    return (moments - epoch).total_seconds().to_numpy()
 
 
 def _offsets(instants: Seconds, zone: ZoneInfo) -> Seconds:

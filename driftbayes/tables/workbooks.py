@@ -74,9 +74,7 @@ def _whole_sheets(file: Any) -> Iterator[Sheet]:
             rows: list[list[Any]] = sheet.to_python()
             table, failures = texts.to_arrow_with_errors()
             for row, shown in zip(rows, table.to_pylist(), strict=True):
-                row[:] = [
-                    text if cell == "" else cell for cell, text in zip(row, shown.values(), strict=True)
-                ]
+                row[:] = [own if own != "" else text for own, text in zip(row, shown.values(), strict=True)]
             for failure in failures.errors if failures else ():
                 if kind := re.search(r"Error\((\w+)\)", failure.detail):
                     line, column = failure.position
