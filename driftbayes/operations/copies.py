@@ -32,7 +32,8 @@ def without_copies(chunks: Iterable[Chunk], name: str) -> Iterator[tuple[Chunk, 
             elif rows["label"][copy] != rows["label"][original[copy]]:
                 line, first = rows["position"][[copy, original[copy]]]
                 raise TableError(f"{name}, line {line}: this is line {first} with a new label. Keep one.")
-        rows = rows[~copies]
+        if copies.any():
+            rows, chunk = rows[~copies], replace(chunk, labels=labels)[~copies[start:]]
         lines = _pasted(np.concatenate([*far, rows]), timed=chunk.times is not None)
         if lines := lines or (_halves(rows) if earlier is None else []):
             raise TableError(
@@ -41,7 +42,7 @@ def without_copies(chunks: Iterable[Chunk], name: str) -> Iterator[tuple[Chunk, 
             )
         left, earlier = np.split(rows, [-_LOOK_BACK])
         far = [np.concatenate([*far, left[left["position"] % 8192 < 32]])]
-        yield replace(chunk, labels=labels)[~copies[start:]], int(copies[start:].sum())
+        yield chunk, int(copies[start:].sum())
 
 
 def _originals(rows: Rows) -> Keys:

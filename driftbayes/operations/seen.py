@@ -114,6 +114,7 @@ class Seen:
     def to_arrays(self) -> tuple[Keys, Rows]:
         """Return the arguments from which the next run starts."""
         keys = np.concatenate([self._keys, *self._new_keys])
+        self._new_keys = [keys[len(self._keys) :]]  # so that they are not held twice
         if not self._new_steps:
             return keys, self.recent
         parts = [self.recent, *self._new_steps]

@@ -49,6 +49,12 @@ class Block:
         """Return one column's cells, which are empty where a line stopped short."""
         return self.take([position]).fill_null("")
 
+    def matching(self, position: int, pattern: str, among: Any) -> list[int]:
+        """Return the rows whose cell matches. Patterns are slow, so only those marked ``among`` are tried."""
+        rows = np.flatnonzero(among)
+        found = pc.match_substring_regex(self.cells.take(rows * self.width + position), pattern)
+        return rows[np.flatnonzero(found)].tolist()
+
     def typed_in(self, columns: Sequence[int]) -> NDArray[np.bool_] | None:
         """Return which of the cells of ``columns`` are typed, or None if the format has no types."""
         return None if self.typed is None else self.typed[:, columns].ravel()
@@ -59,8 +65,8 @@ class Block:
 
     @cached_property
     def lengths(self) -> NDArray[np.int32]:
-        """The bytes in each cell, by row and column."""
-        return pc.binary_length(self.cells).fill_null(0).to_numpy().reshape(-1, self.width)
+        """The bytes in each cell, by row and column. In this order, sums over short rows are quick."""
+        return np.asfortranarray(pc.binary_length(self.cells).fill_null(0).to_numpy().reshape(-1, self.width))
 
     def without(self, unwanted: Sequence[Sequence[str | None]]) -> Self:
         """Drop the empty rows, and each that equals one of ``unwanted``."""

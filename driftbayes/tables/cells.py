@@ -87,7 +87,8 @@ class _Lines:
         self._name, self._binary, self._encoding = name, binary, encoding
         self.arrived = 0
 
-    def __iter__(self) -> Iterator[str]:
+    def batches(self) -> Iterator[list[str]]:
+        """Yield the lines that each read completes."""
         data = self._binary.read1(_BLOCK_BYTES)
         encoding = self._encoding or _encoding_of(data)
         try:
@@ -112,14 +113,14 @@ class _Lines:
                     "if it is one of those, or give its --encoding."
                 )
             self.arrived += len(lines)
-            yield from lines
+            yield lines
             if not data:
                 return
             data = self._binary.read1(_BLOCK_BYTES)
 
 
 def _delimited(name: str, text: _Lines, wanted: Wanted, progress: Callable[[], float] | None) -> Cells:
-    source, top, ended = iter(text), list[str](), False
+    source, top, ended = chain.from_iterable(text.batches()), list[str](), False
 
     def readings() -> Iterator[tuple[tuple[int, str], list[str]]]:
         for line in islice(source, TITLE_LINES):

@@ -59,10 +59,10 @@ class Notes:
             keep[index] = not self._is_remark(block.row(index), block.lines[index])
         for position in {0, self.id or 0} - {self.label, *self.categorical}:
             cells = block.column(position)
-            found = np.flatnonzero(pc.match_substring_regex(cells, _SUMMARY))
+            found = block.matching(position, _SUMMARY, among=pc.greater_equal(cells, "A"))
             has_role = position in (self.id, *self.numeric, *self.time)
-            if len(found) and (has_role or len(cells.unique()) == len(cells) > _FEW_ROWS):  # names of samples
-                for index in found.tolist():
+            if found and (has_role or len(cells.unique()) == len(cells) > _FEW_ROWS):  # names of samples
+                for index in found:
                     keep[index] &= not self._is_summary(block.row(index), position, block.lines[index])
         return block.only(keep)
 

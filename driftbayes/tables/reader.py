@@ -134,15 +134,14 @@ class TableReader:
 
     def _parse(self, block: Block) -> Chunk:
         X, refused = self._missing.numbers(block, self._numeric)
-        bad = np.zeros((len(X), block.width), dtype=bool)
+        bad = np.zeros((len(X), block.width), dtype=bool, order="F")
         bad[:, self._numeric] = refused
         X, categories = self._with_categories(block, X) if self._named else (X, None)
         bad[:, self._unnamed] = block.lengths[:, self._unnamed] > 0
         for position in {self._label, self._id, self._stream, *self._named}:
             if position is not None:
-                cells = block.column(position)
-                for row in np.flatnonzero(pc.match_substring_regex(cells, f"^{ERROR_CELL}$")).tolist():
-                    bad[row, position] = not self._missing.includes(position, cells[row].as_py())
+                for row in block.matching(position, f"^{ERROR_CELL}$", among=block.lengths[:, position] > 4):
+                    bad[row, position] = not self._missing.includes(position, block.row(row)[position])
         labels = np.full(len(X), None) if self._label is None else self._names(block, self._label)
         ids = None if self._id is None else block.column(self._id).to_numpy(zero_copy_only=False)
         streams = None if self._stream is None else parse_names(block.column(self._stream))
