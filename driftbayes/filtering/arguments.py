@@ -22,6 +22,12 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {list(choices)}, not {value!r}.")
 
 
+def out_of_range(space: state_space.StateSpace, error: IndexError) -> ValueError:
+    """Return the error for a step's data that index past the end of an array."""
+    names = [name for name, feed in space.feeds.by_name.items() if feed.whole_numbers and feed.index != name]
+    return ValueError(f"One of {names} points past the end of an array in the model: {error}.")
+
+
 def draw_seed(random_seed: Any) -> int:
     """Return the integer from which all random numbers follow."""
     try:
@@ -38,9 +44,7 @@ def count_threads(threads: int | None) -> int:
     return int(threads or joblib.cpu_count())
 
 
-def build_sampler(
-    model: Any,
-    time_dim: str = "time",
+def filter_settings(
     particles: int = 1000,
     *,
     parameters: str = "auto",
@@ -50,8 +54,8 @@ def build_sampler(
     history: int = 0,
     threads: int | None = None,
     random_seed: Any = None,
-) -> tuple[smc.Sampler[Any], int]:
-    """Return the sampler and threads that the arguments of :class:`driftbayes.ParticleFilter` ask for."""
+) -> tuple[smc.FilterSettings, int]:
+    """Return the settings and threads that the arguments of :class:`driftbayes.ParticleFilter` ask for."""
     check_count("particles", particles)
     check_limit("particles", particles)
     check_count("history", history, least=0)
@@ -65,4 +69,10 @@ def build_sampler(
     settings = smc.FilterSettings(
         int(particles), proposal, resampling, float(ess_threshold), seed, parameters, int(history)
     )
+    return settings, threads
+
+
+def build_sampler(model: Any, time_dim: str = "time", **options: Any) -> tuple[smc.Sampler[Any], int]:
+    """Return the sampler of a model that has steps, and the threads, under :func:`filter_settings`."""
+    settings, threads = filter_settings(**options)
     return smc.choose_sampler(state_space.StateSpace.from_model(model, time_dim), settings), threads
