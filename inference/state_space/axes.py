@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 from numpy.typing import NDArray
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import ViewOp
+from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import Cast
@@ -205,6 +206,17 @@ class Axes:
             return None
         return next((axis for axis, clock in self.clocks(variable) if clock is TIME), None)
 
+    def reads_path(self, variable: Variable) -> bool:
+        """Whether something is made from a free variable that was declared along time."""
+        return any(v.owner and v in self._declared and self.is_series(v) for v in ancestors([variable]))
+
+    def lags(self, index: Any) -> NDArray[np.int64] | None:
+        """Return how far back each step reads, if ``index`` is a fixed step for each and none is later."""
+        if not isinstance(index, Constant) or index.data.shape != (self.steps,):
+            return None
+        lags = np.arange(self.steps) - index.data
+        return lags if min(lags.min(), index.data.min()) >= 0 else None
+
     def row_data(self, index: Variable) -> list[Variable]:
         """Return the ``pm.Data`` with an entry for each row that an index is computed from."""
         rows = (math.prod(self.concrete.shape(index)),)
@@ -312,6 +324,9 @@ class Axes:
             except NotImplementedError:
                 return None
             found = [self.clock(node.inputs[position], source) for position, source in sources.items()]
+            timed = [node.inputs[place] for place, clock in zip(sources, found, strict=True) if clock is TIME]
+            if any(self.lags(clock) is not None for clock in found) and any(map(self.reads_path, timed)):
+                found = [clock for clock in found if self.lags(clock) is None]
         indexes = [clock for clock in found if clock is not None and clock is not TIME]
         return max(indexes, key=self._lateness, default=TIME if TIME in found else None)
 

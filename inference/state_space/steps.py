@@ -56,8 +56,6 @@ class UnrolledModel:
         check_distributions(model)
         self.model, self.axes = model, find_time(model, time_dim)
         self.axes.fixed_indexes = fixed_indexes
-        if not fixed_indexes:
-            check_order(model, self.axes.time_dim)
         data_names = {data: data.name for data in model.data_vars}
         self.terms = find_terms(model, self.axes, data_names)
         if all(term.clock is None for term in self.terms):
@@ -81,6 +79,9 @@ class UnrolledModel:
                     f"{self.unroller.unsettled}. Express the change with pm.Data."
                 )
             self._add_step()
+        if not fixed_indexes:
+            remembers = bool(self.frontier(self.roots(self.steps[-1]), len(self.steps) - 1))
+            check_order(model, self.axes.time_dim, remembers)
         self.constants = self._report_statics()
         self.feeds = self._gather_feeds(data_names)
 

@@ -48,13 +48,16 @@ def find_time(model: Any, time_dim: str) -> Axes:
     return Axes(model, names.pop(), steps, concrete) if names else axes
 
 
-def check_order(model: Any, time_dim: str) -> None:
-    """Refuse numbers or dates as the coordinate of time, unless they run forwards."""
+def check_order(model: Any, time_dim: str, remembers: bool) -> None:
+    """Refuse numbers or dates as the coordinate of time, unless they run forwards.
+
+    If a step ``remembers`` the last, the model itself is wrong. Otherwise only its steps are.
+    """
     labels = pd.Index(list(model.coords.get(time_dim) or ()), tupleize_cols=False)
     if not labels.inferred_type.startswith(("integer", "floating", "mixed-integer-float", *_DATES, "time")):
         return
     if (back := np.flatnonzero(labels[1:] < labels[:-1])).size:
-        raise UnfilterableModelError(
+        raise (ValueError if remembers else UnfilterableModelError)(
             f"The coordinate {time_dim!r} is not in order: {labels[back[0] + 1]} comes after "
             f"{labels[back[0]]}. A filter takes its steps as they lie, so sort the data by time."
         )

@@ -63,6 +63,18 @@ def _longest_delay(unroller: Unroller, x: Variable, axis: int, index: Variable, 
     return longest
 
 
+def _settling_lag(unroller: Unroller, x: Variable, axis: int, index: Variable, at: int) -> int | None:
+    """If a path is read at a lag that is shorter only in the first steps, return the lag at this one."""
+    axes = unroller.axes
+    if axes.series_axis(x, paths_only=True) != axis or axes.row_data(index):
+        return None
+    lags = axes.lags(axes.index(index))
+    if lags is None or not np.array_equal(lags, np.minimum(np.arange(axes.steps), lags[-1])):
+        return None
+    unroller.special_until(int(lags[-1]) - 1, at)
+    return min(at, int(lags[-1]))
+
+
 def _recent(unroller: Unroller, x: Variable, axis: int, step: int, longest: int) -> Variable:
     """Return the windows of ``x`` from ``step`` back. The first stands in for any before it."""
     unroller.special_until(longest - 1, step)
@@ -106,6 +118,8 @@ def gathered(unroller: Unroller, variable: Variable, axis: int, at: At) -> Varia
             continue
         elif unroller.axes.counts_positions(index, unroller.concrete.shape(x)[picked]):
             cut = unroller.window(x, picked, at)
+        elif isinstance(at, int) and (lag := _settling_lag(unroller, x, picked, index, at)) is not None:
+            cut = unroller.window(x, picked, at - lag)
         elif isinstance(at, int) and cut is None and (longer := continued(unroller, x, picked, index, at)):
             cut, indices[picked] = longer
             continue

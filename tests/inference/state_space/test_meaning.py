@@ -202,7 +202,7 @@ def test_what_draws_and_moves_cannot_follow_is_refused_by_name(declare, reason):
     with over(6) as model:
         pm.Normal("y", declare(), observed=Y, dims="time")
     with pytest.raises(db.UnfilterableModelError, match=f"'a'.*{reason}"):
-        db.ParticleFilter(model)
+        state_space.StateSpace.from_model(model)
 
 
 def test_counts_stay_integers():

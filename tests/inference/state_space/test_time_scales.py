@@ -114,7 +114,7 @@ def test_a_convolution_with_the_future_is_refused():
     with pm.Model(coords={"time": range(T)}) as model:
         pm.Normal("y", pt.signal.convolve1d(walk(), SHARES)[1:-1], 1, observed=np.zeros(T), dims="time")
     with pytest.raises(db.UnfilterableModelError, match=r"'y'.*future"):
-        db.ParticleFilter(model)
+        state_space.StateSpace.from_model(model)
 
 
 def test_tiled_effects_go_on_in_their_cycle():
@@ -221,7 +221,7 @@ def test_a_covariate_with_entries_to_spare_is_not_taken_for_a_lag():
     with pm.Model(coords={"time": range(4)}) as model:
         pm.Normal("y", walk() + pm.Data("u", np.arange(6.0))[:4], 1, observed=np.zeros(4), dims="time")
     with pytest.raises(db.UnfilterableModelError, match="'u' has more entries"):
-        db.ParticleFilter(model)
+        state_space.StateSpace.from_model(model)
 
 
 def test_a_covariate_may_be_missing_where_its_observation_is():
