@@ -1,8 +1,8 @@
 """The schema of a ``ParticleFilter``, and its migrations.
 
-A checkpoint holds the filter twice. Its states are as the code lays them out, so that it goes on exactly as it
-would have. Its parameters, data and labels are by name, which no change to the code can put out of date. Those
-serve ``update=True``, and a version that lays its states out in another way.
+A checkpoint holds the filter twice. Its states are as the code lays them out, so that it goes on exactly as
+it would have. Its parameters, data and labels are by name, which no change to the code can put out of date.
+Those serve ``update=True``, and a version that lays its states out in another way.
 """
 
 from dataclasses import replace
@@ -132,7 +132,7 @@ def _resumed(known: Knowledge, tree: Tree, given: Any) -> Knowledge:
     is_placeholder = all(np.isnan(values).all() for values in table.observed.values())
     if known.absorbed and not is_placeholder and (revisions := known.absorbed.revisions(table)):
         raise CheckpointError(
-            f"The model's data contradict those that the filter absorbed: {', '.join(revisions)}. {_USE_UPDATE}"
+            f"The model's data contradict what the filter absorbed: {', '.join(revisions)}. {_USE_UPDATE}"
         )
     if known.fit is not None:
         known.density = joint.JointDensity(model, known.threads)
@@ -181,6 +181,8 @@ def _stream_of_model(tree: Tree, model: Any, known: Knowledge) -> Stream:
 
 def _recognised(tree: Tree, space: state_space.StateSpace, settings: smc.FilterSettings) -> Stream:
     saved = tree["model"]
+    if saved.get("outline") != space.outline() and saved.get("outline") == space.fed_back.outline():
+        space = space.fed_back  # it has stepped over a gap in a series that it reads back
     if differs := (released.difference if "response" in saved else state_space.difference)(space, saved):
         raise CheckpointError(f"The checkpoint is of another model: {differs}.")
     stream = _stream(tree, space, settings)
@@ -227,17 +229,11 @@ def _rebuilt(tree: Tree, space: state_space.StateSpace, known: Knowledge) -> Str
     if tree["sampler"] == "cloud" or saved.record.first or layout["free"] != sorted(space.free):
         return None
     stages = [replace(space.stages[0], reads=reads) for reads in READS.read(layout["reads"], {})]
-    steps: list[dict[str, Any]] = [{} for _ in range(saved.steps)]
-    for now in range(saved.steps):
-        number = min(now, len(stages) - 1)
-        arguments = stages[number].arguments(saved.record.segment(now)[layout["sites"][number] :])
-        for read, values in zip(stages[number].reads, arguments, strict=True):
-            steps[now - read.lag][read.name] = values
-    for data, whole in zip(steps[::-1], saved.recent[::-1], strict=False):
-        data |= whole
+    sites = [layout["sites"][min(now, len(stages) - 1)] for now in range(saved.steps)]
+    record = smc.Record.of(0, [saved.record.segment(now)[size:] for now, size in enumerate(sites)])
     sampler = smc.choose_sampler(space, known.settings)
     state = sampler.start()
-    for data in steps:
+    for data in record.step_data(stages, saved.recent):
         sampler, state, _ = smc.step_on(sampler, state, data, known.threads)
     stream = Stream.at(sampler, state)
     is_same = (

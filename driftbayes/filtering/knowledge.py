@@ -71,7 +71,7 @@ class JointFit:
 class Knowledge:
     """While there is a ``fit`` it is the posterior, and a stream is derived from it when one is needed.
 
-    Only :meth:`go_on` changes one of these. Whatever else moves a filter on gives it a new one when all is done.
+    Only :meth:`go_on` changes one of these. All else that moves a filter on gives it a new one at the end.
     """
 
     settings: smc.FilterSettings
@@ -170,16 +170,16 @@ class Knowledge:
 
     def after_own_data(self, stream: Stream) -> Self:
         """Return what is known once ``stream`` has absorbed the model's own data."""
-        return replace(self, held=stream, fit=None, absorbed=self.source and self.source.table, given_steps=0)
+        table = self.source.table if self.source else None
+        return replace(self, held=stream, fit=None, absorbed=table, given_steps=0)
 
     def stepped(self, given: dict[str, Any]) -> tuple[smc.Sampler[Any], Any, smc.StepInfo]:
         """Return the sampler and the state after one more step, and change nothing."""
         sampler, states = self.stream
         state = states[-1]
-        data = sampler.space.feeds.observe(given, state.steps)
         if self.fit is not None or math.isnan(state.log_evidence):
             state = state._replace(log_evidence=self.log_evidence())
-        return smc.step_on(sampler, state, data, self.threads)
+        return smc.step_given(sampler, state, given, self.threads)
 
     def go_on(self, sampler: smc.Sampler[Any], state: Any) -> None:
         """Take what :meth:`stepped` returned."""

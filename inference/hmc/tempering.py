@@ -16,7 +16,7 @@ from ..numerics.lanes import LANES
 from ..numerics.resampling import equal_weight
 from ..numerics.weights import normalise
 from .chains import by_chain, rank_for
-from .kernel import Kernel, LogDensity, Points
+from .kernel import Kernel, LogDensity, Move, Points
 from .metric import fit_metric
 
 type Family = Callable[[float], LogDensity]
@@ -113,10 +113,6 @@ def temper(
         points, diverged, step = _moved(family(power), points, step, rank_for(size, cost), rng)
         position, log_weights = points.position, np.zeros(count)
         report(power)
-        import os
-
-        if os.environ.get("DBG"):
-            print(f"   T{temperatures} power {power:.3g} step {step:.3f} logZ {log_ratio:.1f}")
         if power == 1:
             return Tempered(points, diverged, log_ratio, least, temperatures)
     raise TooFarError(f"{temperatures} temperatures reached a power of {power:.2g}")
@@ -133,7 +129,7 @@ def _moved(
         kernel = Kernel(fit_metric(known.position, known.gradient, rank, rng), step, _MOST_LEAPS)
         survivors = -(-len(own) // (_STATES * LANES)) * LANES
         start = points.take(own[((np.arange(survivors) + rng.random()) * len(own) / survivors).astype(int)])
-        moves, latest, failures, memories = [], start, 0, [1.0]
+        moves, latest, failures, memories = list[Move](), start, 0, [1.0]
         while len(moves) < _STATES or (len(moves) < _MOST_MOVES and _is_worth_going_on(memories)):
             move = kernel.move(density, latest, rng)
             latest, kernel = move.points, kernel.tuned(move, 2.0 / math.sqrt(1 + len(moves)))
@@ -147,13 +143,6 @@ def _moved(
         parts.append(by_chain([move.points for move in kept]).take(spaced))
         diverged.append(np.stack([move.diverged for move in kept], axis=-1).ravel()[spaced])
         step = kernel.step
-        import os
-
-        if os.environ.get("DBG"):
-            print(
-                f"      moves {len(moves)}+{failures} leaps {kernel.leaps} rank {len(kernel.metric.variances)} mem {_memory(start, latest):.2f}",
-                end="",
-            )
     return (
         Points(*(np.concatenate(part, axis=-1) for part in zip(*parts, strict=True))),
         np.hstack(diverged),

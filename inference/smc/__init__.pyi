@@ -18,12 +18,13 @@ from .fitting import whole_paths as whole_paths
 from .forecasts import Forecast as Forecast
 from .forecasts import forecast as forecast
 from .forecasts import log_scores as log_scores
+from .gaps import step_given as step_given
 from .inner import Effort as Effort
 from .inner import InnerFilter as InnerFilter
 from .loop import Weights as Weights
 from .nested import NestedSampler as NestedSampler
-from .nested import NestedState as NestedState
 from .nested import nested_sampler as nested_sampler
+from .nested_draws import NestedState as NestedState
 from .offline import from_posterior as from_posterior
 from .offline import log_likelihood as log_likelihood
 from .path_sampler import PathSampler as PathSampler

@@ -21,7 +21,8 @@ from .checks import check_rng, distance
 from .fitted_mixture import FittedMixture
 from .inner import Effort
 from .moves import importance_sampled
-from .nested import NestedSampler, NestedState
+from .nested import NestedSampler
+from .nested_draws import NestedState
 from .offline import taken_up
 from .path_sampler import PathSampler, PathState
 from .population import Origin, Target
@@ -168,7 +169,7 @@ def refit(sampler: Sampler[Any], state: Any, threads: int, report: Report) -> Fi
     if not isinstance(sampler, NestedSampler | PathSampler):
         raise ValueError(
             "This filter keeps no past data, so the steps that were given to it cannot be fitted again. Its "
-            "posterior of the latest step is up to date. For whole paths, pass update() a model of all the data."
+            "posterior of the latest step is up to date. For whole paths, give update() all the data."
         )
     chosen = _equal_weight(sampler, state)
     if isinstance(sampler, PathSampler):
@@ -204,9 +205,16 @@ def whole_paths(sampler: Sampler[Any], state: Any, draws: int) -> tuple[int, lis
         )
     assert isinstance(sampler, NestedSampler)
     steps = range(state.origin.first, state.steps)
-    if not any(sampler.space.variables[name].time_axis is not None for name in (*sampler.space.reported, *sampler.space.free)):
+    if not any(
+        sampler.space.variables[name].time_axis is not None
+        for name in (*sampler.space.reported, *sampler.space.free)
+    ):
         steps = steps[-1:]
-        return steps.start, [sampler.particles([state])[0][:, owners if sampler.filters == draws else np.arange(draws)]], [sampler.inner.segment(state.record, steps.start)]
+        return (
+            steps.start,
+            [sampler.particles([state])[0][:, owners if sampler.filters == draws else np.arange(draws)]],
+            [sampler.inner.segment(state.record, steps.start)],
+        )
     segments = [sampler.inner.segment(state.record, step) for step in steps]
     return steps.start, sampler.paths_of(state, steps.start, owners, rng), segments
 
@@ -231,7 +239,7 @@ def parameter_draws(sampler: Sampler[Any], state: Any, probed: int) -> tuple[dic
 
 
 def heights_of(sampler: NestedSampler, record: Record, draws: Mapping[str, Array], count: int) -> Array:
-    """Return the log posterior density of the first ``count`` draws of the parameters, given a whole record."""
+    """Return the log posterior density of the first ``count`` draws, given a whole record."""
     theta = sampler.inner.prior.unconstrain(draws)[:, :count]
     target = Target(sampler.inner, Origin(), record, Effort(1, False))
     population = target.run(theta, Keys.fresh(theta.shape[1], np.random.default_rng(0)))
@@ -239,7 +247,7 @@ def heights_of(sampler: NestedSampler, record: Record, draws: Mapping[str, Array
 
 
 def is_past_of(old: Sampler[Any], state: Any, sampler: Sampler[Any]) -> bool:
-    """Whether a nested state has absorbed just the first steps of another sampler's own data, and suits it."""
+    """Whether a nested state suits another sampler, and has absorbed just the first of its own steps."""
     if not (isinstance(old, NestedSampler) and isinstance(sampler, NestedSampler)) or state.origin.first:
         return False
     if (
@@ -273,14 +281,14 @@ def states_of_values(sampler: Sampler[Any], values: Mapping[str, Array], threads
     return run_filter(sampler, draws=1, smooth=False, threads=threads).past
 
 
-def evidence_of(sampler: Sampler[Any], state: NestedState | PathState, threads: int) -> float:
+def evidence_of(sampler: Sampler[Any], state: Any, threads: int) -> float:
     """Estimate the log evidence of a state's record from its particles."""
     rng = check_rng(sampler.settings, state.steps + 2**41)
     chosen = _equal_weight(sampler, state)
     with one_blas_thread():
-        if isinstance(sampler, PathSampler) and isinstance(state, PathState):
+        if isinstance(sampler, PathSampler):
             return log_mass(sampler.posterior(state.record, threads), state.points[:, chosen], rng)
-        assert isinstance(sampler, NestedSampler) and isinstance(state, NestedState)
+        assert isinstance(sampler, NestedSampler)
         theta = state.population.theta[:, chosen]
         if (density := sampler.posterior(state, threads)) is not None:
             return log_mass(density, theta, rng)
@@ -294,9 +302,9 @@ def step_on(
     try:
         return sampler, *sampler.step(state, data, threads)
     except SlowRouteError as reason:
-        assert isinstance(sampler, NestedSampler) and sampler.general is not None
+        assert isinstance(sampler, NestedSampler)
         general, recent = (
-            sampler.general.because(str(reason)),
+            reason.successor,
             (*state.recent[-sampler.space.data_memory :], data),
         )
         record = sampler.plain_record(state).appended(sampler.space.stage(state.steps).segment(recent))
