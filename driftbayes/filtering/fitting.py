@@ -218,14 +218,15 @@ def update(
     ValueError
         If its table ends before what has been absorbed.
     """
-    source, model = Source.of(given, known.time_dim)
+    time_dim = known.time_dim if known.time_dim in getattr(given, "coords", ()) else "time"
+    known, (source, model) = replace(known, time_dim=time_dim), Source.of(given, time_dim)
     old, table = earlier.table, source.table
     if old is not None and old.is_longer_than(table):
         raise _ends_early(old.labels[old.time_dim][-1] if old.steps else None)
     changes = old.changes(table) if old is not None and not earlier.given_steps else ["a new table"]
     words = ", ".join(changes) or "the model has changed"
     today = Knowledge(known.settings, known.threads, known.time_dim, source)
-    if earlier.is_joint and not joint.discrete_unknowns(model):
+    if earlier.is_joint and not joint.discrete_unknowns(model) and _runs_forwards(model, known.time_dim):
         if not changes and (same := _same_fit(known, today, model, earlier)):
             return same, model, "nothing has changed"
         options = {} if known.refusal else {"budget": _TRIAL_GRADIENTS * 2}
@@ -254,6 +255,15 @@ def update_on_loading(known: Knowledge, earlier: Earlier, given: Any, stream_of:
         warnings.warn(f"In this update {fitted.trouble}", errors.CollapseWarning, stacklevel=7)
     print(fitted.summary(changes), file=sys.stderr)
     return fitted.known
+
+
+def _runs_forwards(model: pm.Model, time_dim: str) -> bool:
+    """Whether times that are out of order matter is known only when the steps are derived."""
+    try:
+        state_space.check_order(model, time_dim, remembers=True)
+    except ValueError:
+        return False
+    return True
 
 
 def _ends_early(last: str | None) -> ValueError:

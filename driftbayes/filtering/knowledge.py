@@ -95,6 +95,9 @@ class Knowledge:
             if not is_plain or joint.discrete_unknowns(model) or not model.free_RVs:
                 raise
             return replace(known, refusal=str(error))
+        if space.time_dim != known.time_dim and space.time_dim in model.coords:  # it has been inferred
+            source = replace(source, table=joint.Table.of(model, space.time_dim))
+            known = replace(known, time_dim=space.time_dim, source=source)
         sampler = smc.choose_sampler(space, settings)
         return replace(known, held=Stream.at(sampler, sampler.start()))
 

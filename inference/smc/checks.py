@@ -97,13 +97,15 @@ def seeded(
 
 
 def scouting(
-    density: Density, centre: Array, rng: np.random.Generator, weighs_modes: bool = True
+    density: Density,
+    centre: Array,
+    rng: np.random.Generator,
+    operations: float = math.inf,
+    weighs_modes: bool = True,
 ) -> Sample | None:
-    """Return the draws of chains that start afresh, if they converge at a modest cost."""
-    budget = min(
-        _CHECK_OPERATIONS / (density.cost + 40 * len(centre) + 4000) / count_chains(density.cost),
-        _CHECK_GRADIENTS,
-    )
+    """Return the draws of chains that start afresh, if they converge within about so many ``operations``."""
+    each = (density.cost + 40 * len(centre) + 4000) * count_chains(density.cost)  # with the moves' own work
+    budget = min(min(operations, _CHECK_OPERATIONS) / each, _CHECK_GRADIENTS)
     try:
         found = (
             sample(density, centre, 2 * _SCOUTS, rng, budget=budget, weighs_modes=weighs_modes)

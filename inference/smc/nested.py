@@ -69,6 +69,7 @@ _POOR_SITES = 0.7  # the SD of the log ratios
 _FEW_WASTED, _MOST_WASTED = 0.04, 0.2  # shares of fresh paths
 _USABLE = 0.05  # the ESS of a direct importance sample, as a share
 _MOST_CHECKED = 2000  # entries of a path
+_SWEEPS_SO_FAR = 10  # about what a run has cost, in passes over all its data
 _STUCK = 0.85  # the rank correlation between particles before and after all their moves
 
 
@@ -221,7 +222,10 @@ class NestedSampler(NestedDraws):
         if (state.steps * self.space.chart(state.steps).size) > _MOST_CHECKED:
             return
         density = self.general.posterior(record, threads)
-        scouts = scouting(density, self.general.typical_point(record, rng), rng, weighs_modes=False)
+        spent = _SWEEPS_SO_FAR * self.inner.cost(state.effort) * state.steps * self.filters
+        scouts = scouting(
+            density, self.general.typical_point(record, rng), rng, spent / 3, weighs_modes=False
+        )
         if scouts is None or distance(ours, scouts.points.position[rows]) <= 1:
             return
         paths = self.general.points_of_states(self.paths([state], state.steps, 512, rng)[0], record)

@@ -18,3 +18,4 @@ from .space import Description as Description
 from .space import StateSpace as StateSpace
 from .stage import Read as Read
 from .stage import Stage as Stage
+from .time_axis import check_order as check_order
