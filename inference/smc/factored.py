@@ -6,49 +6,29 @@ observation, and Gentleman's rotations without square roots for a step.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Self
 
 from ..graph.scalars import Scalar
 from ..numerics.gaussian_draws import DETERMINED
+from .moments import TriangularMoments
 
 _ROUNDING = 1e-26
 """A share of an entry's variance that is only the rounding of its factors, squared."""
 
 
-@dataclass(frozen=True)
-class FactoredGaussian:
-    """A mean, the factors, and the log of the mass that observations have left."""
-
-    mean: list[Scalar]
-    factors: list[list[Scalar]]  # the rows of L, with D in place of its ones
-    log_mass: Scalar
-
-    @classmethod
-    def of(cls, flat: Sequence[Scalar], size: int) -> Self:
-        """Undo :attr:`flat`."""
-        starts = [size + i * (i + 1) // 2 for i in range(size + 1)]
-        return cls(list(flat[:size]), [list(flat[starts[i] : starts[i + 1]]) for i in range(size)], flat[-1])
-
-    @property
-    def flat(self) -> list[Scalar]:
-        return [*self.mean, *(entry for line in self.factors for entry in line), self.log_mass]
-
-    @property
-    def variances(self) -> list[Scalar]:
-        """Each entry's, given those before it."""
-        return [line[-1] for line in self.factors]
+class FactoredGaussian(TriangularMoments):
+    """Its triangle is ``L``, with ``D`` in place of the ones."""
 
     @property
     def slots(self) -> list[Scalar]:
         """What a filter keeps. ``D`` is negated, which tells it from a covariance in a saved filter."""
-        return [*self.mean, *(x for line in self.factors for x in (*line[:-1], -line[-1]))]
+        return [*self.mean, *(x for line in self.lower for x in (*line[:-1], -line[-1]))]
 
     @classmethod
     def from_slots(cls, slots: Sequence[Scalar], size: int, no_mass: Scalar) -> Self:
         """Undo :attr:`slots`, or factor the covariance that an earlier version saved in their place."""
         held, tape = cls.of([*slots, no_mass], size), no_mass.tape
-        factors = [list(line) for line in held.factors]
+        factors = [list(line) for line in held.lower]
         for j, stored in enumerate(held.variances):
             is_factored = stored.below(0.0)
             scaled = [factors[j][k] * factors[k][k] for k in range(j)]
@@ -84,13 +64,13 @@ class FactoredGaussian:
 
     def _through(self, slopes: dict[int, Scalar], j: int) -> Scalar:
         """Return a sparse row times column ``j`` of ``L``."""
-        terms = [x if i == j else x * self.factors[i][j] for i, x in slopes.items() if i >= j]
+        terms = [x if i == j else x * self.lower[i][j] for i, x in slopes.items() if i >= j]
         return self.log_mass.tape.sum(terms)
 
     def observe(self, offset: Scalar, slopes: dict[int, Scalar], precision: Scalar) -> "FactoredGaussian":
         """Multiply the density by ``exp(-precision * (offset + slopes @ x)**2 / 2)``."""
         tape, size = offset.tape, len(self.mean)
-        factors = [list(line) for line in self.factors]
+        factors = [list(line) for line in self.lower]
         pulled = [tape.zero] * size  # grows to the covariance times the slopes
         spread = tape.one  # grows to the residual's variance, over the noise's
         for j in reversed(range(size)):
@@ -100,7 +80,7 @@ class FactoredGaussian:
             turn = precision * seen / spread
             for i in range(j + 1, size):
                 factors[i][j] -= turn * pulled[i]
-                pulled[i] += self.factors[i][j] * pulled[j]
+                pulled[i] += self.lower[i][j] * pulled[j]
             wider = spread + precision * seen * pulled[j]
             factors[j][j] *= spread / wider
             spread = wider
@@ -115,7 +95,7 @@ class FactoredGaussian:
     def draw(self, given: Sequence[Scalar], noise: Sequence[Scalar]) -> list[Scalar]:
         """Return the entries after the first few, drawn in turn where those are ``given``."""
         values, innovations = [], list[Scalar]()
-        for j, (*slopes, variance) in enumerate(self.factors):
+        for j, (*slopes, variance) in enumerate(self.lower):
             expected = self.mean[j] + self.log_mass.tape.dot(slopes, innovations)
             if j < len(given):
                 innovations.append(given[j] - expected)

@@ -8,7 +8,6 @@ Under a diffuse prior the covariance is held as its factors, which keep their di
 import dataclasses
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -22,6 +21,7 @@ from ..state_space.stage import guarded
 from ..state_space.structure import Unit
 from .beliefs import Belief, Rows
 from .factored import FactoredGaussian
+from .moments import TriangularMoments
 
 _MOST_REFINED = 10
 """Dimensions up to which an update corrects its own rounding, at three times the cost."""
@@ -35,27 +35,8 @@ _MOST_WRITTEN_OUT = 48
 """Dimensions up to which a draw is written as scalars, of which it takes a third of their cube."""
 
 
-@dataclass(frozen=True)
-class Gaussian:
-    """Moments, and the log of the mass that observations have left."""
-
-    mean: list[Scalar]
-    lower: list[list[Scalar]]  # the covariance's lower triangle
-    log_mass: Scalar
-
-    @classmethod
-    def of(cls, flat: Sequence[Scalar], size: int) -> Self:
-        """Undo :attr:`flat`."""
-        starts = [size + i * (i + 1) // 2 for i in range(size + 1)]
-        return cls(list(flat[:size]), [list(flat[starts[i] : starts[i + 1]]) for i in range(size)], flat[-1])
-
-    @property
-    def flat(self) -> list[Scalar]:
-        return [*self.mean, *(entry for line in self.lower for entry in line), self.log_mass]
-
-    @property
-    def variances(self) -> list[Scalar]:
-        return [line[-1] for line in self.lower]
+class Gaussian(TriangularMoments):
+    """Its triangle is that of the covariance."""
 
     @property
     def slots(self) -> list[Scalar]:

@@ -15,7 +15,7 @@ from driftbayes.inference.smc.sites import fit_site
 
 def covariance_of(gaussian):
     factors = np.zeros((len(gaussian.mean),) * 2)
-    factors[np.tril_indices(len(factors))] = [x.value for line in gaussian.factors for x in line]
+    factors[np.tril_indices(len(factors))] = [x.value for line in gaussian.lower for x in line]
     unit = np.tril(factors, -1) + np.eye(len(factors))
     return unit * factors.diagonal() @ unit.T
 
