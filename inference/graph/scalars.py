@@ -17,8 +17,8 @@ from .operations import FORMULAS, on_numbers
 LARGEST_TAPE = 1_500_000
 """Scalars. Recording this many takes about ten seconds and 500 MB."""
 
-LARGEST_RESERVE = 3_000_000
-"""Further scalars that may be claimed beforehand, for programs that are written only if they are needed."""
+LARGEST_RESERVE = 1_500_000
+"""Further scalars that every run may need, for programs that are written only when they are first used."""
 
 type Operand = Scalar | float
 
@@ -131,16 +131,17 @@ class Tape:
     """The scalars that may be combined with each other."""
 
     def __init__(self) -> None:
-        self.size = self.reserved = 0
+        self.size = self.reserved = self._needed = 0
         self.inputs: list[Scalar] = []
         self.calls: list[ArrayCall] = []
         self._known: dict[Any, Scalar] = {}
         self.zero, self.one = self.constant(0.0), self.constant(1.0)
 
-    def reserve(self, count: int) -> bool:
-        """Make room for scalars that will be recorded later, unless they would be too many."""
-        self.reserved += count
-        return self.reserved <= LARGEST_RESERVE
+    def reserve(self, needed: int, possible: int) -> bool:
+        """Make room for scalars that may be recorded later, unless too many of them are sure to be."""
+        self._needed += needed
+        self.reserved += possible
+        return self._needed <= LARGEST_RESERVE
 
     def constant(self, number: Any) -> Scalar:
         key = float(number) if number == number else "nan"

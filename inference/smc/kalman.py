@@ -193,15 +193,15 @@ class GaussianBelief(Belief):
 
         def cost(size: int) -> int:
             if self._on_arrays(size):
-                return 3 * size**2
+                return size**2
             return size**3 // (2 if self._form is FactoredGaussian else 3)
 
-        count = 0
-        for stage, rows in enumerate(self.linear):
-            joint = len(rows) + len(self._moved_on(stage))
-            is_known = joint == len(self.core[stage])
-            count += cost(len(rows)) + (0 if is_known else cost(joint)) * (1 + self.unit.approximated)
-        if not self.tape.reserve(count):
+        draws = sum(cost(len(rows)) for rows in self.linear)
+        joint = [len(rows) + len(self._moved_on(stage)) for stage, rows in enumerate(self.linear)]
+        back = [cost(size) if size > len(core) else 0 for size, core in zip(joint, self.core, strict=True)]
+        # Sites step back at every stage, for weights and again for paths. Without them only smoothing does.
+        possible = draws + sum(back) * (2 if self.unit.approximated else 1)
+        if not self.tape.reserve(possible if self.unit.approximated else draws + back[-1], possible):
             raise NotImplementedError(
                 f"a Kalman filter of {len(self.linear[-1])} dimensions has too many operations to write out"
             )
