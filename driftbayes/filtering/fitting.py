@@ -21,9 +21,9 @@ type Report = Callable[[float], None]
 type StreamOf = Callable[[state_space.StateSpace], Stream | None]
 """From today's steps to the saved stream, if they are the steps that it was saved with."""
 
-_TRIAL_GRADIENTS = 30_000  # for each chain, where the filter can take over
+_TRIAL_OPERATIONS, _TRIAL_GRADIENTS = 2.5e10, 30_000  # chains may use the more, where a filter can take over
 _AS_IT_WAS = "the posterior is as it was"
-_MOST_DIVERGENT = 0.1  # a share of the draws
+_MOST_DIVERGENT = 0.2  # a share of the draws
 
 
 @dataclass(frozen=True)
@@ -80,12 +80,9 @@ def fit_table(known: Knowledge, model: pm.Model, earlier: Earlier | None, report
     )
     if sampler is None or isinstance(sampler, smc.PathSampler):
         return by_joint_density(known, model, earlier, report)
-    if is_smooth and isinstance(sampler, smc.NestedSampler) and sampler.inner.prior.parameters:
-        # Paths may have a mode for each step, which chains cannot weigh and a filter can.
+    if is_smooth:
         try:
-            fitted = by_joint_density(
-                known, model, earlier, report, budget=_TRIAL_GRADIENTS, weighs_modes=False
-            )
+            fitted = by_joint_density(known, model, earlier, report, is_trial=True)
             if not fitted.trouble:
                 return fitted
         except (errors.UnfilterableModelError, errors.ImpossibleObservationError):
@@ -127,13 +124,19 @@ def _carried_over(earlier: Earlier, known: Knowledge, shapes: dict[str, tuple[in
 
 
 def by_joint_density(
-    known: Knowledge, model: pm.Model, earlier: Earlier | None, report: Report, **options: Any
+    known: Knowledge, model: pm.Model, earlier: Earlier | None, report: Report, is_trial: bool = False
 ) -> Fitted:
-    """Run Hamiltonian chains on all the model's unknowns. The options are for :func:`hmc.sample`."""
+    """Run Hamiltonian chains on all the model's unknowns.
+
+    A trial gives up sooner, and at separate modes: a path may have some for each step, which only a filter
+    can weigh.
+    """
     assert known.source is not None
     table, count = known.source.table, known.settings.particles
     density = joint.JointDensity(model, known.threads)
     rng, points = np.random.default_rng([known.settings.seed % 2**64, table.digest]), None
+    budget = max(hmc.gradients_within(_TRIAL_OPERATIONS, density.cost, density.size), _TRIAL_GRADIENTS)
+    options = {"budget": budget, "weighs_modes": False} if is_trial else {}
     with numerics.one_blas_thread():
         if earlier and earlier.is_joint:
             points = _starts(density, earlier, known, rng)
@@ -229,8 +232,7 @@ def update(
     if earlier.is_joint and not joint.discrete_unknowns(model) and _runs_forwards(model, known.time_dim):
         if not changes and (same := _same_fit(known, today, model, earlier)):
             return same, model, "nothing has changed"
-        options = {} if known.refusal else {"budget": _TRIAL_GRADIENTS * 2}
-        fitted = by_joint_density(today, model, earlier, report, **options)
+        fitted = by_joint_density(today, model, earlier, report, is_trial=not known.refusal)
         assert fitted.known.fit is not None
         fitted.known.fit.time_axes |= known.fit.time_axes if known.fit else {}
         if not fitted.trouble or known.refusal:

@@ -92,7 +92,8 @@ class Knowledge:
             space = state_space.StateSpace.from_model(model, known.time_dim)
         except errors.UnfilterableModelError as error:
             is_plain = settings.proposal == settings.parameters == "auto"
-            if not is_plain or joint.discrete_unknowns(model) or not model.free_RVs:
+            is_misnamed = known.time_dim != "time" and known.time_dim not in model.coords
+            if not is_plain or is_misnamed or joint.discrete_unknowns(model) or not model.free_RVs:
                 raise
             return replace(known, refusal=str(error))
         if space.time_dim != known.time_dim and space.time_dim in model.coords:  # it has been inferred

@@ -18,6 +18,7 @@ ESS_SHARE = 0.4
 """The effective sample size that every coordinate must reach, as a share of the draws."""
 
 _LEAST_ESS = 6  # for each half of a chain; chains that never move show 1
+_USABLE_ESS = 3  # likewise, for chains that have spent their budget
 _SETTLED_ESS = 1.6  # likewise: with this much the chains have forgotten their starts
 _COSTLY = 200_000  # operations for a gradient
 _MOST_MOVES = 6000
@@ -44,6 +45,11 @@ class Sample:
     """Whether each chain has settled, but in places between which they do not move."""
     log_mass: float | None = None
     """The log of the density's integral, if that was found on the way."""
+
+
+def gradients_within(operations: float, cost: float, size: int) -> float:
+    """Return how many gradients of that ``cost`` each chain can afford, with the moves' own work."""
+    return operations / ((cost + 40 * size + 4000) * count_chains(cost))
 
 
 def count_chains(cost: float) -> int:
@@ -127,23 +133,18 @@ class Chains:
                 ess, worst = history.least_ess()
                 self._report(min(ess / wanted, 1.0))
                 is_spent = self._is_spent
-                has_modes = ess < wanted and history.is_divided(worst)
-                if (
-                    (is_spent and history.moves >= each)
-                    or has_modes
-                    or (ess >= wanted and history.moves >= each)
-                ):
+                has_modes, halves = ess < wanted and history.is_divided(worst), 2 * self._count
+                if history.moves >= each and (is_spent or has_modes or ess >= wanted):
                     kept, diverged = history.draws(draws)
-                    return Sample(
-                        kept, diverged, kernel, ess, worst, ess >= wanted, self._gradients, has_modes
-                    )
-                if is_spent:
-                    goal = each
-                    continue
-                if ess < _SETTLED_ESS * 2 * self._count or np.mean(acceptance) < ACCEPTANCE - 0.2:
-                    break
+                    is_usable = ess >= _USABLE_ESS * halves and not has_modes
+                    return Sample(kept, diverged, kernel, ess, worst, is_usable, self._gradients, has_modes)
+                is_settled = ess >= _SETTLED_ESS * halves and np.mean(acceptance) > ACCEPTANCE - 0.2
                 goal = max(each, math.ceil(history.moves * np.clip(wanted / ess, 1.2, 2.0)))
-                if goal > 8 * max(length, each):  # a better metric may repay a new start
+                # A better metric may repay a new start, if much of the way and of the budget is left.
+                is_slow = (
+                    goal > 8 * max(length, each) and ess < wanted / 2 and self._gradients < self._budget / 8
+                )
+                if not is_spent and (is_slow or not is_settled):
                     break
             points, pooled, _ = self._without_stragglers(points, history)
             rank = rank_for(len(points.position), self._cost)

@@ -70,11 +70,17 @@ def sample(
 
 
 def log_mass(density: Density, draws: Array, rng: np.random.Generator) -> float:
-    """Return the log of the density's integral, by tempering from a Gaussian fitted to its ``draws``."""
-    points = Points.at(density, draws)
+    """Return the log of the density's integral, by tempering between it and a Gaussian fitted to ``draws``.
+
+    Imperfect moves make the way there too low and the way back too high, so this is the mean of both.
+    """
+    points, count = Points.at(density, draws), _FOR_THE_MASS
     gaussian = fit_metric(points.position, points.gradient, rank_for(len(draws), density.cost), rng)
-    start = gaussian.draws(rng.standard_normal((len(draws), _FOR_THE_MASS)))
-    return temper(between(gaussian, density), start, np.zeros(_FOR_THE_MASS), density.cost, rng).log_ratio
+    start = gaussian.draws(rng.standard_normal((len(draws), count)))
+    there = temper(between(gaussian, density), start, np.zeros(count), density.cost, rng)
+    end = draws[:, np.arange(count) * draws.shape[1] // count]
+    back = temper(between(density, gaussian), end, np.zeros(count), density.cost, rng)
+    return (there.log_ratio - back.log_ratio) / 2
 
 
 class _ChainMixture:

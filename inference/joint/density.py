@@ -20,6 +20,7 @@ from ..graph.recorder import Recorder
 from ..graph.recording import Recording
 from ..graph.sweeps import Sweeps
 from ..numerics.arrays import Array
+from ..state_space.distributions import has_atoms
 
 MOST_UNKNOWNS = 50_000
 _IMPROPER = {"flat", "half_flat", "icar"}
@@ -51,7 +52,7 @@ class JointDensity:
         if not self._free:
             raise UnfilterableModelError("The model has no free variable.")
         if discrete := discrete_unknowns(model):
-            raise UnfilterableModelError(f"{discrete[0]!r} is discrete, so the density has no gradient.")
+            raise UnfilterableModelError(f"{discrete[0]!r} is discrete, or partly so, and has no gradient.")
 
         constrained = model.replace_rvs_by_values(self._free)
         (log_density,) = stabilised([_log_density(model, missing)])
@@ -176,7 +177,8 @@ def unread_missing_values(model: Any) -> list[Variable]:
 def discrete_unknowns(model: Any) -> list[str]:
     """Return the names of the free variables that bar gradient moves."""
     missing = unread_missing_values(model)
-    return [rv.name for rv in model.free_RVs if rv not in missing and not rv.dtype.startswith("float")]
+    unknowns = [rv for rv in model.free_RVs if rv not in missing]
+    return [rv.name for rv in unknowns if not rv.dtype.startswith("float") or has_atoms(rv)]
 
 
 def _log_density(model: Any, missing: list[Variable]) -> Variable:

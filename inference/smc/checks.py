@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..hmc.chains import Sample, count_chains
+from ..hmc.chains import Sample, count_chains, gradients_within
 from ..hmc.kernel import Points
 from ..hmc.posterior import Density, log_mass, sample
 from ..numerics.arrays import Array
@@ -28,7 +28,7 @@ _SCOUTS = 256  # particles or draws in the fit
 _SHIFT, _RATIO = 0.5, 1.5  # of a mean in SDs, and of an SD: several Monte Carlo errors of either side
 _ASTRAY = 1.5  # a shift that earlier steps must have shared
 _SEEDS = 0.15  # of the particles
-_CHECK_OPERATIONS, _CHECK_GRADIENTS = 1e10, 15_000  # after which chains give no verdict
+_CHECK_OPERATIONS, _CHECK_GRADIENTS = 1e10, 25_000  # after which chains give no verdict
 
 
 def is_check_due(steps: int, settings: FilterSettings) -> bool:
@@ -104,8 +104,8 @@ def scouting(
     weighs_modes: bool = True,
 ) -> Sample | None:
     """Return the draws of chains that start afresh, if they converge within about so many ``operations``."""
-    each = (density.cost + 40 * len(centre) + 4000) * count_chains(density.cost)  # with the moves' own work
-    budget = min(min(operations, _CHECK_OPERATIONS) / each, _CHECK_GRADIENTS)
+    affordable = gradients_within(min(operations, _CHECK_OPERATIONS), density.cost, len(centre))
+    budget = min(affordable, _CHECK_GRADIENTS)
     try:
         found = (
             sample(density, centre, 2 * _SCOUTS, rng, budget=budget, weighs_modes=weighs_modes)
@@ -114,7 +114,8 @@ def scouting(
         )
     except ArithmeticError:
         return None
-    return found if found and found.has_converged else None
+    is_rough = found and not found.has_modes and found.ess > 4 * count_chains(density.cost)
+    return found if found and (found.has_converged or is_rough) else None
 
 
 def reconciled(density: Density, ours: Array, scouts: Sample, rng: np.random.Generator) -> Sample | None:

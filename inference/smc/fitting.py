@@ -128,7 +128,7 @@ def by_chains(
         valid = np.flatnonzero(points.log_density > -np.inf)
         if len(valid) >= max(earlier.shape[1] // 2, 32):
             found = sample(density, points.take(valid), count, rng, report, **options)
-            if found.has_converged:
+            if found.has_converged or found.has_modes:
                 return found, "Hamiltonian moves from the last posterior"
     return sample(density, centre(), count, rng, report, **options), "Hamiltonian moves from a fresh start"
 

@@ -70,6 +70,7 @@ _FEW_WASTED, _MOST_WASTED = 0.04, 0.2  # shares of fresh paths
 _USABLE = 0.05  # the ESS of a direct importance sample, as a share
 _MOST_CHECKED = 2000  # entries of a path
 _SWEEPS_SO_FAR = 10  # about what a run has cost, in passes over all its data
+_SUSPECT = 0.6  # the distance from chains on whole paths at which inner filters are doubted
 _STUCK = 0.85  # the rank correlation between particles before and after all their moves
 
 
@@ -226,11 +227,11 @@ class NestedSampler(NestedDraws):
         scouts = scouting(
             density, self.general.typical_point(record, rng), rng, spent / 3, weighs_modes=False
         )
-        if scouts is None or distance(ours, scouts.points.position[rows]) <= 1:
+        if scouts is None or distance(ours, scouts.points.position[rows]) <= _SUSPECT:
             return
         paths = self.general.points_of_states(self.paths([state], state.steps, 512, rng)[0], record)
         found = reconciled(density, paths, scouts, rng)
-        if found and distance(ours, found.points.position[rows]) > 1:
+        if found and distance(ours, found.points.position[rows]) > _SUSPECT:
             reason = "a fit of all the data found mass that the inner filters had lost"
             raise SlowRouteError(reason, self.general.because(reason))
 

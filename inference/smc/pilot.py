@@ -13,7 +13,7 @@ MOST_COUPLED = 8
 """Inner filters serve up to this many entries in one unit that are not Gaussian."""
 
 _MOST_PROBED = 1024  # entries of a step
-_HEALTHY = 0.1  # the bootstrap's ESS, as a share
+_HEALTHY = 0.5  # the bootstrap's ESS, as a share
 
 
 def general_route(space: StateSpace, settings: FilterSettings) -> PathSampler | None:
@@ -42,7 +42,7 @@ def coupled_entries(sampler: PathSampler) -> int:
     space, record, rng = sampler.space, _first_steps(sampler.space), np.random.default_rng(0)
     probed = max(record.last - 3, min(1, record.last - 1))
     size = space.chart(probed).size
-    if not MOST_COUPLED < size <= _MOST_PROBED or not has_gradient(sampler) or _bootstrap_serves(space):
+    if not MOST_COUPLED < size <= _MOST_PROBED or not has_gradient(sampler) or bootstrap_serves(space):
         return 0
     centre = sampler.typical_point(record, rng)
     rows = space.prior.width + sum(space.chart(step).size for step in range(probed)) + np.arange(size)
@@ -64,7 +64,7 @@ def _first_steps(space: StateSpace) -> Record:
     return Record.of(0, [space.own_segment(step) for step in range(min(space.steps, len(space.stages) + 2))])
 
 
-def _bootstrap_serves(space: StateSpace) -> bool:
+def bootstrap_serves(space: StateSpace) -> bool:
     """Whether there is no parameter to learn, and the data are so weak that the prior is a good proposal."""
     if space.prior.parameters:
         return False
@@ -78,4 +78,4 @@ def _bootstrap_serves(space: StateSpace) -> bool:
             return False
         state = state[:, rng.choice(1000, 1000, p=weights)]
         shares.append(ess / 1000)
-    return bool(np.median(shares) >= _HEALTHY and min(shares) >= _HEALTHY / 10)
+    return bool(np.median(shares) >= _HEALTHY and min(shares) >= _HEALTHY / 5)

@@ -12,7 +12,7 @@ from .cloud import CloudSampler
 from .inner import FEW_PARAMETERS
 from .nested import NestedSampler, nested_sampler
 from .path_sampler import PathSampler
-from .pilot import coupled_entries, general_route, has_gradient
+from .pilot import MOST_COUPLED, bootstrap_serves, coupled_entries, general_route, has_gradient
 from .sampler import FilterSettings, Sampler
 
 
@@ -44,10 +44,11 @@ def choose_sampler(
     structure, size = nested.inner.structure, len(nested.inner.prior.rows)
     if may_start_with_paths and nested.general and size > FEW_PARAMETERS:
         return nested.general.because(f"there are {size} parameters, and the state cannot be marginalised")
-    is_plain = (
-        not space.prior.parameters and nested.inner.sampled and (structure is None or structure.is_one_cloud)
-    )
-    return CloudSampler(space, settings) if is_plain else nested
+    is_one_cloud = nested.inner.sampled and (structure is None or structure.is_one_cloud)
+    is_wide = nested.general and space.chart(space.steps).size > MOST_COUPLED and nested.inner.obstacle
+    if may_start_with_paths and nested.general and is_one_cloud and is_wide and not bootstrap_serves(space):
+        return nested.general.because(nested.inner.obstacle)
+    return CloudSampler(space, settings) if is_one_cloud and not space.prior.parameters else nested
 
 
 def describe(sampler: Sampler[Any], state: Any) -> str:

@@ -73,7 +73,7 @@ def test_damage_anywhere_is_refused_or_harmless(path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda manifest, _: manifest.update(format=3), "format 3.*upgrade"),
+        (lambda manifest, _: manifest.update(format=4), "format 4.*upgrade"),
         (lambda manifest, _: manifest.update(kind="load"), "not one of this library's classes"),
         (lambda manifest, _: manifest.pop("kind"), "damaged"),
         (lambda manifest, _: manifest["content"]["steps"][0].pop("state"), "cannot be restored"),

@@ -78,7 +78,7 @@ def test_an_ambiguous_time_is_asked_for():
     with pm.Model(coords={"a": range(3), "b": range(4)}) as model:
         pm.Normal("y", pm.Normal("mean"), observed=np.ones((3, 4)), dims=("a", "b"))
     with pytest.raises(db.UnfilterableModelError, match=r"lengths \[3, 4\].*time_dim="):
-        db.ParticleFilter(model)
+        db.ParticleFilter(model).run()
     assert evidence_of(model, time_dim="b") == pytest.approx(
         stats.multivariate_normal(cov=1 + np.eye(12)).logpdf(np.ones(12))
     )
@@ -311,7 +311,7 @@ def test_the_check_passes_a_right_derivation_and_catches_a_wrong_one(declare, me
 
     monkeypatch.setattr(recursion, "_iterate", from_a_wrong_past)
     with pytest.raises(db.UnfilterableModelError, match=message):
-        db.ParticleFilter(declare())
+        db.ParticleFilter(declare()).run()
 
 
 # pymc-extras

@@ -144,7 +144,7 @@ def test_other_uses_of_a_sum_are_refused(potential, message):
         pm.Normal("y", h := walk(), 1, observed=Y)
         pm.Potential("p", potential(h))
     with pytest.raises(db.UnfilterableModelError, match=f"'p'.*{message}"):
-        db.ParticleFilter(model)
+        db.ParticleFilter(model).run()
 
 
 @pytest.mark.parametrize("reading", ["all but the first", "differences", "a hold-out", "a mask"])

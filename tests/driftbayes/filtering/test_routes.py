@@ -15,7 +15,7 @@ from scipy import special, stats
 
 import driftbayes as db
 from driftbayes.filtering.knowledge import Stream
-from driftbayes.inference.smc import laplace, nested
+from driftbayes.inference.smc import laplace, nested, routes
 
 pytestmark = pytest.mark.filterwarnings("ignore:Scan return signature")
 T, REPLICATES = 12, 8
@@ -28,7 +28,11 @@ STEPS = np.minimum.outer(np.arange(T), np.arange(T))
 
 
 def assert_agrees(replicates, exact):
-    """Within the Monte Carlo error of independent replicates, at 0.1% over all entries."""
+    """Within the Monte Carlo error of independent replicates, at 0.1% over all entries.
+
+    That error must itself be small, or noise would pass for agreement.
+    """
+    assert np.all(stats.sem(replicates) < 0.1 * np.maximum(np.abs(exact), 1))
     errors = np.abs(np.mean(replicates, axis=0) - exact) / stats.sem(replicates)
     assert np.max(errors) < stats.t(len(replicates) - 1).isf(0.0005 / np.size(errors))
 
@@ -282,6 +286,7 @@ def test_checkpoints_pickles_threads_and_looking_change_nothing(declare, tmp_pat
     whole, broken = (
         db.ParticleFilter(model, particles=600, history=2, threads=n, random_seed=1) for n in (1, 3)
     )
+    scores = []
     for now in range(T):
         if now == 4:
             broken.mean("scale"), broken.sample_paths(5)
@@ -289,14 +294,11 @@ def test_checkpoints_pickles_threads_and_looking_change_nothing(declare, tmp_pat
         elif now == 7:
             broken.save(tmp_path / "filter.ckpt")
             broken = db.load(tmp_path / "filter.ckpt", model=model)
-        assert broken.step(**step_data(declare, now)) == whole.step(**step_data(declare, now))
+        assert broken.step(**step_data(declare, now)) == (info := whole.step(**step_data(declare, now)))
+        scores.append(info.log_evidence_increment)
     xr.testing.assert_identical(broken.sample_paths(), whole.sample_paths())
-    assert (
-        whole.log_evidence
-        == db.ParticleFilter(model, particles=600, history=2, random_seed=1)
-        .run()["filter_stats"]["log_evidence_increment"]
-        .cumsum("time")[0, -1]
-    )
+    run = db.ParticleFilter(model, particles=600, history=2, random_seed=1).run()["filter_stats"]
+    assert run["log_evidence_increment"][0].values.tolist() == scores
 
 
 @pytest.mark.slow
@@ -450,7 +452,8 @@ def test_sites_are_right_for_a_state_that_never_forgets_a_vague_start():
     assert errors.std() < 0.5
 
 
-def test_sites_say_when_they_follow_one_mode_of_two():
+def test_sites_say_when_they_follow_one_mode_of_two(monkeypatch):
+    monkeypatch.setattr(routes, "general_route", lambda *_: None)
     with pm.Model(coords=COORDS) as model:
         pm.Normal("y", walk(0.1, ("unit", "time")).sum(axis=0) ** 2, 0.5, observed=np.full(T, 4.0))
     with pytest.warns(db.CollapseWarning, match="more than one mode"):
@@ -466,8 +469,7 @@ def mostly_zeros(spread):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:At 1 of 12 steps, and worst at step 1,")  # which the next step mends
-def test_sites_keep_the_evidence_when_a_vague_prior_and_zero_counts_waste_their_paths():
+def test_the_evidence_is_kept_when_a_vague_prior_and_zero_counts_waste_the_sites_paths():
     """The oracle is the mean likelihood of paths from the prior."""
     rng, heights = np.random.default_rng(0), 0
     levels = 3 * rng.standard_normal((3, 400_000))
@@ -481,7 +483,8 @@ def test_sites_keep_the_evidence_when_a_vague_prior_and_zero_counts_waste_their_
     assert errors.std() < 0.3
 
 
-def test_sites_say_when_too_many_of_their_paths_are_wasted():
+def test_sites_say_when_too_many_of_their_paths_are_wasted(monkeypatch):
+    monkeypatch.setattr(routes, "general_route", lambda *_: None)
     with pytest.warns(db.CollapseWarning, match="paths are wasted"):
         db.ParticleFilter(mostly_zeros(30), particles=200, random_seed=0).run(predictive=False)
 

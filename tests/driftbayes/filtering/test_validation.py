@@ -125,7 +125,7 @@ def test_the_command_refuses_a_plot_that_it_could_not_write(tmp_path):
     assert "--plot needs" in result.stderr
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_command_validates_the_drift_model_of_a_file(tmp_path):
     frame = db.simulate.rotating(steps=30, rows_per_class=20, random_seed=0).to_frame().head(80)
     frame.to_csv(tmp_path / "stream.csv", index=False)

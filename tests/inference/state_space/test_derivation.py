@@ -355,7 +355,7 @@ def nothing_in_time():
 )
 def test_refusals_name_the_variable_and_the_reason(declare, message):
     with pytest.raises(db.UnfilterableModelError, match=message):
-        db.ParticleFilter(build(declare))
+        db.ParticleFilter(build(declare)).run()
 
 
 def test_a_missing_time_dimension_lists_the_others():
