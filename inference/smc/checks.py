@@ -24,6 +24,9 @@ from .tempering import tempered
 FIRST_CHECK = 16
 """The checks come at this step, and whenever the steps have doubled."""
 
+SUSPECT = 0.6
+"""The :func:`distance` from converged chains at which particles are doubted."""
+
 _SCOUTS = 256  # particles or draws in the fit
 _SHIFT, _RATIO = 0.5, 1.5  # of a mean in SDs, and of an SD: several Monte Carlo errors of either side
 _ASTRAY = 1.5  # a shift that earlier steps must have shared
@@ -96,6 +99,10 @@ def seeded(
     return population, Weights.equal(count).times(log_weights)
 
 
+def _budget(density: Density, size: int, operations: float = math.inf) -> float:
+    return min(gradients_within(min(operations, _CHECK_OPERATIONS), density.cost, size), _CHECK_GRADIENTS)
+
+
 def scouting(
     density: Density,
     centre: Array,
@@ -104,8 +111,7 @@ def scouting(
     weighs_modes: bool = True,
 ) -> Sample | None:
     """Return the draws of chains that start afresh, if they converge within about so many ``operations``."""
-    affordable = gradients_within(min(operations, _CHECK_OPERATIONS), density.cost, len(centre))
-    budget = min(affordable, _CHECK_GRADIENTS)
+    budget = _budget(density, len(centre), operations)
     try:
         found = (
             sample(density, centre, 2 * _SCOUTS, rng, budget=budget, weighs_modes=weighs_modes)
@@ -118,18 +124,19 @@ def scouting(
     return found if found and (found.has_converged or is_rough) else None
 
 
-def reconciled(density: Density, ours: Array, scouts: Sample, rng: np.random.Generator) -> Sample | None:
+def reconciled(
+    density: Density, ours: Array, scouts: Sample | None, rng: np.random.Generator
+) -> Sample | None:
     """Return as many draws as ``ours``, from chains that start in both, if those converge."""
-    both = Points.at(
-        density, np.hstack([ours[:, :: max(ours.shape[1] // (2 * _SCOUTS), 1)], scouts.points.position])
-    )
+    parts = [ours[:, :: max(ours.shape[1] // (2 * _SCOUTS), 1)], scouts.points.position] if scouts else [ours]
+    both, budget = Points.at(density, np.hstack(parts)), 3 * _budget(density, len(ours))
     try:
         found = sample(
             density,
             both.take(np.flatnonzero(both.log_density > -np.inf)),
             ours.shape[1],
             rng,
-            budget=4 * scouts.gradients,
+            budget=budget,
         )
     except ArithmeticError:
         return None
@@ -141,9 +148,11 @@ def better_draws(
 ) -> tuple[Array, float, str] | None:
     """Check draws of a density. If they are wrong, return right ones, its log mass, and any trouble."""
     scouts = scouting(density, centre, rng)
-    if scouts is None or distance(ours, scouts.points.position) <= 1:
+    if scouts and distance(ours, scouts.points.position) <= SUSPECT:
         return None
-    if (found := reconciled(density, ours, scouts, rng)) is None:
+    # Even with no scouts, long chains from the particles reach where the moves between steps did not.
+    found = reconciled(density, ours, scouts, rng)
+    if found is None or distance(ours, found.points.position) <= SUSPECT:
         return None
     points = found.points.position
     shift = distance(ours, points) * _SHIFT

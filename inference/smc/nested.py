@@ -21,7 +21,17 @@ from ..numerics.threads import one_blas_thread
 from ..state_space.feeds import StepData
 from ..state_space.space import StateSpace
 from . import loop
-from .checks import better_draws, check_rng, distance, is_check_due, lost_mass, reconciled, scouting, seeded
+from .checks import (
+    SUSPECT,
+    better_draws,
+    check_rng,
+    distance,
+    is_check_due,
+    lost_mass,
+    reconciled,
+    scouting,
+    seeded,
+)
 from .fitted_mixture import FittedMixture
 from .gradients import RecordedDensity
 from .inner import Effort, InnerFilter
@@ -70,7 +80,6 @@ _FEW_WASTED, _MOST_WASTED = 0.04, 0.2  # shares of fresh paths
 _USABLE = 0.05  # the ESS of a direct importance sample, as a share
 _MOST_CHECKED = 2000  # entries of a path
 _SWEEPS_SO_FAR = 10  # about what a run has cost, in passes over all its data
-_SUSPECT = 0.6  # the distance from chains on whole paths at which inner filters are doubted
 _STUCK = 0.85  # the rank correlation between particles before and after all their moves
 
 
@@ -227,11 +236,11 @@ class NestedSampler(NestedDraws):
         scouts = scouting(
             density, self.general.typical_point(record, rng), rng, spent / 3, weighs_modes=False
         )
-        if scouts is None or distance(ours, scouts.points.position[rows]) <= _SUSPECT:
+        if scouts is None or distance(ours, scouts.points.position[rows]) <= SUSPECT:
             return
         paths = self.general.points_of_states(self.paths([state], state.steps, 512, rng)[0], record)
         found = reconciled(density, paths, scouts, rng)
-        if found and distance(ours, found.points.position[rows]) > _SUSPECT:
+        if found and distance(ours, found.points.position[rows]) > SUSPECT:
             reason = "a fit of all the data found mass that the inner filters had lost"
             raise SlowRouteError(reason, self.general.because(reason))
 

@@ -294,7 +294,8 @@ def test_checkpoints_pickles_threads_and_looking_change_nothing(declare, tmp_pat
         elif now == 7:
             broken.save(tmp_path / "filter.ckpt")
             broken = db.load(tmp_path / "filter.ckpt", model=model)
-        assert broken.step(**step_data(declare, now)) == (info := whole.step(**step_data(declare, now)))
+        info = whole.step(**step_data(declare, now))
+        assert broken.step(**step_data(declare, now)) == info
         scores.append(info.log_evidence_increment)
     xr.testing.assert_identical(broken.sample_paths(), whole.sample_paths())
     run = db.ParticleFilter(model, particles=600, history=2, random_seed=1).run()["filter_stats"]
