@@ -182,6 +182,11 @@ def time_axes(known: Knowledge) -> dict[str, int]:
 
 
 def _trouble(chains: hmc.Sample, worst: str) -> str:
+    if chains.has_modes and not chains.has_converged:
+        return (
+            f"the chains found more modes of {worst} than could be weighed, so the posterior is not to be "
+            "trusted. Narrow the priors, or give the model initial values."
+        )
     if not chains.has_converged:
         return (
             f"the chains did not converge: {worst} has an effective sample size of at most {chains.ess:.0f}. "

@@ -15,6 +15,7 @@ from .metric import fit_metric
 from .tempering import between, temper
 
 _FOR_THE_MASS = 600  # particles
+_MOST_WEIGHINGS = 3
 _MOST_TEMPERATURES = 60  # for weighing modes; over more, their weights would be noise
 
 
@@ -51,22 +52,23 @@ def sample(
     )
     if not (found.has_modes and weighs_modes):
         return found
-    mixture = _ChainMixture(found.points, count_chains(density.cost))
     count = max(draws, _FOR_THE_MASS)
-    weighed = temper(
-        between(mixture, density),
-        mixture.draws(count, rng),
-        np.zeros(count),
-        density.cost,
-        rng,
-        _MOST_TEMPERATURES,
-    )
-    again = Chains(density, density.cost, rng, report, budget).from_draws(weighed.points, draws)
-    if again.has_modes:  # chains would keep the modes in the shares in which they began
-        kept = np.arange(draws) * count // draws
-        points, diverged = weighed.points.take(kept), weighed.diverged[kept]
-        again = replace(again, points=points, diverged=diverged, ess=weighed.least_ess, has_converged=True)
-    return replace(again, log_mass=weighed.log_ratio)
+    for _ in range(_MOST_WEIGHINGS):
+        mixture = _ChainMixture(found.points, count_chains(density.cost))
+        family, highest = between(mixture, density), np.quantile(found.points.log_density, 0.995)
+        weighed = temper(
+            family, mixture.draws(count, rng), np.zeros(count), density.cost, rng, _MOST_TEMPERATURES
+        )
+        found = Chains(density, density.cost, rng, report, budget).from_draws(weighed.points, draws)
+        if not found.has_modes:
+            return replace(found, log_mass=weighed.log_ratio)
+        # If tempering came upon a better mode than any chain had, there may be better ones still.
+        if np.median(weighed.points.log_density) <= highest:
+            kept = np.arange(draws) * count // draws  # chains would keep the shares in which they began
+            points, diverged = weighed.points.take(kept), weighed.diverged[kept]
+            weighed_sample = replace(found, points=points, diverged=diverged, log_mass=weighed.log_ratio)
+            return replace(weighed_sample, ess=weighed.least_ess, has_converged=True)
+    return found
 
 
 def log_mass(density: Density, draws: Array, rng: np.random.Generator) -> float:

@@ -31,7 +31,7 @@ _SCOUTS = 256  # particles or draws in the fit
 _SHIFT, _RATIO = 0.5, 1.5  # of a mean in SDs, and of an SD: several Monte Carlo errors of either side
 _ASTRAY = 1.5  # a shift that earlier steps must have shared
 _SEEDS = 0.15  # of the particles
-_CHECK_OPERATIONS, _CHECK_GRADIENTS = 1e10, 25_000  # after which chains give no verdict
+_CHECK_OPERATIONS, _CHECK_GRADIENTS = 1.2e10, 40_000  # after which chains give no verdict
 
 
 def is_check_due(steps: int, settings: FilterSettings) -> bool:
