@@ -19,7 +19,7 @@ from driftbayes.inference import errors, joint, numerics, smc, state_space
 from driftbayes.limits import check_limit
 
 from .archive import CheckpointError, Tree
-from .fields import INT, Array, Many, Maybe, SchemaError
+from .fields import INT, Array, Many, Maybe, SchemaError, codes
 from .filter_fields import FIT, READS, SETTINGS, STATES, TABLE, VALUES
 from .release import filters as released
 
@@ -45,7 +45,7 @@ def write(saved: Any, with_code: bool) -> Tree:
         "sampler": None,
     }
     if known.held and not known.fit:
-        tree |= _stream_tree(known.held)
+        tree |= _stream_tree(known.held) | {"digests": known.own_digests()}
     if not with_code:
         return tree
     if known.source is None:
@@ -85,6 +85,9 @@ def read(cls: Any, tree: Tree, code: dict[str, Any]) -> Any:
     known = Knowledge(settings, tree.get("threads") or joblib.cpu_count(), tree["time_dim"], None)
     known.fit, known.absorbed = Maybe(FIT).read(tree["fit"], {}), Maybe(TABLE).read(tree["absorbed"], {})
     known.given_steps = INT.read(tree["given_steps"], {})
+    known.digests = (
+        codes(None).read(tree["digests"], {}) if tree["sampler"] and _is_ours(tree) else np.empty(0, np.int64)
+    )
     restored = cls.__new__(cls)
     if "space" in tree and not code:
         space = (
@@ -147,6 +150,13 @@ def _resumed(known: Knowledge, tree: Tree, given: Any) -> Knowledge:
         return Knowledge.before_data(known.source, model, known.settings, known.threads)
 
     known.held = _stream_of_model(tree, model, known)
+    if known.absorbed and not is_placeholder and _starts_alike(known.absorbed, table) and _is_ours(tree):
+        # The table has what is named. The steps also have NumPy's arrays, and which value goes where.
+        saved, own = known.own_digests(), known.held.sampler.space.digests()
+        if (differing := np.flatnonzero(saved[: len(own)] != own[: len(saved)])).size:
+            raise CheckpointError(
+                f"The model's data at step {differing[0]} contradict what the filter absorbed. {_USE_UPDATE}"
+            )
     units = {dim for one in known.held.sampler.space.variables.values() for dim in one.other_dims}
     for dim in sorted(units & labels.labels.keys() & table.labels.keys()) if labels else ():
         if list(labels.labels[dim]) != list(table.labels[dim]):
@@ -154,6 +164,14 @@ def _resumed(known: Knowledge, tree: Tree, given: Any) -> Knowledge:
                 f"The labels of {dim!r} are not those that were saved, or are in another order. {_USE_UPDATE}"
             )
     return known
+
+
+def _starts_alike(old: joint.Table, new: joint.Table) -> bool:
+    return not (old.steps and new.steps) or old.labels[old.time_dim][0] == new.labels[new.time_dim][0]
+
+
+def _is_ours(tree: Tree) -> bool:
+    return bool(tree["layout"]) and tree["layout"]["version"] == driftbayes.__version__
 
 
 def _stream_of_model(tree: Tree, model: Any, known: Knowledge) -> Stream:
@@ -167,12 +185,7 @@ def _stream_of_model(tree: Tree, model: Any, known: Knowledge) -> Stream:
             tree, state_space.StateSpace.from_model(model, known.time_dim, fixed_indexes=True), known.settings
         )
     except (CheckpointError, errors.UnfilterableModelError, SchemaError):
-        layout = tree["layout"]
-        if (
-            isinstance(failure, errors.UnfilterableModelError)
-            or not layout
-            or layout["version"] == driftbayes.__version__
-        ):
+        if isinstance(failure, errors.UnfilterableModelError) or not tree["layout"] or _is_ours(tree):
             raise failure from None
     if rebuilt := _rebuilt(tree, space, known):
         return rebuilt

@@ -83,6 +83,9 @@ class Knowledge:
     fit: JointFit | None = None
     absorbed: joint.Table | None = None  # the data that were taken from a model, and not given to step
     given_steps: int = 0  # since then
+    digests: numerics.Array | None = field(
+        default=None, init=False
+    )  # of those data, if they came with a file
 
     @classmethod
     def before_data(cls, source: Source, model: pm.Model, settings: smc.FilterSettings, threads: int) -> Self:
@@ -160,6 +163,14 @@ class Knowledge:
         if math.isnan(states[-1].log_evidence):
             states[-1] = states[-1]._replace(log_evidence=smc.evidence_of(sampler, states[-1], self.threads))
         return states[-1].log_evidence
+
+    def own_digests(self) -> numerics.Array:
+        """Return a checksum of each step that was taken from a model."""
+        if self.digests is None:
+            self.digests = (
+                self.held.sampler.space.digests() if self.absorbed and self.held else np.empty(0, np.int64)
+            )
+        return self.digests
 
     def reported(self) -> Values:
         """Return the fit's free variables and deterministics."""

@@ -1,5 +1,6 @@
 """A PyMC model as a sequence of steps."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -190,6 +191,11 @@ class StateSpace:
 
     def own_segment(self, step: int) -> Array:
         return self.stage(step).segment(self.own_recent(step))
+
+    def digests(self) -> Array:
+        """Return a checksum of the model's own data at each step."""
+        segments = (np.nan_to_num(self.own_segment(step), nan=np.inf) + 0.0 for step in range(self.steps))
+        return np.array([zlib.crc32(segment.tobytes()) for segment in segments], np.int64)
 
     def report(self, name: str, step: int, state: Array, segment: Array) -> Array:
         """Return a named variable at ``step``, of shape (..., particles)."""

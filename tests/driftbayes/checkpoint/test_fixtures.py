@@ -33,7 +33,8 @@ def opened(path, tmp_path):
     content = lzma.decompress(path.read_bytes())
     if form == "pickle":
         return name, pickle.loads(content)
-    code = {"filter": {"model": recipe.local_level}, "gp_own_kernel": {"kernel": recipe.own_kernel}}
+    code = {name: {"model": build} for name, build in recipe.FILTERS.items()}
+    code["gp_own_kernel"] = {"kernel": recipe.own_kernel}
     (tmp_path / name).write_bytes(content)
     return name, db.load(tmp_path / name, **{key: make() for key, make in code.get(name, {}).items()})
 
@@ -45,9 +46,9 @@ def test_it_answers_as_it_did_and_goes_on(path, tmp_path):
     np.testing.assert_allclose(recipe.answers(name, saved), expected, atol=1e-5)
     saved = pickle.loads(pickle.dumps(saved))  # and in today's format
     np.testing.assert_allclose(recipe.answers(name, saved), expected, atol=1e-5)
-    if name == "filter":
+    if name in recipe.FILTERS:
         saved.step(y=1.0)
-        assert saved.steps == 5
+        assert saved.steps == (65 if name == "filter_window" else 5)
     elif hasattr(saved, "update"):
         *_, (_, late), (X, y) = recipe.batches(name)
         if name != "holding":  # whose latest batch is noise
