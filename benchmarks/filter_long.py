@@ -49,7 +49,7 @@ def exact(y):
 
 
 def accuracy():
-    for parameters, steps in ("auto", 20_000), ("auto", 200_000), ("kernel", 20_000):
+    for parameters, steps in ("auto", 20_000), ("auto", 200_000):
         errors, ratios, seconds, warned = [], [], [], 0
         for seed in range(3):
             y = series(steps, seed)

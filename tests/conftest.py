@@ -9,6 +9,12 @@ for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECL
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 
+@pytest.fixture
+def with_the_kernel(monkeypatch):
+    """Build filters with ``parameters="kernel"``, which otherwise only an old checkpoint can hold."""
+    monkeypatch.setattr("driftbayes.inference.smc.PARAMETER_METHODS", ("auto", "deferred", "kernel"))
+
+
 def pytest_xdist_auto_num_workers(config):
     """Use every core for the whole suite, but run named tests in this process, where a debugger works."""
     return 0 if config.args_source == pytest.Config.ArgsSource.ARGS else None

@@ -43,7 +43,7 @@ class Earlier:
         if (fit := known.fit) is not None:
             return cls(table, steps, 0, fit.free, fit.log_density[:PROBED], True)
         draws, heights = dict[str, numerics.Array](), np.empty(0)
-        if known.held and steps:
+        if known.held and steps and not known.is_worn:
             draws, heights = smc.parameter_draws(known.held.sampler, known.held.states[-1], PROBED)
         return cls(table, steps, known.given_steps, draws, heights, False)
 
@@ -75,9 +75,7 @@ def fit_table(known: Knowledge, model: pm.Model, earlier: Earlier | None, report
         if sampler.inner.marginal and set(sampler.space.free) <= set(sampler.inner.prior.names):
             return by_joint_density(known, model, earlier, report)  # there is nothing to sum out
         return _exactly(known, earlier, report)
-    is_smooth = (
-        known.settings.proposal == known.settings.parameters == "auto" and not joint.discrete_unknowns(model)
-    )
+    is_smooth = known.settings.is_free and not joint.discrete_unknowns(model)
     if sampler is None or isinstance(sampler, smc.PathSampler):
         return by_joint_density(known, model, earlier, report)
     if is_smooth:
@@ -227,7 +225,12 @@ def update(
         If its table ends before what has been absorbed.
     """
     time_dim = known.time_dim if known.time_dim in getattr(given, "coords", ()) else "time"
-    known, (source, model) = replace(known, time_dim=time_dim), Source.of(given, time_dim)
+    settings = (
+        known.settings
+        if known.settings.parameters != "kernel"
+        else replace(known.settings, parameters="auto")
+    )
+    known, (source, model) = replace(known, time_dim=time_dim, settings=settings), Source.of(given, time_dim)
     old, table = earlier.table, source.table
     if old is not None and old.is_longer_than(table):
         raise _ends_early(old.labels[old.time_dim][-1] if old.steps else None)
@@ -248,7 +251,11 @@ def update(
         sampler = today.held.sampler
         _check_length(earlier, table, sampler.space.steps)
         past = stream_of(sampler.space) if stream_of else None if known.fit else known.held
-        if past and (continued := _continued(past, today, not changes, report)):
+        if (
+            past
+            and not (earlier.given_steps and today.defers)
+            and (continued := _continued(past, today, not changes, report))
+        ):
             is_same = continued.known.steps == earlier.steps and not changes
             return continued, model, "nothing has changed" if is_same else words
     return fit_table(today, model, earlier, report), model, words

@@ -16,6 +16,8 @@ from driftbayes.inference import errors, hmc, joint, numerics, smc, state_space
 type Values = dict[str, numerics.Array]
 """Named variables as the model declares them, with draws on a last axis."""
 
+_WORN = 0.05
+
 PROBED = 4
 """The log density at this many draws tells whether a model is the one that they are of."""
 
@@ -94,9 +96,8 @@ class Knowledge:
         try:
             space = state_space.StateSpace.from_model(model, known.time_dim)
         except errors.UnfilterableModelError as error:
-            is_plain = settings.proposal == settings.parameters == "auto"
             is_misnamed = known.time_dim != "time" and known.time_dim not in model.coords
-            if not is_plain or is_misnamed or joint.discrete_unknowns(model) or not model.free_RVs:
+            if not settings.is_free or is_misnamed or joint.discrete_unknowns(model) or not model.free_RVs:
                 raise
             return replace(known, refusal=str(error))
         if space.time_dim != known.time_dim and space.time_dim in model.coords:  # it has been inferred
@@ -194,7 +195,34 @@ class Knowledge:
         state = states[-1]
         if self.fit is not None or math.isnan(state.log_evidence):
             state = state._replace(log_evidence=self.log_evidence())
-        return smc.step_given(sampler, state, given, self.threads)
+        if not self.defers:
+            return smc.step_given(sampler, state, given, self.threads)
+        still = sampler.with_settings(replace(self.settings, ess_threshold=0.0))
+        successor, state, info = smc.step_given(still, state, given, self.threads)
+        successor = sampler if successor is still else successor.with_settings(self.settings)
+        return successor, state._replace(trouble=""), info
+
+    @property
+    def defers(self) -> bool:
+        """Whether steps leave the moves of the parameters to a later fit."""
+        is_asked = self.settings.parameters == "deferred" and self.held is not None
+        return is_asked and bool(self.stream.sampler.space.prior.parameters)
+
+    @property
+    def is_worn(self) -> bool:
+        """Whether such steps have left too few particles to report."""
+        if not self.defers or self.fit is not None or not self.given_steps:
+            return False
+        return self.stream.sampler.ess(self.stream.states[-1]) < _WORN * self.settings.particles
+
+    def fresh_stream(self) -> Stream:
+        """Return the stream, or raise ValueError if it has worn out."""
+        if self.is_worn:
+            raise ValueError(
+                f"With parameters='deferred', under {_WORN:.0%} of the particles still count, so the posterior "
+                "has worn out. Call fit() to catch up. Steps can go on meanwhile."
+            )
+        return self.stream
 
     def go_on(self, sampler: smc.Sampler[Any], state: Any) -> None:
         """Take what :meth:`stepped` returned."""

@@ -42,9 +42,9 @@ class ParticleFilter(Checkpointable):
         The model's dimension that counts steps. If it has no dimension "time", the axis is inferred.
     particles : int, default 1000
         The weighted draws that stand for the posterior.
-    parameters : {"auto", "kernel"}, default "auto"
+    parameters : {"auto", "deferred"}, default "auto"
         "auto" gives static parameters their exact posterior, by moves that now and then go over the past
-        data. "kernel" marginalises nothing and jitters them, at a constant cost and with an error that grows.
+        data. With "deferred", :meth:`step` only reweights, at a constant cost, and :meth:`fit` catches up.
     proposal : {"auto", "bootstrap", "guided"}, default "auto"
         Move particles by the prior, or lean them towards each observation. "auto" marginalises what it can,
         and guides the rest where that pays. The other two sample the whole state.
@@ -485,6 +485,8 @@ class ParticleFilter(Checkpointable):
 
         After a fit by Hamiltonian moves it is computed when first asked for, which takes about as long again.
         """
+        if self._known.is_worn:
+            self._known.fresh_stream()
         return self._known.log_evidence()
 
     @property
@@ -639,7 +641,7 @@ class ParticleFilter(Checkpointable):
             if axis is not None and lag >= values.shape[axis]:
                 raise ValueError(f"lag={lag} needs {lag + 1} steps; {name!r} has {values.shape[axis]}.")
             return values if axis is None else values.take(-1 - lag, axis)
-        sampler, states = self._known.stream
+        sampler, states = self._known.fresh_stream()
         state = states[-1]
         if lag >= held:
             raise ValueError(f"lag={lag} needs history={lag} and {lag + 1} steps; the filter holds {held}.")
@@ -718,7 +720,7 @@ class ParticleFilter(Checkpointable):
 
     def _export(self, steps: int, draws: int) -> xr.DataTree:
         check_count("draws", draws)
-        sampler, states = self._known.stream
+        sampler, states = self._known.fresh_stream()
         steps = min(steps, self.steps)
         first = self.steps - steps
         path, segments = sampler.paths(states, steps, draws, sampler.settings.rng(self.steps))
@@ -765,4 +767,4 @@ class ParticleFilter(Checkpointable):
         >>> bool(scenario["level"].sel(time=3).mean() > pf.mean("level"))
         True
         """
-        return forecast(*self._known.stream, steps, draws, data)
+        return forecast(*self._known.fresh_stream(), steps, draws, data)

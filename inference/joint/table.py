@@ -127,10 +127,11 @@ class Table:
             found += [f"{dim!r} reordered"] * (
                 [x for x in old if x in kept] != [x for x in labels if x in kept]
             )
-        for name, values in new.observed.items():
-            more = values.size - self.observed.get(name, values).size
-            found += [_counted(more, "new value") + f" of {name!r}"] * (more > 0 and not found)
-        return found + self.revisions(new)
+        gains = {name: x.size - self.observed.get(name, x).size for name, x in new.observed.items()}
+        more = [_counted(gain, "new value") + f" of {name!r}" for name, gain in gains.items() if gain > 0]
+        if more and replace(self, observed={}).revisions(new):  # rows with no labels cannot be followed
+            return [*found, *more, "earlier rows moved or revised"]
+        return (found or more) + self.revisions(new)
 
     def is_longer_than(self, new: "Table") -> bool:
         """Whether ``new`` ends at an earlier time or, if there are no times, only lacks the last entries."""

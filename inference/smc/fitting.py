@@ -34,6 +34,8 @@ from .tempering import tempered
 
 type Report = Callable[[float], None]
 
+_WORN = 0.2  # an ESS, as a share, that is too low to start from
+
 
 @dataclass(frozen=True)
 class Fitted:
@@ -172,13 +174,23 @@ def refit(sampler: Sampler[Any], state: Any, threads: int, report: Report) -> Fi
             "This filter keeps no past data, so the steps that were given to it cannot be fitted again. Its "
             "posterior of the latest step is up to date. For whole paths, give update() all the data."
         )
-    chosen = _equal_weight(sampler, state)
+    chosen, is_worn = _equal_weight(sampler, state), state.weights.ess < _WORN * state.weights.log.size
     if isinstance(sampler, PathSampler):
-        return fit_paths(sampler, state.record, state.recent, state.points[:, chosen], threads, report)
+        points = None if is_worn else state.points[:, chosen]
+        return fit_paths(sampler, state.record, state.recent, points, threads, report)
     if is_exact(sampler) and not state.origin.first:
-        return fit_exact(
-            sampler, state.record, state.recent, state.population.theta[:, chosen], threads, report
+        theta = None if is_worn else state.population.theta[:, chosen]
+        return fit_exact(sampler, state.record, state.recent, theta, threads, report)
+    if is_worn and not state.origin.first:
+        steady, steps = NestedSampler(sampler.inner, sampler.settings), state.steps
+        past, state = (
+            sampler.plain_record(state).step_data(sampler.space.stages, state.recent),
+            steady.start(),
         )
+        for data in past:
+            state = steady.step(state, data, threads)[0]
+            report(state.steps / steps)
+        return Fitted(state, "filtering step by step")
     if sampler.filters > 1:
         with one_blas_thread():
             steady = NestedSampler(sampler.inner, sampler.settings)

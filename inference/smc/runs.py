@@ -135,7 +135,7 @@ def _run(
 
 def _paths_would_merge(sampler: Sampler[Any]) -> bool:
     """Whether a cloud's paths can only follow their parents, so that independent filters should give them."""
-    is_plain = isinstance(sampler, CloudSampler) and sampler.settings.parameters == "auto"
+    is_plain = isinstance(sampler, CloudSampler) and sampler.settings.parameters != "kernel"
     return (
         is_plain
         and not sampler.space.prior.parameters

@@ -15,7 +15,8 @@ from ..state_space.space import StateSpace
 from .loop import Resampling
 
 PROPOSALS = ("auto", "bootstrap", "guided")
-PARAMETER_METHODS = ("auto", "kernel")
+PARAMETER_METHODS = ("auto", "deferred")
+"""A filter that version 0.1.0 saved may also have "kernel"."""
 
 GUIDE_BELOW = 0.15
 """``proposal="auto"`` guides a step where the bootstrap would keep less than this share of the ESS."""
@@ -39,6 +40,11 @@ class FilterSettings:
     def replicate(self, number: int) -> "FilterSettings":
         """Return the settings of an independent filter. Number 0 is this one."""
         return replace(self, seed=int(derive_key(self.seed, -number - 1))) if number else self
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the choice of method is left to the library."""
+        return self.proposal == "auto" and self.parameters != "kernel"
 
     @cached_property
     def resampler(self) -> Resampling:

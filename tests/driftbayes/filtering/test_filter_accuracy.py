@@ -9,6 +9,8 @@ from scipy import special, stats
 
 import driftbayes as db
 
+pytestmark = pytest.mark.usefixtures("with_the_kernel")
+
 CloudFilter = partial(db.ParticleFilter, parameters="kernel")  # which marginalises nothing
 T, REPLICATES = 25, 16
 TIME = {"time": range(T)}

@@ -16,6 +16,8 @@ from scipy import stats
 
 import driftbayes as db
 
+pytestmark = pytest.mark.usefixtures("with_the_kernel")
+
 
 def level(likelihood=lambda h, **kw: pm.Normal("y", h, 1.0, **kw), scale=lambda: 0.5, y=(0.1, 0.4, 0.2)):
     with pm.Model(coords={"time": pd.date_range("2020", periods=len(y))}) as model:

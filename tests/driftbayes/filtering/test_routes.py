@@ -17,7 +17,10 @@ import driftbayes as db
 from driftbayes.filtering.knowledge import Stream
 from driftbayes.inference.smc import laplace, nested, routes
 
-pytestmark = pytest.mark.filterwarnings("ignore:Scan return signature")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Scan return signature"),
+    pytest.mark.usefixtures("with_the_kernel"),
+]
 T, REPLICATES = 12, 8
 RNG = np.random.default_rng(0)
 Y = (0.5 * RNG.normal(size=(T, 3))).cumsum(axis=0) + 0.7 * RNG.normal(size=(T, 3))

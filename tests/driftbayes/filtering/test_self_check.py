@@ -56,10 +56,10 @@ def test_a_fit_and_an_update_find_it_too():
     assert pf.log_evidence == pytest.approx(exact(Y)[0], abs=0.5)
 
 
-def variance_filter():
+def variance_filter(**options):
     with pm.Model(coords={"time": range(2)}) as model:
         pm.Normal("y", 0, pm.math.sqrt(pm.InverseGamma("variance", 3, 2)), observed=[0.0, 1.0], dims="time")
-    return db.ParticleFilter(model, threads=1, random_seed=0)
+    return db.ParticleFilter(model, threads=1, random_seed=0, **options)
 
 
 def test_a_wild_value_ends_in_the_conjugate_posterior_with_its_own_score():
@@ -92,3 +92,17 @@ def test_two_threads_lose_no_step():
     for thread in threads:
         thread.join()
     assert pf.steps == 400
+
+
+def test_deferred_steps_only_reweight_and_a_fit_catches_up():
+    pf, y = variance_filter(parameters="deferred"), 5 * np.random.default_rng(0).normal(size=200)
+    assert not any(pf.step(y=value).resampled for value in y)
+    for ask in lambda: pf.mean("variance"), lambda: pf.log_evidence, pf.forecast, pf.to_datatree:
+        with pytest.raises(ValueError, match=r"worn out. Call fit\(\)"):
+            ask()
+    pf.fit()
+    assert not pf.step(y=1.0).resampled
+    posterior = stats.invgamma(3 + 201 / 2, scale=2 + ((y**2).sum() + 1) / 2)
+    assert (pf.mean("variance"), pf.sd("variance")) == pytest.approx(
+        (posterior.mean(), posterior.std()), abs=0.2 * posterior.std()
+    )

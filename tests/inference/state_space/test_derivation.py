@@ -24,7 +24,10 @@ STEP = np.array([0, 0, 1, 3, 3, 3, 6, 5, 1])  # unsorted, with empty steps
 COORDS = {"time": range(T), "gap": range(T - 1), "series": ["a", "b"], "row": range(len(STEP))}
 COV = np.array([[1.0, 0.6], [0.6, 2.0]])
 
-pytestmark = pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning"),
+    pytest.mark.usefixtures("with_the_kernel"),
+]
 
 
 def walk(name="h", **options):
