@@ -49,12 +49,12 @@ def exact(y):
 
 
 def accuracy():
-    for parameters, steps in ("auto", 20_000), ("auto", 200_000):
+    for steps in 20_000, 200_000:
         errors, ratios, seconds, warned = [], [], [], 0
         for seed in range(3):
             y = series(steps, seed)
             pf, began = (
-                db.ParticleFilter(declare(y[:2]), parameters=parameters, random_seed=seed),
+                db.ParticleFilter(declare(y[:2]), random_seed=seed),
                 time.process_time(),
             )
             with warnings.catch_warnings(record=True, action="always") as caught:
@@ -66,7 +66,6 @@ def accuracy():
             ratios.append([pf.sd(name) for name in SCALES] / sd)
             warned += bool(caught)
         yield {
-            "`parameters`": parameters,
             "Steps": f"{steps:,}",
             "Worst mean, in SDs": f"{np.abs(errors).max():.2f}",
             "SD ratios": f"{np.min(ratios):.2g} to {np.max(ratios):.3g}",

@@ -219,8 +219,8 @@ class Knowledge:
         """Return the stream, or raise ValueError if it has worn out."""
         if self.is_worn:
             raise ValueError(
-                f"With parameters='deferred', under {_WORN:.0%} of the particles still count, so the posterior "
-                "has worn out. Call fit() to catch up. Steps can go on meanwhile."
+                f"With parameters='deferred', under {_WORN:.0%} of the particles still count, so the "
+                "posterior has worn out. Call fit() to catch up. Steps can go on meanwhile."
             )
         return self.stream
 

@@ -151,7 +151,7 @@ class CloudSampler:
                 trouble = trouble or (
                     "the kernel's errors have added up to much of the static parameters' posterior "
                     "spread, so they "
-                    "have degenerated and are not to be trusted. Use parameters='auto', or many more "
+                    "have degenerated and are not to be trusted. Call update(), or use many more "
                     "particles."
                 )
         evidence = state.log_evidence + weights.log_total
