@@ -151,6 +151,8 @@ FIT = Struct(
     log_density=Array("draws"),
     diverged=Array("draws", dtype=np.bool_),
     time_axes=ByName(INT),
+    support=Array(None, dtype=np.bool_),
+    trouble=TEXT,
     log_evidence=FLOAT,
 )
 READS = Many(Many(Struct(state_space.Read, name=TEXT, lag=INT, shape=Many(INT), index=Maybe(TEXT))))

@@ -14,6 +14,7 @@ import numpy as np
 
 import driftbayes
 from driftbayes.filtering import fitting
+from driftbayes.filtering.freezing import freeze, thaw
 from driftbayes.filtering.knowledge import Knowledge, Source, Stream
 from driftbayes.inference import errors, joint, numerics, smc, state_space
 from driftbayes.limits import check_limit
@@ -52,7 +53,7 @@ def write(saved: Any, with_code: bool) -> Tree:
         return tree | {"space": cloudpickle.dumps(known.stream.sampler.space), "threads": known.threads}
     frozen = known.source.frozen  # PyTensor's graphs hold local functions
     return tree | {
-        "code": frozen if isinstance(frozen, bytes) else cloudpickle.dumps(frozen),
+        "code": frozen if isinstance(frozen, bytes) else freeze(frozen),
         "threads": known.threads,
     }
 
@@ -91,7 +92,9 @@ def read(cls: Any, tree: Tree, code: dict[str, Any]) -> Any:
     restored = cls.__new__(cls)
     if "space" in tree and not code:
         space = (
-            tree["space"] if isinstance(tree["space"], state_space.StateSpace) else _unpickled(tree["space"])
+            tree["space"]
+            if isinstance(tree["space"], state_space.StateSpace)
+            else cloudpickle.loads(_bytes(tree["space"]))
         )
         restored._known = replace(known, held=_stream(tree, space, settings))
         return restored
@@ -99,17 +102,17 @@ def read(cls: Any, tree: Tree, code: dict[str, Any]) -> Any:
         raise CheckpointError(
             "A ParticleFilter's checkpoint holds no code: load it with model=, and at most update= besides."
         )
-    model = code["model"] if code else _unpickled(tree["code"])
+    model = code["model"] if code else thaw(_bytes(tree["code"]))
     if known.time_dim not in getattr(model, "coords", ()):
         known.time_dim = "time"
     restored._known = _updated(known, tree, model) if is_update else _resumed(known, tree, model)
     return restored
 
 
-def _unpickled(code: Any) -> Any:
+def _bytes(code: Any) -> bytes:
     if not isinstance(code, bytes):  # a checkpoint's manifest cannot hold bytes, so it never gets further
         raise SchemaError("it has no model")
-    return cloudpickle.loads(code)
+    return code
 
 
 def _updated(known: Knowledge, tree: Tree, model: Any) -> Knowledge:
@@ -213,7 +216,7 @@ def _has_its_heights(tree: Tree, stream: Stream) -> bool:
     sampler, heights = stream.sampler, Array(None).read(tree["heights"], {})
     if not (len(heights) and isinstance(sampler, smc.NestedSampler)):
         return True
-    found = smc.heights_of(sampler, stream.states[-1].record, VALUES.read(tree["draws"], {}), len(heights))
+    found = smc.heights_of(sampler, stream.states[-1].record, VALUES.read(tree["draws"], {}))
     return bool(np.allclose(found, heights, rtol=1e-7, atol=1e-5))
 
 

@@ -15,7 +15,7 @@ import pymc as pm
 
 from driftbayes.inference import errors, hmc, joint, numerics, smc, state_space
 
-from .knowledge import PROBED, JointFit, Knowledge, Source, Stream, Values
+from .knowledge import JointFit, Knowledge, Source, Stream, Values
 
 type Report = Callable[[float], None]
 type StreamOf = Callable[[state_space.StateSpace], Stream | None]
@@ -23,6 +23,7 @@ type StreamOf = Callable[[state_space.StateSpace], Stream | None]
 
 _TRIAL_OPERATIONS, _TRIAL_GRADIENTS = 2.5e10, 30_000  # chains may use the more, where a filter can take over
 _AS_IT_WAS = "the posterior is as it was"
+_COSTLY = 200_000  # operations for one point
 _MOST_DIVERGENT = 0.2  # a share of the draws
 
 
@@ -34,17 +35,17 @@ class Earlier:
     steps: int
     given_steps: int
     draws: Values  # of equal weight: every free variable if ``is_joint``, and else the static parameters
-    heights: numerics.Array  # the log density of the first few
+    heights: numerics.Array  # see :func:`smc.heights_of`
     is_joint: bool
 
     @classmethod
     def of(cls, known: Knowledge) -> "Earlier":
         table, steps = known.absorbed, known.held.states[-1].steps if known.held else 0
         if (fit := known.fit) is not None:
-            return cls(table, steps, 0, fit.free, fit.log_density[:PROBED], True)
+            return cls(table, steps, 0, fit.free, np.empty(0), True)
         draws, heights = dict[str, numerics.Array](), np.empty(0)
         if known.held and steps and not known.is_worn:
-            draws, heights = smc.parameter_draws(known.held.sampler, known.held.states[-1], PROBED)
+            draws, heights = smc.parameter_draws(known.held.sampler, known.held.states[-1])
         return cls(table, steps, known.given_steps, draws, heights, False)
 
 
@@ -112,6 +113,8 @@ def of_state(known: Knowledge, method: str, chains: hmc.Sample | None = None) ->
         first, path, segments = smc.whole_paths(sampler, state, count)
         values = smc.path_values(sampler.space, first, path, segments)
     trouble = _trouble(chains, "a parameter") if chains else state.trouble
+    if trouble != state.trouble:  # so that the same table again says so again
+        states[-1] = state._replace(trouble=trouble)
     return Fitted(known, values, method, chains.diverged if chains else None, trouble)
 
 
@@ -148,11 +151,18 @@ def by_joint_density(
             ) from error
     evidence = np.nan if chains.log_mass is None or not density.is_proper else chains.log_mass
     free, axes = density.constrain(chains.points.position), time_axes(known)
-    fit = JointFit(free, chains.points.log_density, chains.diverged, axes, evidence)
+    worst = repr(density.name_of(chains.worst)) if chains.worst >= 0 else "the log density"
+    support, trouble = _support(density, density.unconstrain(free)), _trouble(chains, worst)
+    fit = JointFit(free, chains.points.log_density, chains.diverged, axes, support, trouble, evidence)
     known = replace(known, held=None, fit=fit, absorbed=table, given_steps=0)
     known.density = density
-    worst = repr(density.name_of(chains.worst)) if chains.worst >= 0 else "the log density"
-    return Fitted(known, free, method, chains.diverged, _trouble(chains, worst))
+    return Fitted(known, free, method, chains.diverged, trouble)
+
+
+def _support(density: joint.JointDensity, points: numerics.Array) -> numerics.Array:
+    """A constraint that is relaxed changes nothing at the draws themselves."""
+    with np.errstate(all="ignore"):
+        return density(smc.scattered(points))[0] > -np.inf
 
 
 def _starts(
@@ -175,7 +185,8 @@ def time_axes(known: Knowledge) -> dict[str, int]:
         for name, dims in known.source.table.dims.items()
         if known.time_dim in dims
     }
-    variables = known.held.sampler.space.variables if known.held else {}
+    space = known.held.sampler.space if known.held else None
+    variables = space.variables if space and space.is_ordered else {}
     return axes | {name: one.time_axis for name, one in variables.items() if one.time_axis is not None}
 
 
@@ -243,13 +254,17 @@ def update(
         fitted = by_joint_density(today, model, earlier, report, is_trial=not known.refusal)
         assert fitted.known.fit is not None
         fitted.known.fit.time_axes |= known.fit.time_axes if known.fit else {}
+        for name, axis in fitted.known.fit.time_axes.items() if table.steps is None else ():
+            before, now = earlier.draws.get(name), fitted.values.get(name)
+            if before is not None and now is not None and now.shape[axis] < before.shape[axis]:
+                raise _ends_early(f"step {before.shape[axis] - 1}")
         if not fitted.trouble or known.refusal:
             return fitted, model, words
 
     today = Knowledge.before_data(source, model, known.settings, known.threads)
     if today.held is not None:
         sampler = today.held.sampler
-        _check_length(earlier, table, sampler.space.steps)
+        _check_length(earlier, table, sampler.space)
         past = stream_of(sampler.space) if stream_of else None if known.fit else known.held
         if (
             past
@@ -288,14 +303,16 @@ def _ends_early(last: str | None) -> ValueError:
     )
 
 
-def _check_length(earlier: Earlier, table: joint.Table, steps: int) -> None:
+def _check_length(earlier: Earlier, table: joint.Table, space: state_space.StateSpace) -> None:
     """Steps that were given one by one have no labels, so they are counted."""
     old = earlier.table
     if old is not None and old.steps and table.steps and earlier.given_steps:
         later = len(set(table.labels[table.time_dim]) - set(old.labels[old.time_dim]))
         if later < earlier.given_steps:
             raise _ends_early(f"{earlier.given_steps} steps after {old.labels[old.time_dim][-1]}")
-    elif (old is None or earlier.given_steps) and steps < earlier.steps:
+    elif (
+        old is None or earlier.given_steps or (not table.steps and space.is_ordered)
+    ) and space.steps < earlier.steps:
         raise _ends_early(f"step {earlier.steps - 1}")
 
 
@@ -307,7 +324,7 @@ def _same_fit(known: Knowledge, today: Knowledge, model: pm.Model, earlier: Earl
         return None
     today = replace(today, fit=replace(known.fit), absorbed=today.source.table)
     today.density = density
-    return Fitted(today, earlier.draws, _AS_IT_WAS, known.fit.diverged)
+    return Fitted(today, earlier.draws, _AS_IT_WAS, known.fit.diverged, known.fit.trouble)
 
 
 def is_fit_of(fit: JointFit, density: joint.JointDensity) -> bool:
@@ -315,8 +332,17 @@ def is_fit_of(fit: JointFit, density: joint.JointDensity) -> bool:
     shapes = {name: x.shape[:-1] for name, x in density.constrain(density.initial[:, None]).items()}
     if shapes != {name: x.shape[:-1] for name, x in fit.free.items()}:
         return False
-    heights = density(density.unconstrain({name: x[..., :PROBED] for name, x in fit.free.items()}))[0]
-    return bool(np.allclose(heights, fit.log_density[:PROBED], rtol=1e-10, atol=1e-7))
+    points = density.unconstrain(fit.free)
+    chosen = np.arange(0, points.shape[1], 16 if density.cost > _COSTLY else 1)
+    is_exact = np.isfinite(points[:, chosen]).all(axis=0)  # a value may have been rounded to its bound
+    heights = density(points[:, chosen])[0]
+    is_close = np.isclose(heights, fit.log_density[chosen], rtol=1e-7, atol=1e-3) | ~is_exact
+    is_equal = (
+        np.median(np.abs(heights - fit.log_density[chosen])[is_exact]) < 1e-7 + 1e-12 * np.abs(heights).max()
+    )
+    return bool(
+        is_close.mean() > 0.995 and is_equal and np.array_equal(_support(density, points), fit.support)
+    )
 
 
 def _continued(old: Stream, today: Knowledge, is_same_table: bool, report: Report) -> Fitted | None:

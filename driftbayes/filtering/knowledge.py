@@ -7,19 +7,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-import cloudpickle
 import numpy as np
 import pymc as pm
 
 from driftbayes.inference import errors, hmc, joint, numerics, smc, state_space
 
+from .freezing import freeze, thaw
+
 type Values = dict[str, numerics.Array]
 """Named variables as the model declares them, with draws on a last axis."""
 
 _WORN = 0.05
-
-PROBED = 4
-"""The log density at this many draws tells whether a model is the one that they are of."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,13 +35,13 @@ class Source:
         with pm.Model(model=None):  # so that nothing is added to a model whose block the caller is inside
             plain = state_space.without_named_tensors(model)
         try:
-            frozen = cloudpickle.dumps(plain)
+            frozen = freeze(plain)
         except (pickle.PicklingError, TypeError, RecursionError):
             frozen = plain
         return cls(frozen, joint.Table.of(plain, time_dim)), plain
 
     def model(self) -> pm.Model:
-        return cloudpickle.loads(self.frozen) if isinstance(self.frozen, bytes) else self.frozen
+        return thaw(self.frozen) if isinstance(self.frozen, bytes) else self.frozen
 
 
 class Stream(NamedTuple):
@@ -65,6 +63,8 @@ class JointFit:
     log_density: numerics.Array
     diverged: numerics.Array
     time_axes: dict[str, int]
+    support: numerics.Array  # whether each of some points far from the draws is allowed
+    trouble: str = ""
     log_evidence: float = math.nan  # until it is asked for
     reported: Values = field(default_factory=dict, init=False)  # with the deterministics, once they are known
 
@@ -100,7 +100,7 @@ class Knowledge:
             if not settings.is_free or is_misnamed or joint.discrete_unknowns(model) or not model.free_RVs:
                 raise
             return replace(known, refusal=str(error))
-        if space.time_dim != known.time_dim and space.time_dim in model.coords:  # it has been inferred
+        if space.time_dim != known.time_dim and space.time_dim in model.coords and space.is_ordered:
             source = replace(source, table=joint.Table.of(model, space.time_dim))
             known = replace(known, time_dim=space.time_dim, source=source)
         sampler = smc.choose_sampler(space, settings)
@@ -118,7 +118,8 @@ class Knowledge:
             except errors.UnfilterableModelError as error:
                 self.refusal = str(error)
             else:
-                self.held = Stream.at(sampler, *smc.states_of_values(sampler, self.fit.free, self.threads))
+                sampler, states = smc.taking_over(sampler, self.fit.free, self.threads)
+                self.held = Stream.at(sampler, *states)
         if self.held is None:
             raise errors.UnfilterableModelError(
                 f"{self.refusal} Without steps there is no step(), run() or forecast(), but fit() and "
@@ -164,6 +165,13 @@ class Knowledge:
         if math.isnan(states[-1].log_evidence):
             states[-1] = states[-1]._replace(log_evidence=smc.evidence_of(sampler, states[-1], self.threads))
         return states[-1].log_evidence
+
+    @property
+    def has_other_data(self) -> bool:
+        """Whether the steps that have been absorbed are not just the data of the model that is held."""
+        if self.given_steps or self.fit is not None or not self.steps:
+            return bool(self.given_steps)
+        return self.absorbed is None or self.source is None or bool(self.absorbed.changes(self.source.table))
 
     def own_digests(self) -> numerics.Array:
         """Return a checksum of each step that was taken from a model."""

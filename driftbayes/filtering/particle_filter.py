@@ -1,5 +1,6 @@
 """The particle filter for any PyMC state-space model."""
 
+import copy
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -168,6 +169,12 @@ class ParticleFilter(Checkpointable):
             )
         return built
 
+    def __copy__(self) -> Self:
+        twin = super().__copy__()
+        twin._known = known = copy.copy(self._known)
+        known.held = known.held and Stream.at(known.held.sampler, *known.held.states)
+        return twin
+
     def __repr__(self) -> str:
         known = self._known
         if known.fit is not None or known.held is None:
@@ -209,7 +216,8 @@ class ParticleFilter(Checkpointable):
         """Draw from the posterior of all the data so far, by the quickest exact way, and go on from there.
 
         The data are the model's own, unless steps have been given to :meth:`step`. Then they are all the
-        steps that the filter has absorbed, and the result has their numbers as its times.
+        steps that the filter has absorbed, and the result has their numbers as its times, and no data or
+        ``log_likelihood``. For those, give :meth:`update` a model of the whole table.
 
         Parameters
         ----------
@@ -244,7 +252,7 @@ class ParticleFilter(Checkpointable):
         """
         known = self._known
         with self._progress("Fitting", progressbar) as report:
-            if known.given_steps:
+            if known.has_other_data:
                 fitted = fitting.fit_stream(known, report)
                 tree = fit_results.stream_tree(fitted)
             elif known.source is None:

@@ -72,14 +72,19 @@ class Chains:
         rng: np.random.Generator,
         report: Callable[[float], None] = lambda share: None,
         budget: float = MOST_GRADIENTS,
+        count: int | None = None,
     ) -> None:
         self._budget = budget
         self._density, self._cost, self._rng, self._report = density, cost, rng, report
-        self._count = count_chains(cost)
+        self._count = count or count_chains(cost)
         self._moves = self._gradients = 0
 
     def from_scratch(self, centre: Array, draws: int) -> Sample:
         """Start within 1 of ``centre`` in each coordinate, as PyMC does."""
+        return self._sample(*self.climbed(centre), draws, 16)
+
+    def climbed(self, centre: Array) -> tuple[Points, Kernel]:
+        """Return where chains from about ``centre`` are after a short warm-up, and a kernel for there."""
         points = self._scattered(centre)
         steps, history = np.full(self._count, 0.1), None
         scales = 1 / np.sqrt(np.clip(np.median(np.abs(points.gradient), axis=1, keepdims=True), 1, 1e12))
@@ -94,7 +99,7 @@ class Chains:
             self._gradients += 12 * leaps
             points, pooled, donors = self._without_stragglers(points, history)
             steps, metric = steps[donors], fit_metric(pooled.position, pooled.gradient, 0, self._rng)
-        return self._sample(points, Kernel(metric, float(np.median(steps)), most_leaps=16), draws, 16)
+        return points, Kernel(metric, float(np.median(steps)), most_leaps=16)
 
     def from_draws(self, near: Points, draws: int) -> Sample:
         """Start from valid draws of a posterior that is much like this one."""

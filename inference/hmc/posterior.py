@@ -71,6 +71,17 @@ def sample(
     return found
 
 
+def finds_more(density: Density, centre: Array, known: Points, rng: np.random.Generator) -> bool:
+    """Whether any of a few chains from about ``centre`` climbs as high as the ``known`` draws, far from them."""
+    try:
+        scouts, _ = Chains(density, density.cost, rng, count=count_chains(density.cost) // 2).climbed(centre)
+    except ArithmeticError:
+        return False
+    low, high = (f(known.position, axis=1, keepdims=True) for f in (np.min, np.max))
+    is_far = (np.abs(scouts.position - (low + high) / 2) > 1.25 * (high - low)).any(axis=0)
+    return bool((is_far & (scouts.log_density > np.quantile(known.log_density, 0.02))).any())
+
+
 def log_mass(density: Density, draws: Array, rng: np.random.Generator) -> float:
     """Return the log of the density's integral, by tempering between it and a Gaussian fitted to ``draws``.
 

@@ -131,7 +131,10 @@ class Table:
         more = [_counted(gain, "new value") + f" of {name!r}" for name, gain in gains.items() if gain > 0]
         if more and replace(self, observed={}).revisions(new):  # rows with no labels cannot be followed
             return [*found, *more, "earlier rows moved or revised"]
-        return (found or more) + self.revisions(new)
+        fewer = [
+            _counted(-gain, "dropped value") + f" of {name!r}" for name, gain in gains.items() if gain < 0
+        ]
+        return (found or more + fewer) + self.revisions(new)
 
     def is_longer_than(self, new: "Table") -> bool:
         """Whether ``new`` ends at an earlier time or, if there are no times, only lacks the last entries."""
@@ -140,9 +143,13 @@ class Table:
             if math.isfinite(self.end + new.end):
                 return new.end < self.end
             return labels[-1] in old and old[-1] not in labels
-        gains = [
-            x.size - self.observed[name].size for name, x in new.observed.items() if name in self.observed
+        groups = {
+            dim for dim, labels in self.labels.items() if (labels != np.arange(len(labels)).astype(str)).any()
+        }
+        plain = [
+            name for name in new.observed if name in self.observed and not groups & {*new.dims.get(name, ())}
         ]
+        gains = [new.observed[name].size - self.observed[name].size for name in plain]
         return bool(gains) and max(gains) <= 0 > min(gains) and not self.revisions(new)
 
 

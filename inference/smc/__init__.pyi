@@ -13,8 +13,9 @@ from .fitting import is_reproduced as is_reproduced
 from .fitting import own_record as own_record
 from .fitting import parameter_draws as parameter_draws
 from .fitting import refit as refit
-from .fitting import states_of_values as states_of_values
+from .fitting import scattered as scattered
 from .fitting import step_on as step_on
+from .fitting import taking_over as taking_over
 from .fitting import whole_paths as whole_paths
 from .forecasts import Forecast as Forecast
 from .forecasts import forecast as forecast

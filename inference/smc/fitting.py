@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from ..errors import ImpossibleObservationError
 from ..hmc.chains import Sample
 from ..hmc.kernel import Points
-from ..hmc.posterior import Density, log_mass, sample
+from ..hmc.posterior import Density, finds_more, log_mass, sample
 from ..hmc.tempering import TooFarError
 from ..numerics.arrays import Array, Indices
 from ..numerics.resampling import equal_weight
@@ -26,14 +27,17 @@ from .nested import NestedSampler
 from .nested_draws import NestedState
 from .offline import taken_up
 from .path_sampler import PathSampler, PathState
+from .pilot import general_route, has_gradient
 from .population import Origin, Target
 from .record import Keys, Record
-from .runs import run_filter
+from .runs import run_filter, sampler_after
 from .sampler import Sampler, SlowRouteError, StepInfo, too_far
 from .tempering import tempered
 
 type Report = Callable[[float], None]
 
+_PROBED, _LEAST_TEMPERED = 32, 256  # points, and particles
+_SAME_STATE = 0.4  # a distance of 0.2 SDs, which is three Monte Carlo errors
 _WORN = 0.2  # an ESS, as a share, that is too low to start from
 
 
@@ -105,14 +109,14 @@ def _by_tempering(
 ) -> tuple[Array, float, str]:
     """Start from the earlier draws, and from a rough fit that looks for mass where they have none."""
     start, method = None, "tempering from the prior"
-    if earlier is not None and earlier.shape[1] >= count // 2:
+    if earlier is not None and earlier.shape[1] >= max(count // 2, 32):
         start, method = FittedMixture.fit(earlier, rng), "tempering from the last posterior"
         scouts = tempered(target, None, 256, rng, is_rough=True)[0].theta
         start = (
             start.joined(FittedMixture.fit(scouts, rng)) if distance(earlier, scouts) > 1 else start
         ).with_tails()
-    population, evidence = tempered(target, start, count, rng, report=report)
-    return population.theta, evidence, method
+    population, evidence = tempered(target, start, enough := max(count, _LEAST_TEMPERED), rng, report=report)
+    return population.theta[:, np.arange(count) * enough // count], evidence, method
 
 
 def by_chains(
@@ -124,13 +128,14 @@ def by_chains(
     report: Report,
     **options: Any,
 ) -> tuple[Sample, str]:
-    """Run chains from the ``earlier`` draws, or afresh if those are lacking, not valid, or lead nowhere."""
+    """Run chains from the ``earlier`` draws, or afresh if those lead nowhere or miss a mode."""
     if earlier is not None:
         points = Points.at(density, earlier)
         valid = np.flatnonzero(points.log_density > -np.inf)
         if len(valid) >= max(earlier.shape[1] // 2, 32):
             found = sample(density, points.take(valid), count, rng, report, **options)
-            if found.has_converged or found.has_modes:
+            is_done = found.has_converged or found.has_modes
+            if is_done and not finds_more(density, centre(), found.points, rng):
                 return found, "Hamiltonian moves from the last posterior"
     return sample(density, centre(), count, rng, report, **options), "Hamiltonian moves from a fresh start"
 
@@ -232,10 +237,10 @@ def whole_paths(sampler: Sampler[Any], state: Any, draws: int) -> tuple[int, lis
     return steps.start, sampler.paths_of(state, steps.start, owners, rng), segments
 
 
-def parameter_draws(sampler: Sampler[Any], state: Any, probed: int) -> tuple[dict[str, Array], Array]:
+def parameter_draws(sampler: Sampler[Any], state: Any) -> tuple[dict[str, Array], Array]:
     """Return the static parameters that have particles, by name and of equal weight.
 
-    If the filters are exact, also return the log posterior density of the first few.
+    If the filters are exact, also return :func:`heights_of` them.
     """
     if not isinstance(sampler, NestedSampler):
         return {}, np.empty(0)
@@ -246,17 +251,27 @@ def parameter_draws(sampler: Sampler[Any], state: Any, probed: int) -> tuple[dic
     draws = {name: space.report(name, last, states, segment) for name in sampler.inner.prior.names}
     if sampler.inner.is_random or state.origin.first:
         return draws, np.empty(0)
-    return draws, sampler.target(state).log_prior(theta[:, :probed]) + state.population.log_likelihood[
-        chosen[:probed]
-    ]
+    return draws, heights_of(sampler, state.record, draws)
 
 
-def heights_of(sampler: NestedSampler, record: Record, draws: Mapping[str, Array], count: int) -> Array:
-    """Return the log posterior density of the first ``count`` draws, given a whole record."""
-    theta = sampler.inner.prior.unconstrain(draws)[:, :count]
-    target = Target(sampler.inner, Origin(), record, Effort(1, False))
+def scattered(points: Array) -> Array:
+    """Return some of the points, four times as far from their median."""
+    some = np.nan_to_num(points[:, :: max(points.shape[1] // _PROBED, 1)], posinf=0.0, neginf=0.0)
+    centre = np.median(some, axis=1, keepdims=True)
+    return centre + 4 * (some - centre)
+
+
+def heights_of(sampler: NestedSampler, record: Record, draws: Mapping[str, Array]) -> Array:
+    """Return numbers that tell one posterior given a whole record from another.
+
+    They are the log density at the first few draws, and then whether the model allows each scattered point.
+    """
+    theta = sampler.inner.prior.unconstrain(draws)
+    few, target = min(theta.shape[1], 4), Target(sampler.inner, Origin(), record, Effort(1, False))
+    theta = np.hstack([theta[:, :few], scattered(theta)]) if len(theta) else theta[:, :few]
     population = target.run(theta, Keys.fresh(theta.shape[1], np.random.default_rng(0)))
-    return target.log_prior(theta) + target.log_likelihood(population)
+    heights = target.log_prior(theta) + target.log_likelihood(population)
+    return np.r_[heights[:few], heights[few:] > -np.inf]
 
 
 def is_reproduced(sampler: Sampler[Any], state: Any) -> bool:
@@ -298,24 +313,44 @@ def is_past_of(old: Sampler[Any], state: Any, sampler: Sampler[Any]) -> bool:
         for step in range(state.steps)
     ):
         return False
-    draws, heights = parameter_draws(old, state, 4)
+    draws, heights = parameter_draws(old, state)
     return not len(heights) or bool(
-        np.allclose(heights_of(sampler, state.record, draws, 4), heights, 1e-9, 1e-7)
+        np.allclose(heights_of(sampler, state.record, draws), heights, 1e-9, 1e-7)
     )
 
 
-def states_of_values(sampler: Sampler[Any], values: Mapping[str, Array], threads: int) -> Sequence[Any]:
-    """Return the last states after the model's own data, from as many posterior draws as there are particles.
+def taking_over(
+    sampler: Sampler[Any], values: Mapping[str, Array], threads: int
+) -> tuple[Sampler[Any], Sequence[Any]]:
+    """Return a sampler and its last states after the model's own data, from draws of the free variables.
 
-    The evidence may be NaN.
+    Inner filters draw the state anew, and after a surprise they may not find it. So they take over only if
+    they agree with the draws, and otherwise whole paths do. The evidence may be NaN.
     """
-    if isinstance(sampler, PathSampler):
-        record, recent = own_record(sampler.space)
-        points = sampler.points_of_values(values, record, sampler.settings.particles, sampler.settings.seed)
-        return [sampler.settled(points, record, recent, math.nan)]
-    if isinstance(sampler, NestedSampler) and sampler.inner.prior.parameters:
-        return [taken_up(sampler, values, threads)]
-    return run_filter(sampler, draws=1, smooth=False, threads=threads).past
+    nested = sampler if isinstance(sampler, NestedSampler) and sampler.inner.prior.parameters else None
+    if nested and not nested.inner.is_random:
+        return nested, [taken_up(nested, values, threads)]
+    general = sampler if isinstance(sampler, PathSampler) else general_route(sampler.space, sampler.settings)
+    if general is None or not has_gradient(general):
+        run = run_filter(sampler, draws=1, smooth=False, threads=threads)
+        return sampler_after(sampler, run), run.past
+    settings, (record, recent) = sampler.settings, own_record(sampler.space)
+    points = general.points_of_values(values, record, settings.particles, settings.seed)
+    exact = general.settled(points, record, recent, math.nan)
+    if general is sampler:
+        return general, [exact]
+    with suppress(ImpossibleObservationError):
+        states = (
+            [taken_up(nested, values, threads)]
+            if nested
+            else run_filter(sampler, draws=1, smooth=False, threads=threads).past
+        )
+        if states[-1].weights.ess:
+            drawn = sampler.paths(states, 1, settings.particles, settings.rng(record.last))[0][0]
+            varies = np.ptp(exact.present, axis=1) > 1e-9 * np.abs(exact.present).max(axis=1)
+            if not varies.any() or distance(exact.present[varies], drawn[varies]) <= _SAME_STATE:
+                return sampler, states
+    return general.because("cheaper filters did not find the state that the fit had found"), [exact]
 
 
 def evidence_of(sampler: Sampler[Any], state: Any, threads: int) -> float:

@@ -53,10 +53,9 @@ def without_named_tensors(model: Any) -> Any:
             )
         elif variable in model.observed_RVs:
             value = model.rvs_to_values[variable]
-            holder = next((done[v] for v in ancestors([value]) if v in model.data_vars), None)
-            observed = (
-                holder if holder is not None else pt.as_tensor(lowered(value)).eval(mode="FAST_COMPILE")
-            )
+            observed = pt.as_tensor(lowered(value))
+            if not any(v in model.data_vars for v in ancestors([value])):
+                observed = observed.eval(mode="FAST_COMPILE")
             done[variable] = plain.register_rv(graph, name, observed=observed, dims=dims)
         else:
             transform = model.rvs_to_transforms[variable]

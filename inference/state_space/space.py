@@ -192,6 +192,20 @@ class StateSpace:
     def own_segment(self, step: int) -> Array:
         return self.stage(step).segment(self.own_recent(step))
 
+    @cached_property
+    def is_ordered(self) -> bool:
+        """Whether the steps are times, and not merely groups or rows: they are dated, or one reads the last."""
+        stage, labels = self.stages[-1], self.coords.get(self.time_dim, pd.Index([]))
+        is_dated = labels.inferred_type.startswith(("date", "period"))
+        if (self.time_dim == "time" and len(labels)) or is_dated or any(read.lag for read in stage.reads):
+            return True
+        before = np.full((stage.transition.particle_inputs[0].type.shape[0], 1), 0.5)
+        other, noise = before.copy(), np.zeros((stage.transition_noise, 1))
+        other[self.prior.width :] = 1.0
+        arguments = stage.arguments(stage.segment([self.feeds.own(self.steps - 1)] * (self.data_memory + 1)))
+        states = [stage.transition(x, noise, *arguments)[0] for x in (before, other)]
+        return not np.array_equal(*states, equal_nan=True)  # type: ignore[misc]
+
     def digests(self) -> Array:
         """Return a checksum of the model's own data at each step."""
         segments = (np.nan_to_num(self.own_segment(step), nan=np.inf) + 0.0 for step in range(self.steps))

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import arviz as az
 import numpy as np
@@ -304,3 +305,74 @@ def test_chains_that_do_not_converge_say_so(monkeypatch):
     monkeypatch.setattr("driftbayes.inference.hmc.chains._MOST_MOVES", 0)
     with pytest.warns(db.CollapseWarning, match="did not converge"):
         fitted(dense(TABLE * 30))
+
+
+def test_a_forecast_after_a_surprise_starts_from_the_fit():
+    pf, _ = fitted(counts(y := [3] * 9 + [150]))
+    _, mean, sd = on_a_grid(y)
+    assert pf.to_datatree()["posterior"]["level"].mean().item() == pytest.approx(mean, abs=4.5 * ERROR * sd)
+
+
+def test_an_update_by_chains_leaves_a_mode_that_the_data_have_left():
+    def build(z):
+        with pm.Model() as model:
+            pm.Normal("square", (mu := pm.Flat("mu")) ** 2, 0.3, observed=[4.0, 4.1, 3.9])
+            pm.Normal("z", mu, observed=z)
+        return model
+
+    pf, _ = fitted(build([2.0] * 4))
+    assert pf.mean("mu") > 1.8
+    pf.update(build([2.0] * 4 + [-2.0] * 12), progressbar=False)
+    assert pf.mean("mu") < -1.8
+
+
+@pytest.mark.parametrize(
+    "prior", [pm.Flat, lambda name: pm.Normal(name, 0, 100)], ids=["chains", "tempering"]
+)
+def test_a_constraint_that_is_relaxed_is_a_change(prior):
+    def build(least):
+        with pm.Model() as model:
+            pm.Potential("floor", pm.math.switch((mu := prior("mu")) > least, 0, -np.inf))
+            pm.Normal("y", mu, observed=[1.0, 0.5, 0.0, 0.5])
+        return model
+
+    with warnings.catch_warnings(action="ignore", category=db.CollapseWarning):  # moves diverge at the wall
+        pf, _ = fitted(build(0))
+    pf.update(build(-10), progressbar=False)
+    assert (pf.mean("mu"), pf.sd("mu")) == pytest.approx((0.5, 0.5), abs=4.5 * ERROR * 0.5)
+
+
+def test_a_fit_after_loading_with_a_short_model_keeps_what_was_absorbed(tmp_path):
+    fitted(walks(table := TABLE.iloc[:7, :1]))[0].save(tmp_path / "state")
+    pf = db.load(tmp_path / "state", model=walks(table.iloc[:2]))
+    copy.copy(pf).step(y=[1.0])
+    assert_is_posterior(pf, pf.fit(), table)
+
+
+def test_groups_are_not_times_and_a_path_without_labels_may_not_shrink():
+    def schools(ids):
+        with pm.Model(coords={"school": ids}) as model:
+            effect = pm.Normal("effect", pm.Normal("centre"), 1, dims="school")
+            pm.Normal("y", effect, observed=np.array(ids) - 102.0, dims="school")
+        return model
+
+    def path(y):
+        with pm.Model() as model:
+            pm.Normal("y", pm.Normal("shocks", shape=len(y)).cumsum(), observed=y)
+        return model
+
+    for ids in [103, 101, 102], [101, 102]:
+        result = fitted(schools([101, 102, 103]))[0].update(schools(ids), progressbar=False)
+        assert result["posterior"]["school"].values.tolist() == ids
+    with pytest.raises(ValueError, match="ends before"):
+        fitted(path([0.0, 1.0, 2.0, 3.0]))[0].update(path([0.0, 5.0]))
+
+
+@pytest.mark.filterwarnings("ignore:The `pymc.dims` module", "ignore:xtensor module")
+def test_named_tensors_keep_what_is_done_to_their_observed_data():
+    import pymc.dims as pmd
+
+    with pm.Model(coords={"time": range(4)}) as model:
+        y = pmd.math.log(pmd.Data("raw", np.full(4, 100.0), dims=("time",)))
+        pmd.Normal("y", pmd.Normal("mu", 0, 100), 1, observed=y)
+    assert fitted(model)[0].mean("mu") == pytest.approx(np.log(100), abs=4.5 * ERROR * 0.5)
