@@ -72,7 +72,7 @@ def sample(
 
 
 def finds_more(density: Density, centre: Array, known: Points, rng: np.random.Generator) -> bool:
-    """Whether any of a few chains from about ``centre`` climbs as high as the ``known`` draws, far from them."""
+    """Whether one of a few chains from ``centre`` climbs as high as the ``known`` draws, far from them."""
     try:
         scouts, _ = Chains(density, density.cost, rng, count=count_chains(density.cost) // 2).climbed(centre)
     except ArithmeticError:

@@ -194,7 +194,7 @@ class StateSpace:
 
     @cached_property
     def is_ordered(self) -> bool:
-        """Whether the steps are times, and not merely groups or rows: they are dated, or one reads the last."""
+        """Whether the steps are times, and not merely groups: they are dated, or each reads the last."""
         stage, labels = self.stages[-1], self.coords.get(self.time_dim, pd.Index([]))
         is_dated = labels.inferred_type.startswith(("date", "period"))
         if (self.time_dim == "time" and len(labels)) or is_dated or any(read.lag for read in stage.reads):
@@ -204,7 +204,7 @@ class StateSpace:
         other[self.prior.width :] = 1.0
         arguments = stage.arguments(stage.segment([self.feeds.own(self.steps - 1)] * (self.data_memory + 1)))
         states = [stage.transition(x, noise, *arguments)[0] for x in (before, other)]
-        return not np.array_equal(*states, equal_nan=True)  # type: ignore[misc]
+        return not np.array_equal(states[0], states[1], equal_nan=True)
 
     def digests(self) -> Array:
         """Return a checksum of the model's own data at each step."""
