@@ -18,7 +18,7 @@ from driftbayes.models import UNLABELLED
 
 from .numerics import derive_key, fill_normal, fill_uniform, normalise, systematic, vector_exp
 from .numerics.arrays import Array
-from .numerics.threads import map_in_threads
+from .numerics.threads import share_items
 
 _VARIANCE_FLOOR = 1e-6  # as a share of the feature's variance in the first batch
 _ABSENT = 0.1  # of a class's usual share
@@ -152,7 +152,7 @@ def advance(state: Tracks, X: Array, labels: NDArray[np.int64], dt: float) -> tu
         return ess
 
     tracks = list(product(range(classes), range(features)))
-    lowest = min(map_in_threads(follow, tracks, operations=10 * x.size * state.settings.particles))
+    lowest = min(share_items(follow, tracks, operations=10 * x.size * state.settings.particles))
     grown, lowest_new = _add_classes(new, x, labels)
     return grown, min(lowest, lowest_new)
 
@@ -236,4 +236,4 @@ def _add_classes(state: Tracks, x: Array, labels: NDArray[np.int64]) -> tuple[Tr
         return _follow_variance(new, track, np.full(values.size if values.size > 1 else 0, size), 1.0)
 
     tracks = list(product(codes, range(x.shape[1])))
-    return new, min(map_in_threads(prime, tracks, operations=10 * x.size * settings.particles))
+    return new, min(share_items(prime, tracks, operations=10 * x.size * settings.particles))

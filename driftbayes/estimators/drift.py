@@ -17,6 +17,7 @@ import driftbayes
 from driftbayes import models
 from driftbayes.inference import accounts, mixture
 from driftbayes.limits import LimitError
+from driftbayes.locks import exclusive
 
 from .history import TRACK_DIMS, Record
 from .inputs import Scaling
@@ -150,6 +151,7 @@ class DriftClassifier(StreamClassifier[DriftState]):
         self.history = history
         self.random_state = random_state
 
+    @exclusive
     def novelty(self, X: Any, steps_ahead: float = 0) -> NDArray[np.float64]:
         """Score each row by ``-log10`` of the share of its nearest class that lies as far out.
 
@@ -182,6 +184,7 @@ class DriftClassifier(StreamClassifier[DriftState]):
         return mixture.novelty(judge.state.tracker, X, steps_ahead)
 
     @property
+    @exclusive
     def hypotheses_(self) -> pd.DataFrame:
         """A DataFrame of the tracker's live hypotheses and their weights, the leading one first.
 
@@ -201,6 +204,7 @@ class DriftClassifier(StreamClassifier[DriftState]):
         return table
 
     @property
+    @exclusive
     def tracked_features_(self) -> NDArray[Any]:
         """The names, or else the positions, of the columns in use.
 

@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from driftbayes.inference import gp
 from driftbayes.limits import LimitError
+from driftbayes.locks import exclusive
 from driftbayes.models import Rows, drifting_softmax_gp, kernels
 
 from .inputs import Scaling
@@ -113,6 +114,7 @@ class DriftGPClassifier(StreamClassifier[gp.online.GPState]):
         self.random_state = random_state
 
     @property
+    @exclusive
     def drift_(self) -> float:
         """The posterior median of the current drift rate, which may be exactly zero.
 
@@ -127,6 +129,7 @@ class DriftGPClassifier(StreamClassifier[gp.online.GPState]):
         return float(self._records[-1]["drift"])
 
     @property
+    @exclusive
     def relevance_(self) -> NDArray[np.float64]:
         """Inverse length scales of the standardised features, as geometric posterior means.
 
@@ -141,6 +144,7 @@ class DriftGPClassifier(StreamClassifier[gp.online.GPState]):
         return np.exp(self._records[-1]["log_relevance"])
 
     @property
+    @exclusive
     def inducing_points_(self) -> Matrix:
         """The inducing points, of shape (points, features), in the data's units.
 

@@ -21,6 +21,7 @@ import driftbayes
 from driftbayes.checkpoint import Checkpointable
 from driftbayes.inference import gp
 from driftbayes.limits import LimitError
+from driftbayes.locks import exclusive
 from driftbayes.models import UNLABELLED, kernels, softmax_gp
 
 from .columns import warn
@@ -170,6 +171,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         self.class_weight = class_weight
         self.random_state = random_state
 
+    @exclusive
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Learn from a table. If this fails, the classifier stays as it was.
 
@@ -219,6 +221,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
             self._warn_of_no_skill()
         return self
 
+    @exclusive
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
         """Return class probabilities, averaged over the posterior and pooled over the members.
 
@@ -241,6 +244,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         inputs = self._inputs(X)
         return self._fit.pool.probabilities(inputs)
 
+    @exclusive
     def predict(self, X: ArrayLike) -> NDArray[Any]:
         """Return each row's most probable class.
 
@@ -263,6 +267,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
 
+    @exclusive
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Return the accuracy over the rows that have a label.
 
@@ -292,6 +297,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         weights = None if sample_weight is None else np.asarray(sample_weight)[labelled]
         return float(np.average((best == codes)[labelled], weights=weights))
 
+    @exclusive
     def predict_latent(
         self, X: ArrayLike, *, member: str | None = None
     ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -322,6 +328,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         return chosen.posterior.moments(chosen.prior.covariance, chosen.prior.inputs(inputs))
 
     @property
+    @exclusive
     def kernel_(self) -> pm.gp.cov.BaseCovariance:
         """The heaviest member's kernel at the hyperparameters' mode.
 
@@ -340,6 +347,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         return kernel if prior.projection is None else kernels.Projected(kernel, prior.projection)
 
     @property
+    @exclusive
     def members_(self) -> pd.DataFrame:
         """One row for each prior that was tried, heaviest first.
 
@@ -364,6 +372,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         return table.join(_score_table(scores))
 
     @property
+    @exclusive
     def cv_scores_(self) -> pd.DataFrame:
         """Cross-validated ``accuracy`` and ``log_loss`` on so many ``rows``, beside the majority class.
 
@@ -390,6 +399,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         scores = {} if found is None else dict(zip(names, (found.pooled, found.majority), strict=True))
         return _score_table(scores).reindex(names)
 
+    @exclusive
     def to_pymc(self, member: str | None = None) -> pm.Model:
         """Return one member's model over the training rows, which NUTS samples.
 
@@ -427,6 +437,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
             classes=self.classes_.tolist(),
         )
 
+    @exclusive
     def to_datatree(self, member: str | None = None) -> xr.DataTree:
         """Return one member's posterior for ArviZ, with each training row's log likelihood.
 

@@ -21,6 +21,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from driftbayes.checkpoint import Checkpointable
 from driftbayes.limits import check_limit
+from driftbayes.locks import exclusive
 from driftbayes.models import UNLABELLED, Rows, stack_batches
 
 from .accuracy import Audit
@@ -139,6 +140,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         """Return how much each row's label would teach."""
         return entr(self._probabilities(state, X, 0.0)).sum(axis=1)
 
+    @exclusive
     def fit(self, X: Any, y: Any) -> Self:
         """Start a stream from its first batch.
 
@@ -164,6 +166,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
             self._fit(X, y, None)
         return self
 
+    @exclusive
     def partial_fit(self, X: Any, y: Any = None, dt: float = 1, *, classes: Any = None) -> Self:
         """Absorb the batch of the next time step. On an unfitted classifier this is ``fit``.
 
@@ -193,6 +196,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         self._partial_fit(X, y, dt, classes)
         return self
 
+    @exclusive
     def update(self, X: Any, y: Any = None, dt: float = 1) -> Matrix:
         """Absorb a batch as ``partial_fit`` does, and classify it.
 
@@ -219,6 +223,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         """
         return self._by_class(self._partial_fit(X, y, dt, None))
 
+    @exclusive
     def predict_proba(self, X: Any, steps_ahead: float = 1) -> Matrix:
         """Return class probabilities. Nothing changes.
 
@@ -244,6 +249,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         X, steps_ahead = self._checked(X), self._checked_horizon(steps_ahead)
         return self._by_class(self._probabilities(self._steps[-1].state, X, steps_ahead))
 
+    @exclusive
     def predict(self, X: Any, steps_ahead: float = 1) -> NDArray[Any]:
         """Return the most probable class of each row. Nothing changes.
 
@@ -269,6 +275,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         best = self.predict_proba(X, steps_ahead).argmax(axis=1)
         return self.classes_[best]
 
+    @exclusive
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, steps_ahead: float = 1) -> float:
         """Return the accuracy on the rows that have labels. Nothing changes.
 
@@ -301,6 +308,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
             raise ValueError("There are no labelled rows to score.")
         return float(np.average(best == codes, weights=weights))
 
+    @exclusive
     def add_labels(self, y: Any, *, step: int | None = None, rows: Any = None) -> Self:
         """Use labels that arrive late. The classifier ends as if they had come with their batch.
 
@@ -348,6 +356,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
             self._commit(redone, classes, kept, self._records[: -len(redone)])
         return self
 
+    @exclusive
     def query(self, X: Any, n: int = 10) -> NDArray[np.int64]:
         """Name the rows of the latest batch that are most worth labelling.
 
@@ -383,6 +392,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         turn = predicted.groupby(predicted).cumcount().to_numpy()
         return order[np.argsort(turn, kind="stable")[:n]]
 
+    @exclusive
     def to_datatree(self, draws: int = 200) -> "xr.DataTree":
         """Return the last ``history`` steps for ArviZ, each as it was known at its own time.
 
@@ -411,6 +421,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         posterior = draw_posterior(filtered, draws, np.random.default_rng(self._seed))
         return xr.DataTree.from_dict({"posterior": posterior, "filtered": filtered, "health": health})
 
+    @exclusive
     def to_pymc(self, batches: Iterable[Any]) -> "pm.Model":
         """Return the PyMC model that is being filtered, for NUTS or a ``ParticleFilter``.
 
@@ -440,6 +451,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         return self._model(latest.state, replace(rows, features=self._feature_names().tolist()))
 
     @property
+    @exclusive
     def step_(self) -> int:
         """The number of the latest batch. The one given to ``fit`` is step 0.
 
@@ -454,6 +466,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         return self._steps[-1].index
 
     @property
+    @exclusive
     def health_(self) -> pd.DataFrame:
         """A DataFrame of diagnostics, one row for each recent step, with any ``warning`` in plain words.
 

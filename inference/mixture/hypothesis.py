@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..numerics.arrays import Array
-from ..numerics.threads import map_in_threads
+from ..numerics.threads import share_items
 from . import constants as c
 from .moments import Dynamics, Moments, Shape
 from .rows import Blocks, classify_rows
@@ -96,7 +96,7 @@ def update_all(hypotheses: Sequence[Hypothesis], data: Blocks, dt: float) -> lis
         )
 
     components = sum(len(hypothesis.moments.owner) for hypothesis in hypotheses)
-    return map_in_threads(
+    return share_items(
         update, hypotheses, operations=data.x.size * (data.x.shape[1] + 20) * components * 3
     )
 

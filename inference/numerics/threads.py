@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -12,47 +12,44 @@ from typing import Any
 import numba
 from threadpoolctl import ThreadpoolController
 
-_WORTH_A_THREAD = 5e6  # operations; starting and joining threads takes about as long as a tenth of these
-LEAST_SHARED = 2e6  # the same for threads that are already waiting
-
-
-def map_in_threads[Item, Result](
-    function: Callable[[Item], Result], items: Sequence[Item], operations: float
-) -> list[Result]:
-    """Apply ``function`` to independent ``items``, on up to ``NUMBA_NUM_THREADS`` threads where that pays.
-
-    ``operations`` is a rough count of the arithmetic in all the items together. The threads last for one
-    call, so a process may fork, and may call this from several threads of its own.
-    """
-    threads = min(numba.config.NUMBA_NUM_THREADS, len(items))
-    if threads < 2 or operations < _WORTH_A_THREAD:
-        return [function(item) for item in items]
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(function, items))
+LEAST_SHARED = 2e6  # operations; waking a thread takes about as long as a tenth of these
 
 
 def share(work: Callable[[int, int], None], size: int, threads: int, operations: float) -> None:
     """Call ``work(start, stop)`` on ranges that cover ``size`` items, which take ``operations`` in all.
 
-    Threads take ranges as they come free, so that one with no core to run on holds nothing up. They outlast
-    the call, which makes this pay for shorter work than :func:`map_in_threads` does.
+    Threads take ranges as they come free, so that one with no core to run on holds nothing up. They belong
+    to one pool that outlasts the call. The caller works too, so calls may nest and may come from many threads.
     """
     threads = min(threads, size, int(2 * operations / LEAST_SHARED))
     if threads < 2:
         return work(0, size)
     count = min(4 * threads, size)
-    ranges = deque(pairwise(size * part // count for part in range(count + 1)))
+    ranges: deque[tuple[int, int] | None] = deque(pairwise(size * part // count for part in range(count + 1)))
+    ranges.extend([None] * threads)  # each thread stops at one of these
 
     def take_ranges() -> None:
-        with suppress(IndexError):
-            while True:
-                work(*ranges.popleft())
+        while bounds := ranges.popleft():
+            work(*bounds)
 
     others = [_pool(os.getpid()).submit(take_ranges) for _ in range(threads - 1)]
     take_ranges()
     for other in others:
         if not other.cancel():
             other.result()
+
+
+def share_items[Item, Result](
+    function: Callable[[Item], Result], items: Sequence[Item], operations: float
+) -> list[Result]:
+    """Return ``function`` of each of ``items``, by :func:`share` on up to ``NUMBA_NUM_THREADS`` threads."""
+    results: list[Any] = [None] * len(items)
+
+    def work(start: int, stop: int) -> None:
+        results[start:stop] = [function(item) for item in items[start:stop]]
+
+    share(work, len(items), numba.config.NUMBA_NUM_THREADS, operations)
+    return results
 
 
 @cache
