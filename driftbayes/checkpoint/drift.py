@@ -1,19 +1,22 @@
 """The schema of a ``DriftClassifier``, and its migrations."""
 
+from numbers import Real
 from typing import Any
 
 import numpy as np
+from sklearn.base import clone
 
 from driftbayes import models
 from driftbayes.estimators.drift import DriftState
 from driftbayes.inference import accounts, mixture
 
-from . import stream
-from .archive import Tree
-from .fields import BOOL, FLOAT, INT, TEXT, Array, ByName, Many, Maybe, Named, Struct, codes
+from . import drift_pools, stream
+from .archive import CheckpointError, Tree
+from .estimator import write_class_weight
+from .fields import BOOL, FLOAT, INT, TEXT, Array, ByName, Many, Maybe, Named, Sizes, Struct, codes
 from .release import trees
 
-ATTRIBUTES = stream.ATTRIBUTES
+ATTRIBUTES = (*stream.ATTRIBUTES, "_template")
 from_release = trees.stream_classifier
 
 _DRIFT_SCALES = ("mean_drift", "velocity_drift", "variance_drift", "share_drift", "common_drift")
@@ -61,21 +64,39 @@ _TRACKER = Struct(
     trusted=Maybe(_HYPOTHESIS),
 )
 _FRAME = Struct(accounts.Frame, centre=Array("feature"), scale=Array("feature"))
+_MEMORY = Struct(
+    accounts.Memory,
+    x=Array("row", "feature"),
+    label=codes("row"),
+    worth=Array("row"),
+    batch=codes("row"),
+    time=Array("batch"),
+    centre=Array("batch", "feature"),
+    scale=Array("batch", "feature"),
+)
+_LEARNERS = Struct(accounts.Learners, units=_FRAME, memory=_MEMORY, key=INT)
+
+
+class _AsItIs:
+    """A value that is plain data already, or that is stored apart from the steps."""
+
+    def write(self, value: Any) -> Any:
+        return value
+
+    def read(self, stored: Any, sizes: Sizes) -> Any:
+        return stored
+
+
 _POOL = Struct(
     accounts.Pool,
     time=FLOAT,
-    memory=Struct(
-        accounts.Memory,
-        x=Array("row", "feature"),
-        label=codes("row"),
-        batch=codes("row"),
-        time=Array("batch"),
-        centre=Array("batch", "feature"),
-        scale=Array("batch", "feature"),
-    ),
+    recent=Array("row", "feature"),
+    memory=_MEMORY,
+    frame=_FRAME,
     boundaries=ByName(
         Struct(
             accounts.Boundary,
+            rows=Array("row", "feature"),
             centre=Array("feature"),
             reach=Array("feature"),
             column_weights=Array("metric", "feature"),
@@ -83,19 +104,32 @@ _POOL = Struct(
             coefficients=Array("row", "class"),
         )
     ),
+    readings=ByName(
+        Struct(
+            accounts.Reading,
+            boundary=TEXT,
+            frame=_FRAME,
+            ratios=Array("class"),
+            forecast_ratios=Maybe(Array("class")),
+        )
+    ),
+    settled=Maybe(_HYPOTHESIS),
     filters=ByName(_HYPOTHESIS),
-    recent=Array("row", "feature"),
-    alignment=Struct(
-        accounts.Alignment,
-        frame=_FRAME,
-        rebalanced=_FRAME,
-        rebalanced_shares=Array("class"),
-        shares=Array("class"),
-        settled=Maybe(_HYPOTHESIS),
-    ),
+    learners=_AsItIs(),
+    learners_frame=_FRAME,
+    with_estimator=BOOL,
     scores=Struct(
-        accounts.Scores, distance=ByName(FLOAT), rows=FLOAT, log_likelihood=ByName(FLOAT), labels=FLOAT
+        accounts.Scores,
+        held_out=ByName(FLOAT),
+        caution=FLOAT,
+        distance=ByName(FLOAT),
+        rows=FLOAT,
+        likelihood=ByName(Array("label")),
+        worth=Array("label"),
+        by_exponent=ByName(Array("exponent")),
     ),
+    blend=Struct(accounts.Blend, weights=ByName(FLOAT), exponents=ByName(FLOAT), hedge=FLOAT),
+    strangeness=Struct(accounts.Strangeness, share=FLOAT, columns=codes(None), too_many=BOOL),
 )
 _FOLLOWER = Struct(accounts.Follower, tracker=_TRACKER, pool=Maybe(_POOL), committee=Many(_HYPOTHESIS))
 _WATCH = Struct(
@@ -108,18 +142,62 @@ _WATCH = Struct(
     patience=INT,
     waited=INT,
 )
-_STEPS = stream.steps_of(Struct(DriftState, follower=_FOLLOWER, watch=Maybe(_WATCH)))
+_STEPS = stream.steps_of(Struct(DriftState, follower=_FOLLOWER, watch=Maybe(_WATCH), classes=_AsItIs()))
 
 
 def write(classifier: Any, with_code: bool) -> Tree:
     tree = stream.write(classifier, _STEPS)
-    for name in {"components", "features"} & tree["parameters"].keys():
-        tree["parameters"][name] = np.asarray(tree["parameters"][name], dtype=object).tolist()
+    parameters, template = tree["parameters"], classifier._template
+    for name in {"components", "features"} & parameters.keys():
+        parameters[name] = np.asarray(parameters[name], dtype=object).tolist()
+    write_class_weight(parameters, classifier._classes)
+    parameters["estimator"] = None
+    tree["estimator"] = None if template is None else _description(template)
+    if with_code:
+        tree["estimator_itself"] = template
+    # Steps with no labels between them share their learners, whose rows may be many.
+    pools = drift_pools.of(tree)
+    distinct = {id(pool["learners"]): pool["learners"] for pool in pools}
+    tree["learners"] = Many(_LEARNERS).write(distinct.values())
+    for pool in pools:
+        pool["learners"] = list(distinct).index(id(pool["learners"]))
     return tree
 
 
 def read(cls: Any, tree: Tree, code: dict[str, Any]) -> Any:
-    return stream.read(cls, tree, code, _STEPS)
+    estimator = tree.get("estimator_itself")
+    if (saved := tree["estimator"]) is not None and estimator is None:
+        estimator = code.pop("estimator", None)
+        if estimator is None:
+            raise CheckpointError(
+                f"This classifier was given a {saved['class']} of your own, and a checkpoint holds no code. "
+                "Pass it again: load(path, estimator=...)."
+            )
+        given = _description(estimator)
+        arguments = given["arguments"].keys() & saved["arguments"].keys()
+        differing = sorted(name for name in arguments if given["arguments"][name] != saved["arguments"][name])
+        if given["class"] != saved["class"] or differing:
+            then = ", ".join(f"{name}={saved['arguments'][name]}" for name in differing)
+            raise CheckpointError(
+                f"This is not the estimator that was saved, which was {saved['class']}({then})."
+            )
+    learners = Many(_LEARNERS).read(tree["learners"], {})
+    for pool in drift_pools.of(tree):
+        pool["learners"] = learners[pool["learners"]]
+    classifier = stream.read(cls, tree, code, _STEPS)
+    classifier.estimator = estimator
+    classifier._template = None if estimator is None else clone(estimator)
+    return classifier
+
+
+def _description(estimator: Any) -> Tree:
+    """Return what tells one estimator from another: its class, and those arguments that are plain values."""
+    arguments = {
+        name: repr(value)
+        for name, value in estimator.get_params().items()
+        if isinstance(value, str | Real | None)
+    }
+    return {"class": type(estimator).__name__, "arguments": arguments}
 
 
 def migrate(tree: Tree, version: int) -> Tree:
@@ -128,8 +206,11 @@ def migrate(tree: Tree, version: int) -> Tree:
             _name_covariances(step["state"]["tracker"])
             step["state"]["follower"] = _follower(step["state"].pop("tracker"))
         stream.from_format_1(tree)
-        weights = {f"weight_{name}": np.nan for name in accounts.constants.ACCOUNTS}
+        weights = {f"weight_{name}": np.nan for name in drift_pools.PRIORS}
         stream.add_history(tree, doubted=tree["history"]["rigid"]["values"], **weights)
+    if version < 3:
+        stream.from_format_2(tree)
+        drift_pools.from_format_2(tree)
     return tree
 
 

@@ -63,6 +63,8 @@ def migrate(tree: Tree, version: int) -> Tree:
     if version < 2:
         tree["kernel"] = kernel.from_format_1(tree["prior"])
         stream.from_format_1(tree)
+    if version < 3:
+        stream.from_format_2(tree)
     return tree
 
 

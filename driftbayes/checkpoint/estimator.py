@@ -1,6 +1,7 @@
 """What every estimator's tree holds: its arguments, and the columns that it was fitted on."""
 
 import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from driftbayes.estimators.columns import Encoding
@@ -14,10 +15,18 @@ COLUMN_ATTRIBUTES = ("_encoding", "n_features_in_", "feature_names_in_")
 
 def construct(cls: Any, parameters: Tree) -> Any:
     """Return an unfitted ``cls``. A migration may add arguments that a subclass's constructor lacks."""
+    if isinstance(parameters.get("class_weight"), list):
+        parameters = parameters | {"class_weight": dict(parameters["class_weight"])}
     accepted = inspect.signature(cls).parameters
     estimator = cls(**{name: value for name, value in parameters.items() if name in accepted})
     vars(estimator).update({name: value for name, value in parameters.items() if name not in accepted})
     return estimator
+
+
+def write_class_weight(parameters: Tree, classes: Sequence[Any]) -> None:
+    """Put a dictionary of class weights into pairs, since a tree's keys can only be text."""
+    if isinstance(weights := parameters.get("class_weight"), Mapping):
+        parameters["class_weight"] = [[label, float(weights[label])] for label in classes if label in weights]
 
 
 def write_columns(estimator: Any) -> Tree:

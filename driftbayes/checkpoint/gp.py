@@ -1,6 +1,5 @@
 """The schema of a ``GPClassifier``, and its migrations."""
 
-from collections.abc import Mapping
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -15,7 +14,7 @@ from driftbayes.models import kernels
 
 from . import kernel
 from .archive import Tree
-from .estimator import COLUMN_ATTRIBUTES, construct, read_columns, write_columns
+from .estimator import COLUMN_ATTRIBUTES, construct, read_columns, write_class_weight, write_columns
 from .fields import BOOL, FLOAT, INT, TEXT, Array, ByName, Many, Maybe, Sizes, Struct, codes
 from .release import trees
 
@@ -115,10 +114,7 @@ def write(classifier: Any, with_code: bool) -> Tree:
         parameters["kernel"] = None
     if not isinstance(classifier.random_state, Integral | None):
         parameters["random_state"] = None
-    if isinstance(weights := parameters.get("class_weight"), Mapping):  # a tree's keys can only be text
-        parameters["class_weight"] = [
-            [label, float(weights[label])] for label in classifier.classes_.tolist() if label in weights
-        ]
+    write_class_weight(parameters, classifier.classes_.tolist())
     return {
         "parameters": parameters,
         "kernel": saved,
@@ -130,8 +126,6 @@ def write(classifier: Any, with_code: bool) -> Tree:
 
 def read(cls: Any, tree: Tree, code: dict[str, Any]) -> Any:
     parameters, width = tree["parameters"], len(tree["fit"]["fill"])
-    if isinstance(parameters.get("class_weight"), list):
-        parameters = parameters | {"class_weight": dict(parameters["class_weight"])}
     classifier = construct(cls, parameters)
     classifier._form = form = kernel.read_form(tree["kernel"], width, code)
     for member in tree["fit"]["pool"]["members"]:

@@ -50,4 +50,6 @@ def read(cls: Any, tree: Tree, code: dict[str, Any]) -> Any:
 def migrate(tree: Tree, version: int) -> Tree:
     if version < 2:
         stream.from_format_1(tree)
+    if version < 3:
+        stream.from_format_2(tree)
     return tree

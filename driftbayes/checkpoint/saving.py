@@ -135,7 +135,7 @@ def load(path: PathLike, **code: Any) -> Any:
         A checkpoint of this version or of any earlier one.
     **code
         A checkpoint holds no code, so that is given again: ``model=`` for a ``ParticleFilter``, and
-        ``kernel=`` for a kernel of your own.
+        ``kernel=`` or ``estimator=`` for one of your own.
 
     Returns
     -------

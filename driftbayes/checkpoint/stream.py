@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from driftbayes.estimators.accuracy import Audit
+from driftbayes.estimators.gauges import Gauges
 from driftbayes.estimators.history import Record
 from driftbayes.estimators.inputs import class_array, encoding_of
 from driftbayes.estimators.stream import KeptBatch
@@ -31,7 +32,13 @@ def steps_of(state: Field) -> Many:
             labels=codes("row"),
             state=state,
             slots=codes("class"),
-            audit=Struct(Audit, first=FLOAT, recent=FLOAT, belief=Maybe(Array("correction"))),
+            audit=Struct(
+                Audit,
+                belief=Maybe(Array("correction")),
+                **dict.fromkeys(("first", "recent", "excess", "swing", "checks"), FLOAT),
+            ),
+            gauges=Struct(Gauges, **dict.fromkeys(Gauges._fields, Array("feature"))),
+            counts=Array("class"),
         )
     )
 
@@ -82,6 +89,27 @@ def from_format_1(tree: Tree) -> None:
     tree["static"] = [step | {"X": step["X"][:0], "labels": step["labels"][:0]} for step in tree["steps"][:1]]
     unknown = ("accuracy_low", "accuracy_high", "label_accuracy", "static_accuracy")
     add_history(tree, expected_accuracy=confidence, **dict.fromkeys(unknown, np.nan), accuracy_fell=False)
+
+
+def from_format_2(tree: Tree) -> None:
+    """Add what format 2 lacks. The oldest batch that it has shows which values a column usually repeats."""
+    steps, history = tree["steps"], tree["history"]
+    gauges = Gauges.of(steps[0]["X"])._asdict()
+    labels = np.concatenate([step["labels"] for step in steps])
+    for step in steps + tree["static"]:
+        step["audit"] |= {"excess": 0.0, "swing": 0.0, "checks": 0.0}
+        step["gauges"] = gauges
+        step["counts"] = 1.0 + (labels[:, None] == step["slots"]).sum(axis=0)
+    history["recall"] = history["share"] | {"values": np.full(history["share"]["values"].shape, np.nan)}
+    add_history(tree, frozen=False)
+    add_empty_history(tree, notes=np.uint8, frozen_columns=np.int64)
+
+
+def add_empty_history(tree: Tree, **dtypes: type) -> None:
+    """Give every past step these entries, each an empty vector."""
+    shapes = np.zeros((len(tree["history"]["step"]["values"]), 1), dtype=np.int64)
+    for name, dtype in dtypes.items():
+        tree["history"][name] = {"values": np.empty(0, dtype=dtype), "shapes": shapes}
 
 
 def add_history(tree: Tree, **columns: Any) -> None:

@@ -3,7 +3,8 @@
 import os
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -16,6 +17,8 @@ from driftbayes.limits import LimitError, check_limit
 MAX_CATEGORIES = 1000
 _FEW_CATEGORIES = 20
 """A text column with more values than this, most of them used once, is an identifier."""
+NOTES: ContextVar[list[str]] = ContextVar("notes")
+"""While a stream takes a batch, the list to which each :class:`InputWarning` is added."""
 
 
 class InputWarning(UserWarning):
@@ -33,6 +36,8 @@ class InputWarning(UserWarning):
 
 def warn(message: str, category: type[Warning] = InputWarning) -> None:
     """Warn at the line that called the estimator."""
+    if category is InputWarning:
+        NOTES.get([]).append(message)
     warnings.warn(message, category, skip_file_prefixes=(os.path.dirname(__file__),))
 
 
@@ -50,11 +55,16 @@ class Encoding:
         Text, numbers, or tuples of those. None if the columns had no names.
     categories : mapping from position to tuple of str
         Categories are matched as text, so ``1``, ``1.0`` and ``"1"`` are the same.
+    late : mapping from position to tuple of str, or None
+        Categories that a stream has met since its first batch; None if it does not learn them. If it does, the
+        matrix is followed by a *late column* for each categorical one, in which the n-th of these is n, and
+        anything else is 0.
     """
 
     n_columns: int
     names: tuple[Hashable, ...] | None = None
     categories: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    late: Mapping[int, tuple[str, ...]] | None = None
 
     @classmethod
     def of(cls, frame: pd.DataFrame) -> Self:
@@ -122,9 +132,24 @@ class Encoding:
         known = set(fitted)
         raise ValueError(
             "The columns are not those that were fitted. "
-            f"Missing: {_some([name for name in fitted if name not in position])}. "
-            f"Not seen before: {_some([name for name in given if name not in known])}."
+            f"Missing: {listed([name for name in fitted if name not in position])}. "
+            f"Not seen before: {listed([name for name in given if name not in known])}."
         )
+
+    def meeting(self, frame: pd.DataFrame) -> Self:
+        """Return the encoding that knows the frame's categories too, if it learns them and there is room."""
+        if self.late is None or frame.shape[1] != self.n_columns:
+            return self
+        late = dict(self.late)
+        for at in self.categories:
+            known = self._known(at)
+            new = sorted(set(_texts(frame.iloc[:, at])[1]) - {"", *known})[
+                : max(MAX_CATEGORIES - len(known), 0)
+            ]
+            if new:
+                late[at] = (*late.get(at, ()), *new)
+                _warn_of_unseen(frame.columns[at], new, "They will be learned from the labels of their rows.")
+        return self if late == self.late else replace(self, late=late)
 
     def numbers(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Return the frame with every column numeric, and each category as its position in the list."""
@@ -144,8 +169,34 @@ class Encoding:
         for at, categories in self.categories.items():
             codes = table[:, [at]]
             indicators = codes == np.arange(len(categories))[-len(self._indicated(at)) :]
-            matrix[:, self.sources == at] = np.where(np.isnan(codes), np.nan, indicators)
-        return matrix
+            matrix[:, self.sources == at] = np.where(codes < len(categories), indicators, np.nan)
+        if self.late is None:
+            return matrix
+        late = [np.fmax(table[:, at] - len(categories) + 1, 0) for at, categories in self.categories.items()]
+        return np.column_stack([matrix, *late])
+
+    def with_late_indicators(self, X: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Replace the late columns of ``X`` by an indicator for each late category."""
+        matrix, indicators = X[:, : self.width].copy(), []
+        for at, late in zip(self.categories, X[:, self.width :].T, strict=True):
+            matrix[np.ix_(late > 0, self.sources == at)] = 0.0
+            indicators += [
+                late == number for number in range(1, len(self._known(at)) - len(self.categories[at]) + 1)
+            ]
+        return np.column_stack([matrix, *indicators])
+
+    def frame(self, matrix: NDArray[np.float64], late: NDArray[np.float64]) -> pd.DataFrame:
+        """Return the user's table from the matrix and its ``late`` columns. Categories are text."""
+        table = pd.DataFrame(
+            matrix[:, np.searchsorted(self.sources, range(self.n_columns))], columns=self.names
+        )
+        for (at, categories), numbers in zip(self.categories.items(), late.T, strict=True):
+            indicators = matrix[:, self.sources == at]
+            codes = np.nan_to_num(indicators) @ np.arange(len(categories))[-indicators.shape[1] :]
+            codes = np.where(np.isnan(indicators[:, 0]), -1, np.minimum(codes, len(categories) - 1))
+            codes = np.where(numbers > 0, len(categories) - 1 + numbers, codes)
+            table.isetitem(at, pd.Categorical.from_codes(codes.astype(int), pd.Index(self._known(at))))
+        return table
 
     def to_tree(self) -> dict[str, Any]:
         """Return plain data, for a checkpoint."""
@@ -153,13 +204,18 @@ class Encoding:
             "n_columns": self.n_columns,
             "names": None if self.names is None else [_nested(name, list) for name in self.names],
             "categories": [[at, list(categories)] for at, categories in self.categories.items()],
+            "late": None if self.late is None else [[at, list(found)] for at, found in self.late.items()],
         }
 
     @classmethod
     def from_tree(cls, tree: Mapping[str, Any]) -> Self:
         """Undo :meth:`to_tree`."""
         names = None if tree["names"] is None else tuple(_nested(name, tuple) for name in tree["names"])
-        return cls(tree["n_columns"], names, {at: tuple(found) for at, found in tree["categories"]})
+        late = None if tree.get("late") is None else {at: tuple(found) for at, found in tree["late"]}
+        return cls(tree["n_columns"], names, {at: tuple(found) for at, found in tree["categories"]}, late)
+
+    def _known(self, at: int) -> tuple[str, ...]:
+        return (*self.categories[at], *(self.late or {}).get(at, ()))
 
     def _indicated(self, at: int) -> tuple[str, ...]:
         categories = self.categories[at]
@@ -167,13 +223,16 @@ class Encoding:
 
     def _codes(self, column: pd.Series, at: int) -> NDArray[np.float64]:
         rows, texts = _texts(column)
-        position = {category: code for code, category in enumerate(self.categories[at])}
+        position = {category: code for code, category in enumerate(self._known(at))}
         if unseen := sorted({text for text in texts if text and text not in position}):
-            warn(
-                f"Column {_plain(column.name)!r} has categories that were not there when it was fitted: "
-                f"{_some(unseen)}. They are treated as missing values."
-            )
+            _warn_of_unseen(column.name, unseen, "They are treated as missing values.")
         return np.array([position.get(text, np.nan) for text in texts] + [np.nan])[rows]
+
+
+def _warn_of_unseen(name: Any, unseen: list[str], fate: str) -> None:
+    warn(
+        f"Column {_plain(name)!r} has categories that were not there when it was fitted: {listed(unseen)}. {fate}"
+    )
 
 
 def _not_numeric(frame: pd.DataFrame) -> list[int]:
@@ -189,6 +248,8 @@ def _categories(column: pd.Series) -> tuple[str, ...]:
         return ()
     rows, texts = _texts(column)
     categories = sorted(set(texts) - {""})
+    if declared and not categories:  # an empty column has only its declaration to go by
+        categories = sorted(set(_texts(pd.Series(column.cat.categories))[1]) - {""})
     present = np.array([text != "" for text in texts] + [False])[rows]
     if not declared:
         if pd.api.types.infer_dtype(column) in ("boolean", "date", "datetime", "time", "timedelta"):
@@ -267,6 +328,7 @@ def _title(name: Hashable) -> str:
     return " / ".join(map(str, name)) if isinstance(name, tuple) else str(name)
 
 
-def _some(values: Sequence[Any]) -> str:
+def listed(values: Sequence[Any]) -> str:
+    """Return the first few values, for a message."""
     more = f" and {len(values) - 5:,} more" if len(values) > 5 else ""
     return ", ".join(map(repr, values[:5])) + more or "none"

@@ -1,6 +1,6 @@
 """The default classifier for drifting streams."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import entr, softmax
-from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.base import clone
+from sklearn.utils._param_validation import HasMethods, Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
 import driftbayes
@@ -20,13 +21,19 @@ from driftbayes.limits import LimitError
 from driftbayes.locks import exclusive
 
 from .history import TRACK_DIMS, Record
-from .inputs import Scaling
+from .inputs import Scaling, check_class_names, class_factors, encoding_of
+from .own_estimator import OwnEstimator
 from .stream import ACCURACY_FELL, Absorbed, Codes, Matrix, StreamClassifier
 
 if TYPE_CHECKING:
     import pymc as pm
 
 MAX_TRACKED_FEATURES = 512
+_NO_COLUMNS = np.empty(0, dtype=np.int64)
+# The standard deviation of a pool's accuracy, where no label has checked it, is the sum of these:
+_USUAL_DOUBT = 0.0
+_DOUBT_OF_DISAGREEMENT = 0.6  # times the share of the accounts' weight that favours another answer
+_DOUBT_OF_STRANGENESS = 0.2  # times the share of rows that are unlike the labelled ones
 _NO_WEIGHTS = {f"weight_{name}": 0.0 for name in accounts.constants.ACCOUNTS}
 
 
@@ -35,6 +42,7 @@ class DriftState(NamedTuple):
 
     follower: accounts.Follower
     watch: mixture.features.Watch | None
+    classes: list[Hashable]  # the labels themselves, to which the user's estimator is fitted
 
     @property
     def tracker(self) -> mixture.TrackerState:
@@ -46,12 +54,20 @@ class DriftClassifier(StreamClassifier[DriftState]):
 
     A tracker filters :func:`driftbayes.models.drifting_gaussians` by a beam search over its structure and
     drift scales. Where that model holds, the tracker answers alone. Elsewhere it is weighed against other
-    accounts of what has happened, most of them a Gaussian process: everything shifted or rescaled together,
-    the shares changed, the boundary moved, or nothing did. Weights follow from how well each account has
-    predicted the rows and any labels. ``health_`` has them, and the accuracy to expect, at each step.
+    accounts of what has happened, which use a Gaussian process, a forest or your own classifier: everything
+    shifted and rescaled together, the shares changed, the boundary moved, or nothing did. Weights follow from
+    how well each account has predicted the rows, and by stacking from any labels, which also calibrate the
+    answer. ``health_`` has them, and the accuracy to expect, at each step.
 
     Parameters
     ----------
+    estimator : scikit-learn classifier, optional
+        Your own model, as one more account. It needs ``predict_proba``. Copies of it are fitted to the labelled
+        rows so far; wrap it in ``FrozenEstimator`` to use it as it is. A checkpoint holds no code, so pass it
+        to ``load`` again.
+    class_weight : "balanced" or dict, optional
+        How many times a row of each class counts; 1 for a class that is not listed. ``"balanced"`` gives every
+        class the same total among the labels so far. The probabilities are those of a population so weighted.
     covariance : {"spherical", "diagonal", "pooled", "full"}, optional
         Pins the components' covariance structure.
     components : int or sequence of int, optional
@@ -100,6 +116,8 @@ class DriftClassifier(StreamClassifier[DriftState]):
     """
 
     _parameter_constraints: ClassVar[dict[str, Any]] = StreamClassifier._parameter_constraints | {
+        "estimator": [HasMethods(["fit", "predict_proba"]), None],
+        "class_weight": [StrOptions({"balanced"}), Mapping, None],
         "covariance": [StrOptions(set(models.COVARIANCES)), None],
         "components": [Interval(Integral, 1, mixture.MOST_COMPONENTS, closed="both"), "array-like", None],
         "tail_df": [Interval(Real, 0, np.inf, closed="right"), None],
@@ -112,10 +130,13 @@ class DriftClassifier(StreamClassifier[DriftState]):
         "features": [StrOptions({"auto", "all"}), "array-like"],
     }
     _record_dims = TRACK_DIMS
+    _learns_categories = True
     _warnings: ClassVar[Mapping[str, str]] = {
         "accuracy_fell": ACCURACY_FELL,
         "may_swap": "Classes overlap enough for their tracks to swap. Label a few rows once they part.",
         "fits_no_class": "Many rows fit no class. Label a few: it may be a new class, a fault or a jump.",
+        "unlike": "Many rows are unlike any labelled row, in {columns}. Label a few: it may be a new class, a "
+        "fault or a new situation.",
         "rigid": "The labelled classes are not separate clusters, so unlabelled rows mostly move all classes "
         "together. Any other drift needs labels.",
     }
@@ -123,6 +144,8 @@ class DriftClassifier(StreamClassifier[DriftState]):
     def __init__(
         self,
         *,
+        estimator: Any = None,
+        class_weight: Any = None,
         covariance: str | None = None,
         components: Any = None,
         tail_df: float | None = None,
@@ -137,6 +160,8 @@ class DriftClassifier(StreamClassifier[DriftState]):
         history: int = 1000,
         random_state: Any = None,
     ) -> None:
+        self.estimator = estimator
+        self.class_weight = class_weight
         self.covariance = covariance
         self.components = components
         self.tail_df = tail_df
@@ -218,29 +243,72 @@ class DriftClassifier(StreamClassifier[DriftState]):
         check_is_fitted(self)
         return self._feature_names()[self._steps[-1].state.tracker.view.columns]
 
-    def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[DriftState]:
-        pins = self._pins(int(labels.max()) + 1)
+    def _fit(self, X: Any, y: Any, declared: Any) -> Matrix:
+        self._validate_params()
+        self._template = None if self.estimator is None else clone(self.estimator)
+        probabilities = super()._fit(X, y, declared)
+        if isinstance(self.class_weight, Mapping):
+            check_class_names(self.class_weight, self._classes)
+        return probabilities
+
+    def _start(self, X: Matrix, labels: Codes, seed: int, classes: list[Hashable]) -> Absorbed[DriftState]:
+        pins, measured = self._pins(len(classes)), X[:, : encoding_of(self).width]
+        if self._template is not None and pins.cautious is False:
+            raise ValueError(
+                "With cautious=False the tracker answers alone, so an estimator would go unused."
+            )
         if isinstance(self.features, str) and self.features == "auto":
-            columns, watch = mixture.features.first_choice(X, labels, partial(_relevance, seed=seed))
+            columns, watch = mixture.features.first_choice(measured, labels, partial(_relevance, seed=seed))
         else:
             columns, watch = self._chosen_columns(), None
-        follower, report = accounts.start(X, labels, _view(X, columns, pins), pins, seed)
-        return _absorbed(DriftState(follower, watch), report)
+        view, fit = _view(X, columns, pins), self._own_estimator(classes)
+        follower, report, held_out = accounts.start(
+            self._in_use(X, view, watch), labels, view, pins, seed, fit
+        )
+        return _absorbed(DriftState(follower, watch, classes), report)._replace(held_out=held_out)
 
-    def _advance(self, state: DriftState, X: Matrix, labels: Codes, dt: float) -> Absorbed[DriftState]:
-        (follower, report), watch = accounts.advance(state.follower, X, labels, dt), state.watch
+    def _advance(
+        self, state: DriftState, X: Matrix, labels: Codes, dt: float, classes: list[Hashable]
+    ) -> Absorbed[DriftState]:
+        fit, watch = self._own_estimator(classes), state.watch
+        X = self._in_use(X, state.tracker.view, watch)
+        follower, report = accounts.advance(state.follower, X, labels, dt, fit)
         if watch is not None:
             tracker, relevance = follower.tracker, partial(_relevance, seed=follower.tracker.seed)
             watch, columns, membership = mixture.features.revisit(
-                tracker, watch, X, labels, report.probabilities.T, relevance
+                tracker, watch, X[:, : len(watch.score)], labels, report.probabilities.T, relevance
             )
             if columns is not None:
                 follower = accounts.retrack(follower, _view(X, columns, tracker.pins), X, membership)
-                report = report._replace(probabilities=accounts.probabilities(follower, X, 0.0))
-        return _absorbed(DriftState(follower, watch), report)
+                report = report._replace(probabilities=accounts.probabilities(follower, X, 0.0, fit))
+        return _absorbed(DriftState(follower, watch, classes), report)
 
     def _probabilities(self, state: DriftState, X: Matrix, steps_ahead: float) -> Matrix:
-        return accounts.probabilities(state.follower, X, steps_ahead)
+        X = self._in_use(X, state.tracker.view, state.watch)
+        return accounts.probabilities(state.follower, X, steps_ahead, self._own_estimator(state.classes))
+
+    def _in_use(self, X: Matrix, view: mixture.View, watch: mixture.features.Watch | None) -> Matrix:
+        """Blank the columns that ``features`` leaves out, since the forests would otherwise see them."""
+        encoding = encoding_of(self)
+        if watch is not None or len(view.columns) == encoding.width:
+            return X
+        used = np.isin(np.arange(encoding.width), view.columns)
+        return np.where(
+            [*used, *(used[encoding.sources == at].any() for at in encoding.categories)], X, np.nan
+        )
+
+    def _own_estimator(self, classes: list[Hashable]) -> OwnEstimator | None:
+        if self._template is None:
+            return None
+        return OwnEstimator(self._template, encoding_of(self), classes, self._seed)
+
+    def _class_weights(self, classes: list[Hashable], counts: Matrix) -> Matrix | None:
+        if self.class_weight is None:
+            return None
+        factors = class_factors(self.class_weight, classes, counts)
+        if not factors.any():
+            raise ValueError("class_weight gives every class a weight of zero.")
+        return factors
 
     def _label_value(self, state: DriftState, X: Matrix) -> NDArray[np.float64]:
         """Favour rows on which accounts disagree, rows that fit no class, and then rows near a boundary."""
@@ -249,7 +317,11 @@ class DriftClassifier(StreamClassifier[DriftState]):
             votes = np.array([mixture.probabilities(tracker, X, 0.0, [one]).T for one in tracker.hypotheses])
             weights = softmax([one.log_weight for one in tracker.hypotheses])
         else:
-            answers, shares = accounts.votes(state.follower, X, 0.0)
+            rows, fit = self._in_use(X, tracker.view, state.watch), self._own_estimator(state.classes)
+            answers, shares = (
+                accounts.votes(state.follower, rows, 0.0, fit),
+                accounts.weights_of(state.follower),
+            )
             votes, weights = np.array([answers[name] for name in shares]), np.array([*shares.values()])
         doubt = entr(np.tensordot(weights, votes, 1)).sum(axis=1)
         disagreement = doubt - weights @ entr(votes).sum(axis=2)
@@ -257,10 +329,12 @@ class DriftClassifier(StreamClassifier[DriftState]):
         # A label on a coin toss cannot show a swap, so the best doubt is that of about nine to one.
         return 10 * disagreement + strangeness + np.minimum(doubt, 0.65 - doubt)
 
-    def _warnings_of(self, record: Record) -> list[str]:
+    def _warnings_of(self, record: Record) -> dict[str, str]:
         """Where the tracker never answers alone, its own troubles are no cause for a warning."""
-        flags = ["accuracy_fell"] + ["may_swap", "fits_no_class"] * (not record["doubted"])
-        return [self._warnings[flag] for flag in flags + ["rigid"] * (not record["step"]) if record[flag]]
+        muted = {"may_swap", "fits_no_class"} if record["doubted"] else set()
+        if record["step"]:
+            muted.add("rigid")
+        return {flag: text for flag, text in super()._warnings_of(record).items() if flag not in muted}
 
     def _model(self, state: DriftState, rows: models.Rows) -> "pm.Model":
         leader, view = state.tracker.reported[0], state.tracker.view
@@ -332,7 +406,8 @@ def _assumptions(hypothesis: Any) -> dict[str, Any]:
 
 
 def _absorbed(state: DriftState, report: accounts.Report) -> Absorbed[DriftState]:
-    tracker, found = state.tracker, report.tracker
+    tracker, found, pool = state.tracker, report.tracker, state.follower.pool
+    strange = accounts.NOTHING_STRANGE if pool is None else pool.strangeness
     rows, classes = report.probabilities.shape
     tracks = mixture.class_tracks(tracker.reported, classes, *tracker.view[1:3])
     overlap = mixture.overlap(np.ascontiguousarray(report.probabilities.T))
@@ -348,7 +423,14 @@ def _absorbed(state: DriftState, report: accounts.Report) -> Absorbed[DriftState
         "rigid": tracker.rigid,
         "may_swap": overlap > mixture.constants.SWAPPABLE and not tracker.rigid,
         "fits_no_class": tracker.step > 0 and mixture.too_many(found.unexplained, rows),
+        "strange": strange.share,
+        "unlike": strange.too_many,
+        "unlike_columns": strange.columns if strange.too_many else _NO_COLUMNS,
+        "disagreement": report.disagreement,
         **_NO_WEIGHTS,
         **{f"weight_{name}": weight for name, weight in report.weights.items()},
     }
-    return Absorbed(state, report.probabilities, record, report.unaided)
+    doubt = _DOUBT_OF_DISAGREEMENT * report.disagreement + _DOUBT_OF_STRANGENESS * strange.share
+    if pool is not None and tracker.step:
+        doubt += _USUAL_DOUBT
+    return Absorbed(state, report.probabilities, record, report.unaided, doubt)

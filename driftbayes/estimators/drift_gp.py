@@ -1,6 +1,6 @@
 """The Gaussian-process classifier for streams."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, ClassVar
@@ -163,7 +163,9 @@ class DriftGPClassifier(StreamClassifier[gp.online.GPState]):
         self.__dict__.pop("_prior", None)  # a new stream takes the parameters as they are now
         return super()._fit(X, y, declared)
 
-    def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[gp.online.GPState]:
+    def _start(
+        self, X: Matrix, labels: Codes, seed: int, classes: list[Hashable]
+    ) -> Absorbed[gp.online.GPState]:
         if not hasattr(self, "_prior"):
             drift = None if self.drift is None else float(self.drift)
             form = kernels.KernelForm.of(self.kernel, X.shape[1])
@@ -177,7 +179,7 @@ class DriftGPClassifier(StreamClassifier[gp.online.GPState]):
             return self._absorbed(*gp.online.start(self._prior, settings, X, labels), X)
 
     def _advance(
-        self, state: gp.online.GPState, X: Matrix, labels: Codes, dt: float
+        self, state: gp.online.GPState, X: Matrix, labels: Codes, dt: float, classes: list[Hashable]
     ) -> Absorbed[gp.online.GPState]:
         self._check_size(state.settings, labels)
         with gp.online.one_blas_thread():

@@ -10,7 +10,8 @@ An estimator calls these functions, and sees only float matrices and integer cla
     def predict_proba(self, X):
         matrix = check_features(self, X)
 
-``X`` is an array, a masked array, a list of rows or a frame. Columns of text or of dtype ``category`` become
+``X`` is an array, a masked array, a list of rows, or a pandas, Arrow or Polars table.
+ Columns of text or of dtype ``category`` become
 indicators, so the matrix may be wider than ``n_features_in_``, which counts the user's columns. Never pass
 the matrix back to ``check_features``. ``encoding_of(estimator)`` is the :class:`Encoding` that links the two:
 
@@ -25,7 +26,7 @@ a repeated extreme value such as -9999, or weights that add up to very few rows.
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -60,14 +61,19 @@ def all_or_nothing(estimator: BaseEstimator) -> Iterator[None]:
         raise
 
 
-def check_features(estimator: BaseEstimator, X: Any, *, first: bool = False) -> NDArray[np.float64]:
+def check_features(
+    estimator: BaseEstimator, X: Any, *, first: bool = False, learn: bool = False
+) -> NDArray[np.float64]:
     """Return ``X`` as a C-ordered float matrix, with NaN for missing values and columns matched by name.
 
-    With ``first``, record the columns on the estimator. Otherwise ``X`` may have no rows.
+    With ``first``, record the columns on the estimator. Otherwise ``X`` may have no rows. With ``learn``,
+    record new categories too, at first and later: the matrix is then followed by the encoding's late columns.
     """
     if first:
         X = _as_table(X, categorical=False)
         encoding = Encoding.of(X) if isinstance(X, pd.DataFrame) else None
+        if learn and encoding is not None:
+            encoding = replace(encoding, late={})
     else:
         encoding = encoding_of(estimator)
         if isinstance(X, list | np.ndarray) and np.ndim(X[:1]) == 1 and len(X) == 0:
@@ -76,7 +82,10 @@ def check_features(estimator: BaseEstimator, X: Any, *, first: bool = False) -> 
             return _checked_extremes(X, encoding, first)
         X = _as_table(X, categorical=bool(encoding.categories))
     if encoding is not None and isinstance(X, pd.DataFrame):
-        X = encoding.numbers(encoding.in_order(X))
+        X = encoding.in_order(X)
+        if learn:
+            encoding = estimator._encoding = encoding.meeting(X)
+        X = encoding.numbers(X)
         names = names_of(X)  # scikit-learn knows them only if all are text
         X.columns = pd.Index(names if all(isinstance(name, str) for name in names) else range(len(names)))
     table = _validated(estimator, X, first)
@@ -104,11 +113,15 @@ def set_encoding(estimator: BaseEstimator, encoding: Encoding) -> None:
 
 
 def _as_table(X: Any, categorical: bool) -> Any:
-    """Replace a mask by NaN, and make a frame of any table that has text or categories."""
+    """Replace a mask by NaN, and make a frame of any table that has names, text or categories."""
     if isinstance(X, np.ma.MaskedArray):
         X = np.ma.filled(X.astype(np.float64 if X.dtype.kind in "biuf" else object), np.nan)
     if isinstance(X, pd.DataFrame):
         return X
+    if hasattr(X, "__arrow_c_stream__") and len(getattr(X, "shape", ())) == 2:  # Arrow, Polars and the like
+        import pyarrow as pa
+
+        return pa.table(X).to_pandas()
     if isinstance(X, list | tuple | np.ndarray) and (array := np.asarray(X)).ndim == 2:
         text = array.dtype.kind in "UT" or (
             array.dtype == object and any(isinstance(x, str) for x in array.flat)
@@ -216,16 +229,9 @@ def check_weights(
     weights = _checked_sizes(np.where(codes == UNLABELLED, 0.0, weights), "sample_weight")
     totals = np.bincount(np.maximum(codes, 0), weights, len(classes))
     if isinstance(class_weight, Mapping):
-        if unknown := [label for label in class_weight if label not in classes]:
-            raise ValueError(f"class_weight names {unknown}, but the classes are {list(classes)}.")
-        factors = np.array([class_weight.get(label, 1.0) for label in classes], dtype=np.float64)
-    elif class_weight is None:
-        factors = np.ones(len(classes))
-    elif isinstance(class_weight, str) and class_weight == "balanced":
-        factors = totals.sum() / max(int(np.count_nonzero(totals)), 1) / np.where(totals > 0, totals, np.inf)
-    else:
-        raise ValueError(f"class_weight must be 'balanced', a dict or None, not {class_weight!r}.")
-    if (left := np.count_nonzero(totals * _checked_sizes(factors, "class_weight"))) < 2:
+        check_class_names(class_weight, classes)
+    factors = class_factors(class_weight, classes, totals)
+    if (left := np.count_nonzero(totals * factors)) < 2:
         raise ValueError(
             f"Rows of zero weight are left out, which leaves {'only one class' if left else 'no class'}. "
             "At least two are needed."
@@ -237,6 +243,26 @@ def check_weights(
             "and the probabilities will be timid. If the weights are relative, divide them by their mean."
         )
     return weights
+
+
+def check_class_names(class_weight: Mapping[Hashable, float], classes: Sequence[Hashable]) -> None:
+    """Refuse a weight for a class that does not exist, which is probably misspelt."""
+    if unknown := [label for label in class_weight if label not in classes]:
+        raise ValueError(f"class_weight names {unknown}, but the classes are {list(classes)}.")
+
+
+def class_factors(
+    class_weight: Any, classes: Sequence[Hashable], totals: NDArray[Any]
+) -> NDArray[np.float64]:
+    """Return how many times a row of each class counts. ``totals`` are the classes' numbers of rows."""
+    if class_weight is None:
+        return np.ones(len(classes))
+    if isinstance(class_weight, Mapping):
+        factors = np.array([class_weight.get(label, 1.0) for label in classes], dtype=np.float64)
+        return _checked_sizes(factors, "class_weight")
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        return totals.sum() / max(int(np.count_nonzero(totals)), 1) / np.where(totals > 0, totals, np.inf)
+    raise ValueError(f"class_weight must be 'balanced', a dict or None, not {class_weight!r}.")
 
 
 def _checked_sizes(weights: NDArray[np.float64], name: str) -> NDArray[np.float64]:

@@ -1,6 +1,6 @@
 """The classifier of Khan, Bouaynaya and Polikar, as they published it."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -110,7 +110,9 @@ class KalmanParticleClassifier(StreamClassifier[kalman_particle.Tracks]):
         self.history = history
         self.random_state = random_state
 
-    def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[kalman_particle.Tracks]:
+    def _start(
+        self, X: Matrix, labels: Codes, seed: int, classes: list[Hashable]
+    ) -> Absorbed[kalman_particle.Tracks]:
         self._check_particles(labels, X)
         # A walk of variance q remembers 1 / sqrt(q) pairs. With less than two batches, hard labels run away:
         # the wider class takes the other's tail, and so grows wider.
@@ -128,7 +130,7 @@ class KalmanParticleClassifier(StreamClassifier[kalman_particle.Tracks]):
         return _absorbed(state, X, ess)
 
     def _advance(
-        self, state: kalman_particle.Tracks, X: Matrix, labels: Codes, dt: float
+        self, state: kalman_particle.Tracks, X: Matrix, labels: Codes, dt: float, classes: list[Hashable]
     ) -> Absorbed[kalman_particle.Tracks]:
         self._check_particles(labels, X)
         state, ess = kalman_particle.advance(state, X, labels, dt)

@@ -5,7 +5,8 @@ supplies the rest: input checks, labels that are partial, late or new, history a
 are exact for any subclass, because the steps since they belong are simply run again.
 """
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
@@ -25,7 +26,8 @@ from driftbayes.locks import exclusive
 from driftbayes.models import UNLABELLED, Rows, stack_batches
 
 from .accuracy import Audit
-from .columns import warn
+from .columns import NOTES, listed, warn
+from .gauges import Gauges
 from .history import (
     Record,
     draw_posterior,
@@ -52,7 +54,13 @@ Codes = NDArray[np.int64]
 ACCURACY_FELL = (
     "Expected accuracy has fallen. Label a few of the rows that query names, to check and to recover."
 )
+_COMMON_WARNINGS = {
+    "frozen": "The same value is repeated row after row in {columns}. Check the instrument: until then the "
+    "answers may be sure and wrong."
+}
+_FROZEN_DOUBT = 0.25  # the standard deviation that a frozen column adds to the accuracy
 _NONE = np.empty(0)
+_NO_NOTES = np.empty(0, dtype=np.uint8)
 _CHECKED_ROWS = 128  # labelled ones, at most, that are forecast just to see whether the answer was right
 _COUNTER_ROWS = 10  # rises that no measurement makes in a row by chance
 _COUNTER_STEP = 2  # at which a column that was constant in the first batch has risen twice
@@ -80,6 +88,8 @@ class KeptBatch[State]:
     state: State
     slots: Codes  # the state's classes, which are in order of first label, as positions in classes_
     audit: Audit
+    gauges: Gauges
+    counts: Matrix  # (the state's classes,) the labels so far
 
 
 class Absorbed[State](NamedTuple):
@@ -91,6 +101,8 @@ class Absorbed[State](NamedTuple):
     unaided: Matrix | None = (
         None  # the probabilities had the batch come with no labels; by default, its forecast
     )
+    doubt: float = 0.0  # about the accuracy of those answers, as a standard deviation
+    held_out: tuple[Matrix, NDArray[np.bool]] | None = None  # of a first batch; see ``Audit.anchored``
 
 
 class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
@@ -118,13 +130,17 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         "random_state": ["random_state", np.random.Generator],
     }
     _record_dims: ClassVar[Mapping[str, tuple[str, ...]]]  # the dimensions of the records' arrays
-    _warnings: ClassVar[Mapping[str, str]] = {}  # the records' boolean flags, and what each tells the user
+    _warnings: ClassVar[Mapping[str, str]] = {}
+    """The records' boolean flags, and what each tells the user. ``{columns}`` is the entry ``<flag>_columns``."""
+    _learns_categories: ClassVar[bool] = False  # if so, ``X`` has the encoding's late columns too
 
-    def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[State]:
-        """Return the first state. Codes run from 0 with no gap; a row may be ``UNLABELLED``."""
+    def _start(self, X: Matrix, labels: Codes, seed: int, classes: list[Hashable]) -> Absorbed[State]:
+        """Return the first state. Codes are positions in ``classes``, which all occur, or ``UNLABELLED``."""
         raise NotImplementedError
 
-    def _advance(self, state: State, X: Matrix, labels: Codes, dt: float) -> Absorbed[State]:
+    def _advance(
+        self, state: State, X: Matrix, labels: Codes, dt: float, classes: list[Hashable]
+    ) -> Absorbed[State]:
         """Absorb a batch, perhaps empty. Codes past the state's classes are new ones, again with no gap."""
         raise NotImplementedError
 
@@ -135,6 +151,10 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
     def _model(self, state: State, rows: Rows) -> "pm.Model":
         """Return the model that is being filtered. ``rows.classes`` are in the state's order."""
         raise NotImplementedError
+
+    def _class_weights(self, classes: list[Hashable], counts: Matrix) -> Matrix | None:
+        """Return factors for the probabilities of ``classes``, which have had ``counts`` labels."""
+        return None
 
     def _label_value(self, state: State, X: Matrix) -> NDArray[np.float64]:
         """Return how much each row's label would teach."""
@@ -162,7 +182,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         >>> clf.classes_.tolist()
         [0, 1]
         """
-        with all_or_nothing(self):
+        with all_or_nothing(self), self._noting():
             self._fit(X, y, None)
         return self
 
@@ -350,9 +370,10 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
 
         with all_or_nothing(self):
             previous, redone = kept[-1] if kept else None, []
+            notes = {record["step"]: record["notes"] for record in self._records[-len(later) - 1 :]}
             for batch in (replace(target, labels=labels), *later):
-                redone.append(self._absorb(previous, batch.X, batch.labels, batch.dt)[:2])
-                previous = redone[-1][0]
+                previous, record, _ = self._absorb(previous, batch.X, batch.labels, batch.dt, classes)
+                redone.append((previous, record | {"notes": notes.get(batch.index, _NO_NOTES)}))
             self._commit(redone, classes, kept, self._records[: -len(redone)])
         return self
 
@@ -405,7 +426,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         -------
         xarray.DataTree
             ``filtered`` has estimates and their ``_sd`` by ``time``; ``posterior`` has ``draws`` independent
-            draws from those marginals; ``health`` is ``health_``.
+            draws from those marginals; ``health`` is ``health_``, whose recalls are in ``filtered``.
 
         Examples
         --------
@@ -416,8 +437,9 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         """
         import xarray as xr
 
-        health = self.health_.reset_index().set_index("time").to_xarray()
-        filtered = stack_records(self._records, {"share": ("class",), **self._record_dims}, self._coords())
+        health = self.health_.filter(regex="^(?!recall_)").reset_index().set_index("time").to_xarray()
+        dims = {"share": ("class",), "recall": ("class",), **self._record_dims}
+        filtered = stack_records(self._records, dims, self._coords())
         posterior = draw_posterior(filtered, draws, np.random.default_rng(self._seed))
         return xr.DataTree.from_dict({"posterior": posterior, "filtered": filtered, "health": health})
 
@@ -444,8 +466,9 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         latest = self._steps[-1]
         classes = [self._classes[slot] for slot in latest.slots]
+        width = encoding_of(self).width
         stream = [batch if isinstance(batch, tuple) else (batch,) for batch in batches]
-        rows = stack_batches([(self._checked(X), *rest) for X, *rest in stream], classes)
+        rows = stack_batches([(self._checked(X)[:, :width], *rest) for X, *rest in stream], classes)
         if unknown := rows.classes[len(classes) :]:
             raise ValueError(f"The batches have classes that this classifier has not seen: {unknown}.")
         return self._model(latest.state, replace(rows, features=self._feature_names().tolist()))
@@ -480,7 +503,12 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         numbers = [name for name, value in self._records[-1].items() if np.ndim(value) == 0]
         table = pd.DataFrame(list(self._records), columns=numbers).set_index("step")
-        table["warning"] = [" ".join(self._warnings_of(record)) for record in self._records]
+        recall = np.full((len(table), len(self._classes)), np.nan)
+        for row, record in zip(recall, self._records, strict=True):
+            row[record["class"]] = record["recall"]
+        table = table.join(pd.DataFrame(recall, table.index, [f"recall_{label}" for label in self._classes]))
+        table["input_warning"] = [record["notes"].tobytes().decode() for record in self._records]
+        table["warning"] = [" ".join(self._warnings_of(record).values()) for record in self._records]
         return table
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -498,10 +526,10 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
     def _feature_names(self) -> NDArray[Any]:
         return encoding_of(self).matrix_names
 
-    def _checked(self, X: Any) -> Matrix:
+    def _checked(self, X: Any, learn: bool = False) -> Matrix:
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
-        return check_features(self, X)
+        return check_features(self, X, learn=learn)
 
     @staticmethod
     def _checked_horizon(steps_ahead: float) -> float:
@@ -511,14 +539,14 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
 
     def _fit(self, X: Any, y: Any, declared: Any) -> Matrix:
         self._validate_params()
-        X = check_features(self, X, first=True)
+        X = check_features(self, X, first=True, learn=self._learns_categories)
         check_limit("batch rows", len(X))
         labels, classes = check_training_labels(y, len(X))
         if declared is not None:
             everything = check_labels([*classes, *declared], len(classes) + len(declared))
             labels, classes = np.append(everything[0], UNLABELLED)[labels], everything[1]
         self._seed = resolve_seed(self.random_state)
-        step, record, probabilities = self._absorb(None, X.copy(), labels, 0.0)
+        step, record, probabilities = self._absorb(None, X.copy(), labels, 0.0, classes)
         self._commit([(step, record)], classes, (), ())
         self._name_counters()
         return probabilities
@@ -526,25 +554,39 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
     def _partial_fit(self, X: Any, y: Any, dt: float, declared: Any) -> Matrix:
         if not isinstance(dt, Real) or not 0 < dt < np.inf:
             raise ValueError(f"dt, the time since the last batch, must be a positive number, not {dt!r}.")
-        with all_or_nothing(self):
+        with all_or_nothing(self), self._noting():
             if not self.__sklearn_is_fitted__():
                 return self._fit(X, y, declared)
-            X = self._checked(X).copy()
+            X = self._checked(X, self._learns_categories).copy()
             check_limit("batch rows", len(X))
             known = (
                 self._classes if declared is None else check_labels(declared, len(declared), self._classes)[1]
             )
             labels, classes = _check_later_labels(y, len(X), known)
-            step, record, probabilities = self._absorb(self._steps[-1], X, labels, float(dt))
+            step, record, probabilities = self._absorb(self._steps[-1], X, labels, float(dt), classes)
             self._commit([(step, record)], classes, self._steps, self._records)
             if step.index == _COUNTER_STEP:
                 self._name_counters()
         return probabilities
 
+    @contextmanager
+    def _noting(self) -> Iterator[None]:
+        """Keep the block's input warnings with the step that it absorbs, as UTF-8 with one on each line."""
+        notes: list[str] = []
+        token = NOTES.set(notes)
+        try:
+            yield
+        finally:
+            NOTES.reset(token)
+        if notes:
+            text = np.frombuffer("\n".join(notes).encode(errors="replace"), dtype=np.uint8)
+            self._records = (*self._records[:-1], self._records[-1] | {"notes": text})
+
     def _absorb(
-        self, previous: KeptBatch[State] | None, X: Matrix, labels: Codes, dt: float
+        self, previous: KeptBatch[State] | None, X: Matrix, labels: Codes, dt: float, classes: list[Hashable]
     ) -> tuple[KeptBatch[State], Record, Matrix]:
         slots = np.empty(0, dtype=np.int64) if previous is None else previous.slots
+        counts = _NONE if previous is None else previous.counts
         labelled = int(np.count_nonzero(labels != UNLABELLED))
         codes = labels
         if labelled:
@@ -552,33 +594,65 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
             slot_of = np.full(slots.max() + 2, UNLABELLED)  # the last entry serves UNLABELLED itself
             slot_of[slots] = np.arange(len(slots))
             codes = slot_of[labels]
+            counts = np.bincount(codes[codes != UNLABELLED], minlength=len(slots)) + np.pad(
+                counts, (0, len(slots) - len(counts))
+            )
+        names, measured = [classes[slot] for slot in slots], X[:, : encoding_of(self).width]
+        if previous is None:
+            found = self._start(X, codes, self._seed, names)
+            gauges = Gauges.of(measured)
+        else:
+            found = self._advance(previous.state, X, codes, dt, names)
+            gauges = previous.gauges.after(measured)
         index, time = (0, 0.0) if previous is None else (previous.index + 1, previous.time + dt)
-        state, probabilities, own, unaided = (
-            self._start(X, codes, self._seed)
-            if previous is None
-            else self._advance(previous.state, X, codes, dt)
-        )
-        common = {"step": index, "time": time, "rows": len(X), "labelled": labelled, "class": slots}
-        record: Record = common | summarise_probabilities(probabilities)
+        record: Record = {"step": index, "time": time, "rows": len(X), "labelled": labelled, "class": slots}
+        record |= summarise_probabilities(found.probabilities)
 
         # Labels judge the answers that were given without them, and those of the first state.
         confidence, claimed, right, static = float(record["confidence"]), _NONE, _NONE > 0, np.nan
+        weights = (
+            self._class_weights(names, counts) if previous is None else self._weights_at(previous, classes)
+        )
+        unaided = found.probabilities if found.unaided is None else found.unaided
+        if len(X) and (weights is not None or unaided is not found.probabilities):
+            confidence = float(_decide(unaided, weights)[1].mean())
+        recall = np.full(len(slots), np.nan)
         if labelled and previous is not None:
             known = np.flatnonzero(codes != UNLABELLED)
-            if unaided is None:
+            if found.unaided is None:
                 known = known[np.linspace(0, labelled - 1, min(labelled, _CHECKED_ROWS)).astype(int)]
-            given = self._probabilities(previous.state, X[known], dt) if unaided is None else unaided[known]
-            claimed, right = given.max(axis=1), given.argmax(axis=1) == codes[known]
-            others = (probabilities if unaided is None else unaided)[codes == UNLABELLED].max(axis=1)
-            confidence = (labelled * claimed.mean() + others.sum()) / len(X)
-            unmoved = self._probabilities(self._static.state, X[known], 0.0).argmax(axis=1)
+                given = self._probabilities(previous.state, X[known], dt)
+            else:
+                given = unaided[known]
+            chosen, claimed = _decide(given, weights)
+            right = chosen == codes[known]
+            unchecked = _decide(unaided[codes == UNLABELLED], weights)[1]
+            confidence = (labelled * claimed.mean() + unchecked.sum()) / len(X)
+            totals = np.bincount(codes[known], minlength=len(slots))
+            np.divide(np.bincount(codes[known], right, len(slots)), totals, out=recall, where=totals > 0)
+            unmoved = _decide(self._probabilities(self._static.state, X[known], 0.0), weights)[0]
             static = np.mean(self._static.slots[unmoved] == labels[known])
-        audit = Audit(confidence, confidence) if previous is None else previous.audit
-        audit, entries = audit.after(confidence, len(X), claimed, right)
-        step = KeptBatch(index, time, dt, X, labels, state, slots, audit)
+
+        audit, doubt, frozen = Audit(confidence, confidence), found.doubt, gauges.frozen
+        if previous is not None:
+            audit = previous.audit
+        elif found.held_out is not None and len(found.held_out[0]):
+            audit = Audit.anchored(*found.held_out)
+            if weights is None:
+                confidence = float(found.held_out[0].mean())
+            else:
+                audit = audit._replace(
+                    first=min(audit.first, confidence), recent=min(audit.first, confidence)
+                )
+        if len(frozen):  # rows that are all alike are no ground for more confidence
+            confidence, doubt = min(confidence, audit.recent), max(doubt, _FROZEN_DOUBT)
+        audit, entries = audit.after(confidence, len(X), claimed, right, doubt)
+        step = KeptBatch(index, time, dt, X, labels, found.state, slots, audit, gauges, counts)
         if previous is None:
             self._static: KeptBatch[State] = replace(step, X=X[:0].copy(), labels=labels[:0].copy())
-        return step, record | entries | {"static_accuracy": static} | own, probabilities
+        record |= entries | {"static_accuracy": static, "recall": recall, "notes": _NO_NOTES}
+        record |= {"frozen": len(frozen) > 0, "frozen_columns": frozen}
+        return step, record | found.record, found.probabilities
 
     def _commit(
         self,
@@ -596,16 +670,28 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         if not before or classes != self._classes:
             self._classes, self.classes_ = classes, class_array(classes)
         latest = self._records[-1]
-        for text in self._warnings_of(latest):
-            if not any(text in self._warnings_of(record) for record in before):
+        for flag, text in self._warnings_of(latest).items():
+            if not any(flag in self._warnings_of(record) for record in before):
                 _warn(f"Step {latest['step']}: {text}")
 
-    def _warnings_of(self, record: Record) -> list[str]:
-        return [text for flag, text in self._warnings.items() if record[flag]]
+    def _warnings_of(self, record: Record) -> dict[str, str]:
+        """Return the text of each flag that is raised."""
+        found = {}
+        for flag, text in {**self._warnings, **_COMMON_WARNINGS}.items():
+            if record[flag]:
+                found[flag] = text.format(columns=self._named(record.get(f"{flag}_columns", ())))
+        return found
+
+    def _named(self, columns: Iterable[int]) -> str:
+        """Return the user's names for columns of the matrix, in words."""
+        encoding = encoding_of(self)
+        sources = [*encoding.sources, *encoding.categories]
+        names = encoding.column_names[list(dict.fromkeys(sources[at] for at in columns))].tolist()
+        return f"column {listed(names)}" if len(names) == 1 else f"columns {listed(names)}"
 
     def _name_counters(self) -> None:
         """Point out a column that only counts up, within the first batch or else from batch to batch."""
-        batches = [step.X for step in self._steps]
+        batches = [step.X[:, : encoding_of(self).width] for step in self._steps]
         if len(batches) > 1:
             if not all(map(len, batches)):
                 return
@@ -621,14 +707,30 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
                 "Drop it, unless it is a measurement by which the rows were sorted."
             )
 
+    def _weights_at(self, step: KeptBatch[State], classes: list[Hashable]) -> Matrix | None:
+        return self._class_weights([classes[slot] for slot in step.slots], step.counts)
+
     def _by_class(self, probabilities: Matrix) -> Matrix:
-        """Put the state's columns in the order of ``classes_``."""
+        """Apply any class weights, and put the state's columns in the order of ``classes_``."""
         latest = self._steps[-1]
+        weights = self._weights_at(latest, self._classes)
+        if weights is not None:
+            probabilities = (probabilities + 1e-300) * weights
+            probabilities /= probabilities.sum(axis=1, keepdims=True)
         if latest.slots.tolist() == list(range(len(self._classes))):
             return probabilities
         ordered = np.zeros((len(probabilities), len(self._classes)))
         ordered[:, latest.slots] = probabilities
         return ordered
+
+
+def _decide(probabilities: Matrix, weights: Matrix | None) -> tuple[Codes, Matrix]:
+    """Return each row's answer under the class ``weights``, and the probability that it is right."""
+    if weights is None:
+        return probabilities.argmax(axis=1), probabilities.max(axis=1)
+    shared = probabilities[:, : len(weights)]
+    chosen = (shared * weights[: shared.shape[1]]).argmax(axis=1)
+    return chosen, probabilities[np.arange(len(chosen)), chosen]
 
 
 def _check_later_labels(y: Any, n_rows: int, known: list[Hashable]) -> tuple[Codes, list[Hashable]]:

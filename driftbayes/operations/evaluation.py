@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from driftbayes.estimators.columns import InputWarning
-from driftbayes.estimators.inputs import check_features
+from driftbayes.estimators.inputs import check_features, encoding_of
 from driftbayes.tables import TableError
 
 from .baselines import STANDARDISED, Baselines, Matrix
@@ -97,7 +97,7 @@ def overall(scores: pd.DataFrame, name: str) -> pd.DataFrame:
 def _matrix(classifier: Any, frame: pd.DataFrame) -> Matrix:
     """Return the features as the classifier sees them, with categories as indicators."""
     with warnings.catch_warnings(action="ignore", category=InputWarning):  # it has given them already
-        return check_features(classifier, frame)
+        return check_features(classifier, frame)[:, : encoding_of(classifier).width]
 
 
 def _score(probabilities: Matrix, classes: list[Any], labels: Any) -> dict[str, Any]:

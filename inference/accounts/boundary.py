@@ -20,8 +20,9 @@ _BLOCK = 1024  # rows at a time, which bounds the kernel's temporary arrays
 
 
 class Boundary(NamedTuple):
-    """All but the rows themselves, which the caller keeps."""
+    """The rows of the fit, the metrics, and the mode."""
 
+    rows: Array  # (row, feature)
     centre: Array  # (feature,)
     reach: Array  # (feature,) values further than this from the centre are cut off
     column_weights: Array  # (2, feature) the first two metrics
@@ -44,7 +45,7 @@ class Boundary(NamedTuple):
         # In each metric, the rows' mean squared length is one.
         weights /= np.sqrt(weights**2 @ total)[:, None]
         whitening = whitening / np.sqrt(((x @ whitening) ** 2).sum() / len(x) + c.LEAST_SCALE**2)
-        boundary = cls(centre, reach, weights, whitening, targets)
+        boundary = cls(rows, centre, reach, weights, whitening, targets)
         views = boundary._views(rows)
         kernel = _kernel(views, views)
         if ages is None:
@@ -53,9 +54,9 @@ class Boundary(NamedTuple):
         fading = np.exp(-ages / c.BOUNDARY_MEMORY)
         return boundary._replace(coefficients=fading[:, None] * exact_mode(kernel, targets)[0])
 
-    def probabilities(self, rows: Array, x: Array) -> Array:
-        """Return the probabilities of ``x``, of shape (row, class). ``rows`` are those of the fit."""
-        known, logits = self._views(rows), np.empty((len(x), self.coefficients.shape[1]))
+    def probabilities(self, x: Array) -> Array:
+        """Return the probabilities of ``x``, of shape (row, class)."""
+        known, logits = self._views(self.rows), np.empty((len(x), self.coefficients.shape[1]))
         for first in range(0, len(x), _BLOCK):
             block = slice(first, first + _BLOCK)
             logits[block] = _kernel(self._views(x[block]), known) @ self.coefficients

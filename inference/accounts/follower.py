@@ -12,14 +12,15 @@ import numpy as np
 from driftbayes.models import UNLABELLED
 
 from .. import mixture
-from ..mixture import Diagnostics, Hypothesis, Pins, TrackerState, View
+from ..mixture import Diagnostics, HeldOut, Hypothesis, Pins, TrackerState, View
 from ..mixture.moments import Codes
 from ..numerics.arrays import Array
 from . import constants as c
+from . import held_out
 from . import pool as pools
+from .learners import Fit
 from .memory import Frame
 from .pool import Pool
-from .weighing import pooled
 
 _ALONE = {"tracker": 1.0}
 _STREAM = 2  # of random numbers; the tracker has the lower ones
@@ -37,24 +38,33 @@ class Report(NamedTuple):
     """What a step found."""
 
     probabilities: Array  # (row, class) after the update
-    unaided: Array  # the same, had the batch come with no labels
+    unaided: Array  # the same, had the batch come with no labels, and with no hedge against the unforeseen
     weights: dict[str, float]
     tracker: Diagnostics
+    disagreement: float = 0.0  # among the accounts' unaided answers
 
 
-def start(X: Array, labels: Codes, view: View, pins: Pins, seed: int) -> tuple[Follower, Report]:
-    """Start from a batch with labelled rows of every class."""
-    tracker = mixture.start(X, labels, view, pins, seed)
+def start(
+    X: Array, labels: Codes, view: View, pins: Pins, seed: int, fit: Fit | None
+) -> tuple[Follower, Report, HeldOut]:
+    """Start from a batch with labelled rows of every class. ``fit`` is the user's classifier, if any."""
+    tracker, checked = mixture.start(X, labels, view, pins, seed)
     state = Follower(tracker)
-    if tracker.doubted:
-        state = _joined(tracker, pools.start(tracker, view.standardise(X), labels, _rng(tracker)))
+    if tracker.doubted or fit is not None:
+        tracker, rng = tracker._replace(doubted=True), _rng(tracker)
+        pool = pools.start(tracker, X, labels, fit is not None, rng)
+        answers, truth = held_out.answers(pool.blend.weights, pool.learners, view, pins, fit, rng)
+        if len(truth):
+            scores = pool.scores.with_held_out(answers, truth, tracker.rigid)
+            pool = pools.weighed(pool._replace(scores=scores), tracker)
+            checked = HeldOut.of(pool.blend._replace(hedge=0.0)(answers), truth)
+        state = _joined(tracker, pool)
     found = mixture.diagnose(state.tracker, X)
-    answers, weights = votes(state, X, 0.0, found)
-    probabilities = _pooled(state, answers, weights)
-    return state, Report(probabilities, probabilities, weights, found)
+    probabilities = _pooled(state, votes(state, X, 0.0, fit, found))
+    return state, Report(probabilities, probabilities, weights_of(state), found), checked
 
 
-def advance(state: Follower, X: Array, labels: Codes, dt: float) -> tuple[Follower, Report]:
+def advance(state: Follower, X: Array, labels: Codes, dt: float, fit: Fit | None) -> tuple[Follower, Report]:
     """Absorb a batch, first without its labels, so that those can judge the answers."""
     (before, pool, _), known = state, labels != UNLABELLED
     labelled = bool(known.any())
@@ -73,17 +83,18 @@ def advance(state: Follower, X: Array, labels: Codes, dt: float) -> tuple[Follow
     rng, view = _rng(tracker), tracker.view
     trusted = before.reported[0]._replace(log_weight=0.0)
     if pool is None:
-        pool = pools.start(before, *mixture.draw(trusted, c.MEMORY_ROWS // 2, 0.0, rng), rng)
-    x, untied = view.standardise(X), view.standardise(view.without_ties(X, tracker.seed, tracker.step))
-    met = pools.meet(pool, before, x, untied, dt, rng)
+        drawn, classes = mixture.draw(trusted, c.MEMORY_ROWS // 2, 0.0, rng)
+        pool = pools.start(before, view.restore(drawn, X.shape[1]), classes, False, rng)
+    untied = view.standardise(view.without_ties(X, tracker.seed, tracker.step))
+    met = pools.meet(pool, before, X, untied, dt, rng)
     state = _joined(tracker, met)
-    answers, weights = votes(state, X, 0.0, found)
-    probabilities = unaided = _pooled(state, answers, weights)
+    answers = votes(state, X, 0.0, fit, found)
+    probabilities, unaided = met.blend(answers), met.blend._replace(hedge=0.0)(answers)
     if labelled:
-        state = _joined(taught, pools.learn(met, pool, taught, (x, untied, labels, dt), answers, rng))
-        answers, weights = votes(state, X, 0.0, learned)
-        probabilities = _pooled(state, answers, weights)
-    report = Report(probabilities, unaided, weights, learned or mixture.diagnose(state.tracker, X))
+        state = _joined(taught, pools.learn(met, pool, taught, (X, untied, labels, dt), answers, rng))
+        probabilities = _pooled(state, votes(state, X, 0.0, fit, learned))
+    weights, diagnostics = weights_of(state), learned or mixture.diagnose(state.tracker, X)
+    report = Report(probabilities, unaided, weights, diagnostics, met.blend.disagreement(answers))
     if before.doubted or found is None or learned is None:
         return state, report
 
@@ -91,31 +102,33 @@ def advance(state: Follower, X: Array, labels: Codes, dt: float) -> tuple[Follow
         agreement = np.mean(probabilities.argmax(axis=1) == learned.probabilities.argmax(axis=0))
         if max(agreement, weights["tracker"]) > c.AGREEMENT:
             return _alone(taught._replace(trusted=None), found, learned)
-    trusted = mixture.with_classes(trusted, taught.pins, x, labels) if labelled else trusted
+    trusted = mixture.with_classes(trusted, taught.pins, view.standardise(X), labels) if labelled else trusted
     return state._replace(tracker=taught._replace(trusted=trusted)), report
 
 
-def probabilities(state: Follower, X: Array, steps_ahead: float) -> Array:
+def probabilities(state: Follower, X: Array, steps_ahead: float, fit: Fit | None) -> Array:
     """Return class probabilities, of shape (row, class)."""
-    return _pooled(state, *votes(state, X, steps_ahead))
+    return _pooled(state, votes(state, X, steps_ahead, fit))
+
+
+def weights_of(state: Follower) -> dict[str, float]:
+    """Return the weight of each account that answers."""
+    return _ALONE if state.pool is None else state.pool.blend.weights
 
 
 def votes(
-    state: Follower, X: Array, steps_ahead: float, found: Diagnostics | None = None
-) -> tuple[dict[str, Array], dict[str, float]]:
-    """Return each account's probabilities, of shape (row, class), and its weight.
+    state: Follower, X: Array, steps_ahead: float, fit: Fit | None, found: Diagnostics | None = None
+) -> dict[str, Array]:
+    """Return each account's probabilities, of shape (row, class).
 
     ``found`` spares the tracker the work, if it has just classified these rows.
     """
     tracker, pool, committee = state
-    answers, weights = {}, _ALONE
-    if pool is not None:
-        weights = pool.scores.weights(pools.accounts_of(tracker, pool.memory))
-        answers = pools.votes(pool, weights, tracker.view.standardise(X), steps_ahead)
-    if "tracker" in weights:
+    answers = {} if pool is None else pools.votes(pool, tracker, X, steps_ahead, fit)
+    if "tracker" in weights_of(state):
         own = found.probabilities if found else mixture.probabilities(tracker, X, steps_ahead, committee)
         answers["tracker"] = own.T
-    return answers, weights
+    return answers
 
 
 def retrack(state: Follower, view: View, X: Array, membership: Array) -> Follower:
@@ -142,31 +155,30 @@ def retrack(state: Follower, view: View, X: Array, membership: Array) -> Followe
         centre=widened(memory.centre, frame.centre),
         scale=widened(memory.scale, frame.scale),
     )
-    pool = pool._replace(
-        memory=memory,
-        filters=dict(zip(filters, moved.hypotheses, strict=True)),
-        recent=x[-c.FRAME_ROWS :],
-        alignment=pool.alignment._replace(frame=frame),
-    )
-    return _joined(tracker, pools.refitted(pool, tracker, x))
+    filters = dict(zip(filters, moved.hypotheses, strict=True))
+    pool = pool._replace(memory=memory, filters=filters, frame=frame)
+    return _joined(tracker, pools.refitted(pool, tracker, X))
 
 
 def _alone(tracker: TrackerState, unaided: Diagnostics, found: Diagnostics) -> tuple[Follower, Report]:
-    return Follower(tracker), Report(found.probabilities.T, unaided.probabilities.T, _ALONE, found)
+    answers = found.probabilities.T
+    return Follower(tracker), Report(
+        answers, answers if unaided is found else unaided.probabilities.T, _ALONE, found
+    )
 
 
-def _pooled(state: Follower, answers: dict[str, Array], weights: dict[str, float]) -> Array:
-    return answers["tracker"] if state.pool is None else pooled(answers, weights)
+def _pooled(state: Follower, answers: dict[str, Array]) -> Array:
+    return answers["tracker"] if state.pool is None else state.pool.blend(answers)
 
 
 def _joined(tracker: TrackerState, pool: Pool) -> Follower:
     """With no beam search, the pool's filters are the hypotheses that describe the classes."""
     if tracker.shapes:
         return Follower(tracker, pool)
-    weights = pool.scores.weights(pool.filters)
+    weights = {name: pool.blend.weights.get(name, 0.0) + 1e-100 for name in pool.filters}
     ranked = sorted(weights, key=weights.__getitem__, reverse=True)
     hypotheses = tuple(
-        pool.filters[name]._replace(log_weight=float(np.log(weights[name] / weights[ranked[0]] + 1e-300)))
+        pool.filters[name]._replace(log_weight=float(np.log(weights[name] / weights[ranked[0]])))
         for name in ranked
     )
     return Follower(tracker._replace(hypotheses=hypotheses), pool)

@@ -1,124 +1,98 @@
 """The accounts that start afresh from the remembered rows at every batch, so that they cannot wander off."""
 
 from collections.abc import Collection, Mapping
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from .. import mixture
 from ..mixture import Hypothesis, Pins
+from ..mixture.moments import Codes
 from ..numerics.arrays import Array
 from . import constants as c
 from .boundary import Boundary
-from .memory import Frame, Memory, filled
+from .memory import Frame, Memory, filled, thinned
 
-# The boundary that each account uses, and so the frames in which it sees the remembered rows.
-BOUNDARY_OF = {
-    "shifted": "shifted",
-    "rescaled": "rescaled",
-    "rebalanced": "rescaled",
-    "shares": "still",
-    "still": "still",
-    "boundary": "boundary",
-}
-UNMOVED = ("shares", "still", "boundary")
+# The boundary that each account uses. "rescaled" sees each remembered row in the frame of its own batch.
+BOUNDARY_OF = {"rescaled": "rescaled", "shares": "still", "still": "still", "boundary": "boundary"}
 
 
-class Alignment(NamedTuple):
-    """What the accounts make of the latest rows."""
+class Reading(NamedTuple):
+    """How an account reads the latest rows: it puts them into a frame, asks a boundary, and reweights."""
 
-    frame: Frame  # the rows' own
-    rebalanced: Frame  # the frame that the rows would have at the remembered shares
-    rebalanced_shares: Array
-    shares: Array  # if nothing else has changed
-    settled: Hypothesis | None  # in the units of ``frame``
+    boundary: str
+    frame: Frame
+    ratios: Array  # (class,) the shares that it answers with, over those of the boundary's rows
+    forecast_ratios: Array | None = None  # the same for the shares that it expects, if they differ
 
-    @classmethod
-    def at(cls, frame: Frame, memory: Memory) -> "Alignment":
-        """Return the alignment of rows that are taken to have the remembered shares."""
-        return cls(frame, frame, memory.shares, memory.shares, None)
+    def answer(self, boundaries: Mapping[str, Boundary], x: Array) -> Array:
+        """Return probabilities of shape (row, class)."""
+        return reweighted(boundaries[self.boundary].probabilities(self.frame.into(x)), self.ratios)
 
-    def frame_of(self, account: str) -> Frame:
-        if account in UNMOVED:
-            return Frame.identity(len(self.frame.centre))
-        return {"shifted": self.frame.unscaled(), "rebalanced": self.rebalanced}.get(account, self.frame)
-
-
-def remembered(memory: Memory, account: str) -> Array:
-    """Return the remembered rows as an account sees them."""
-    if account in UNMOVED:
-        return memory.x
-    return (memory.frames.unscaled() if account == "shifted" else memory.frames).into(memory.x)
+    def forecast(self, boundaries: Mapping[str, Boundary], labels: Codes) -> tuple[Array, Array]:
+        """Return the rows that it expects, and their weights. ``labels`` are those of the boundary's rows."""
+        rows = filled(thinned(boundaries[self.boundary].rows))
+        ratios = self.ratios if self.forecast_ratios is None else self.forecast_ratios
+        return self.frame.out_of(rows), ratios[thinned(labels)]
 
 
 def fit_boundaries(memory: Memory, accounts: Collection[str], time: float) -> dict[str, Boundary]:
     ages = time - memory.time[memory.batch]
     return {
-        name: Boundary.fit(remembered(memory, name), memory.label, ages if name == "boundary" else None)
+        name: Boundary.fit(
+            memory.frames.into(memory.x) if name == "rescaled" else memory.x,
+            memory.label,
+            ages if name == "boundary" else None,
+        )
         for name in dict.fromkeys(BOUNDARY_OF[account] for account in accounts if account in BOUNDARY_OF)
     }
 
 
-def answers(
+def fit_filter(name: str, pins: Pins, x: Array, labels: Codes) -> Hypothesis:
+    """Start one of the ``FILTERS`` from labelled rows."""
+    covariance, scales = c.FILTERS[name]
+    return mixture.fit_classes(
+        x, labels, mixture.shape_of(pins, covariance, c.TAIL_DF, c.RIDGE), scales, pins
+    )
+
+
+def read(
     accounts: Collection[str],
     memory: Memory,
     boundaries: Mapping[str, Boundary],
-    alignment: Alignment,
+    frame: Frame,
     x: Array,
-) -> dict[str, Array]:
-    """Return the accounts' probabilities for the rows ``x``, each of shape (row, class)."""
-
-    @cache
-    def answer(account: str) -> Array:
-        if account == "shares":
-            return _reweighted(answer("still"), alignment.shares / memory.shares)
-        moved = alignment.frame_of(account).into(x)
-        if account == "settled":
-            assert alignment.settled is not None
-            return mixture.answers(alignment.settled, moved, 0.0)
-        return boundaries[BOUNDARY_OF[account]].probabilities(remembered(memory, account), moved)
-
-    return {account: answer(account) for account in accounts}
-
-
-def forecast(account: str, memory: Memory, alignment: Alignment) -> tuple[Array, Array]:
-    """Return the rows that an account expects, and their weights: the latest remembered ones, moved."""
-    shares = {"shares": alignment.shares, "rebalanced": alignment.rebalanced_shares}.get(
-        account, memory.shares
-    )
-    rows, label = thinned(remembered(memory, account)), thinned(memory.label)
-    return alignment.frame_of(account).out_of(filled(rows)), (shares / memory.shares)[label]
-
-
-def align(
-    accounts: Collection[str], memory: Memory, boundaries: Mapping[str, Boundary], frame: Frame, x: Array
-) -> tuple[Alignment, list[Array]]:
+    free_shares: bool,
+) -> tuple[dict[str, Reading], list[Array]]:
     """Fit the accounts' shares and frames to the rows ``x``, whose own frame is ``frame``.
 
     Also returns the answers that were found on the way, as first guesses for :func:`settle`.
     """
-    alignment, old = Alignment.at(frame, memory), memory.shares
-    found = answers(
-        [name for name in ("still", "rescaled") if name in accounts], memory, boundaries, alignment, x
-    )
+    usual, kept, unmoved = memory.shares, memory.kept_shares, Frame.identity(x.shape[1])
+    readings = {
+        name: Reading(name, frame if name == "rescaled" else unmoved, usual / kept) for name in boundaries
+    }
+    found = {name: readings[name].answer(boundaries, x) for name in ("still", "rescaled") if name in accounts}
+    guesses = list(found.values())
     if "shares" in accounts:
-        shares = old
+        shares = usual
         for _ in range(c.SHARE_PASSES):
-            shares = _shares(_reweighted(found["still"], shares / old), old)
-        alignment = alignment._replace(shares=shares)
-    rows = np.clip(filled(remembered(memory, "rescaled")), -c.WILD_DISTANCE, c.WILD_DISTANCE)
-    for attempt in range(c.REBALANCING_PASSES if "rebalanced" in accounts else 0):
-        if attempt:
-            found |= answers(["rebalanced"], memory, boundaries, alignment, x)
-        shares = _shares(found.get("rebalanced", found["rescaled"]), old)
-        weights = (shares / old)[memory.label] / len(rows)
-        mean = weights @ rows
-        scale = frame.scale / np.sqrt(weights @ (rows - mean) ** 2 + c.LEAST_SCALE**2)
-        alignment = alignment._replace(
-            rebalanced=Frame(frame.centre - mean * scale, scale), rebalanced_shares=shares
-        )
-    return alignment, list(found.values())
+            shares = _shares(reweighted(found["still"], shares / usual), usual)
+        readings["shares"] = Reading("still", unmoved, shares / kept)
+    if "rescaled" in accounts and free_shares:
+        # New shares move a batch's mean and scale. Take the frame that it would have at the usual ones.
+        rows = np.clip(filled(boundaries["rescaled"].rows), -c.WILD_DISTANCE, c.WILD_DISTANCE)
+        answer = found["rescaled"]
+        for _ in range(c.REBALANCING_PASSES):
+            ratios = _shares(answer, usual) / kept
+            weights = ratios[memory.label] / len(rows)
+            mean = weights @ rows
+            scale = frame.scale / np.sqrt(weights @ (rows - mean) ** 2 + c.LEAST_SCALE**2)
+            reading = Reading("rescaled", Frame(frame.centre - mean * scale, scale), usual / kept)
+            answer = reading.answer(boundaries, x)
+        readings["rescaled"] = reading._replace(forecast_ratios=ratios)
+        guesses.append(answer)
+    return readings, guesses
 
 
 def settle(memory: Memory, frame: Frame, pins: Pins, x: Array, guesses: Array) -> Hypothesis:
@@ -126,10 +100,11 @@ def settle(memory: Memory, frame: Frame, pins: Pins, x: Array, guesses: Array) -
 
     ``guesses`` are the first answers for ``x``. Its rows together count as much as the remembered ones.
     """
-    x, known = frame.into(x), np.eye(guesses.shape[1])[memory.label]
+    x = frame.into(x)
+    known = np.diag(memory.ratios)[memory.label]
     tame = ~(np.abs(x) > c.WILD_DISTANCE).any(axis=1)
     x, guesses = x[tame], guesses[tame]
-    rows = np.vstack([np.clip(remembered(memory, "settled"), -c.WILD_DISTANCE, c.WILD_DISTANCE), x])
+    rows = np.vstack([np.clip(memory.frames.into(memory.x), -c.WILD_DISTANCE, c.WILD_DISTANCE), x])
     shape = mixture.shape_of(pins, "pooled", np.inf, c.RIDGE)
     worth = max(len(x), c.FRAME_ROWS) / len(known)
     for _ in range(c.SETTLING_PASSES):
@@ -138,15 +113,8 @@ def settle(memory: Memory, frame: Frame, pins: Pins, x: Array, guesses: Array) -
     return settled
 
 
-def thinned[Rows: np.ndarray](rows: Rows) -> Rows:
-    """Return at most ``SCORED_ROWS`` of the rows, spread evenly with no period that labels could share."""
-    if len(rows) <= c.SCORED_ROWS:
-        return rows
-    golden = (np.arange(c.SCORED_ROWS) * (1 + 5**0.5) / 2) % 1
-    return rows[((np.arange(c.SCORED_ROWS) + golden) * len(rows) / c.SCORED_ROWS).astype(int)]
-
-
-def _reweighted(probabilities: Array, ratios: Array) -> Array:
+def reweighted(probabilities: Array, ratios: Array) -> Array:
+    """Return the probabilities, of shape (row, class), after each class's share has changed by its ratio."""
     odds = probabilities * ratios
     return odds / odds.sum(axis=1, keepdims=True)
 

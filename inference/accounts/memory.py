@@ -37,15 +37,13 @@ class Frame(NamedTuple):
     def out_of(self, x: Array) -> Array:
         return self.centre + self.scale * x
 
-    def unscaled(self) -> "Frame":
-        return self._replace(scale=np.ones_like(self.scale))
-
 
 class Memory(NamedTuple):
-    """Labelled rows in standardised units, oldest first."""
+    """Labelled rows, oldest first."""
 
     x: Array  # (row, feature), NaN where missing
     label: Codes  # (row,)
+    worth: Array  # (row,) below 1 for one that was kept because its class is rare
     batch: Codes  # (row,) positions in the three arrays below
     time: Array  # (batch,)
     centre: Array  # (batch, feature)
@@ -54,7 +52,7 @@ class Memory(NamedTuple):
     @classmethod
     def empty(cls, features: int) -> "Memory":
         rows, codes = np.empty((0, features)), np.empty(0, dtype=np.int64)
-        return cls(rows, codes, codes, np.empty(0), rows, rows)
+        return cls(rows, codes, np.empty(0), codes, np.empty(0), rows, rows)
 
     @property
     def frames(self) -> Frame:
@@ -62,21 +60,69 @@ class Memory(NamedTuple):
         return Frame(self.centre[self.batch], self.scale[self.batch])
 
     @property
-    def shares(self) -> Array:
+    def kept_shares(self) -> Array:
+        """Each class's share of the remembered rows."""
         return np.bincount(self.label) / len(self.label)
 
-    def joined(self, x: Array, label: Codes, time: float, frame: Frame, rng: np.random.Generator) -> "Memory":
-        """Add a batch's labelled rows. Past the limit, old rows go first, but never the last of a class."""
-        x, label = np.vstack([self.x, x]), np.append(self.label, label)
-        batch = np.append(self.batch, np.full(len(x) - len(self.x), len(self.time)))
-        times = np.append(self.time, time)
-        key = rng.exponential(size=len(x)) * (1 + time - times[batch])
-        for code in range(label.max() + 1):
-            key[np.flatnonzero(label == code)[-c.CLASS_ROWS :]] = -1.0
-        kept = np.sort(np.argsort(key, kind="stable")[: max(c.MEMORY_ROWS, np.count_nonzero(key < 0))])
+    @property
+    def shares(self) -> Array:
+        """The shares that the classes would have, had no rows been kept for being rare."""
+        least = np.minimum(np.bincount(self.label), c.LEAST_CLASS_WORTH)
+        totals = np.maximum(np.bincount(self.label, self.worth), least)
+        return totals / totals.sum()
+
+    @property
+    def ratios(self) -> Array:
+        """The factors that correct the probabilities of a classifier that is fitted to these rows."""
+        return self.shares / self.kept_shares
+
+    def joined(
+        self,
+        x: Array,
+        label: Codes,
+        time: float,
+        frame: Frame,
+        rng: np.random.Generator,
+        most: int = c.MEMORY_ROWS,
+    ) -> "Memory":
+        """Add a batch's labelled rows, and keep the ``most`` that have the smallest random keys.
+
+        Keys are exponential, with a mean of one plus the row's age, so old rows go first. A rare class has
+        a higher threshold, and its rows' worth falls by the ratio of their chances under the two.
+        """
+        worth = np.append(self.worth, np.ones(len(x)))
+        batch = np.append(self.batch, np.full(len(x), len(self.time)))
+        x, label, times = np.vstack([self.x, x]), np.append(self.label, label), np.append(self.time, time)
+        kept = np.arange(len(x))
+        if len(x) > most:
+            mean_key = 1 + time - times[batch]
+            key = rng.exponential(size=len(x)) * mean_key
+            common, own = _thresholds(key, label, most)
+            worth *= np.expm1(-common / mean_key) / np.expm1(-own[label] / mean_key)
+            kept = kept[key < own[label]]
         used, batch = np.unique(batch[kept], return_inverse=True)
         centre, scale = np.vstack([self.centre, frame.centre]), np.vstack([self.scale, frame.scale])
-        return Memory(x[kept], label[kept], batch, times[used], centre[used], scale[used])
+        return Memory(x[kept], label[kept], worth[kept], batch, times[used], centre[used], scale[used])
+
+
+def _thresholds(key: Array, label: Codes, most: int) -> tuple[float, Array]:
+    """Return the common threshold that keeps ``most`` keys, and each class's, which keeps its reserve too."""
+    classes = label.max() + 1
+    reserve = max(int(c.RESERVED_SHARE * most / classes), c.CLASS_ROWS)
+    own = np.full(classes, np.inf)
+    for code in np.flatnonzero(np.bincount(label) > reserve):
+        own[code] = np.partition(key[label == code], reserve)[reserve]
+    others = np.append(np.sort(key[key >= own[label]]), np.inf)
+    common = float(others[max(most - np.count_nonzero(key < own[label]), 0)])
+    return common, np.maximum(own, common)
+
+
+def thinned[Rows: np.ndarray](rows: Rows, most: int = c.SCORED_ROWS) -> Rows:
+    """Return at ``most`` so many of the rows, spread evenly with no period that labels could share."""
+    if len(rows) <= most:
+        return rows
+    golden = (np.arange(most) * (1 + 5**0.5) / 2) % 1
+    return rows[((np.arange(most) + golden) * len(rows) / most).astype(int)]
 
 
 def filled(x: Array, values: Array | None = None) -> Array:

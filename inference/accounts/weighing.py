@@ -1,8 +1,18 @@
-"""How well each account has predicted the rows and the labels, and the weights that follow.
+"""How well each account has predicted the rows and the labels, and the blend of answers that follows.
 
-Rows are scored by the energy distance between them and an account's forecast of them. That is a proper score
-which needs only a sample, so it compares a Gaussian filter with a set of remembered rows. A log density would
-not do: on real data it rewards the account that bends furthest, which is often the worst classifier.
+Rows are scored by the energy distance between them and an account's forecast of them (Székely and Rizzo,
+2013). That is a proper score which needs only a sample, so it compares a Gaussian filter with a set of
+remembered rows. A log density would not do: on real data it rewards the account that bends furthest, which is
+often the worst classifier. With ``d`` that distance and ``h`` the log-loss on held-out rows of the first batch::
+
+    prior[k]  proportional to  exp(ACCOUNTS[k]) (d[k] + ROW_NOISE)^-ROW_POWER (h[k] + HELD_OUT_NOISE)^-HELD_OUT_POWER
+
+Labels are used by stacking (Yao, Vehtari, Simpson and Gelman, 2018). If account k gave the probability
+``p[i, k]`` to label i before it had seen it, and that label is now worth ``r[i]``, the weights maximise::
+
+    sum_i r[i] log sum_k weight[k] p[i, k]  +  PRIOR_LABELS sum_k prior[k] log weight[k]
+
+Each account's answer, and then the blend, is calibrated by raising it to a power (Guo et al., 2017).
 """
 
 from collections.abc import Collection, Mapping
@@ -15,54 +25,167 @@ from ..mixture.moments import Codes
 from ..numerics.arrays import Array
 from . import constants as c
 from .boundary import distances
+from .memory import thinned
+
+BLEND = "blend"
+"""The name under which the accounts' weighted mean is calibrated."""
+
+
+class Blend(NamedTuple):
+    """How the accounts' answers become one."""
+
+    weights: dict[str, float]
+    exponents: dict[str, float]  # for accounts and for ``BLEND``; 1 if absent
+    hedge: float  # the share that is spread over all classes
+
+    def mean(self, votes: Mapping[str, Array]) -> Array:
+        """Return the weighted mean of the calibrated ``votes``, each of shape (row, class)."""
+        return np.sum([self.weights[name] * self.calibrated(votes, name) for name in self.weights], axis=0)
+
+    def calibrated(self, votes: Mapping[str, Array], name: str) -> Array:
+        return tempered(votes[name], self.exponents.get(name, 1.0))
+
+    def __call__(self, votes: Mapping[str, Array]) -> Array:
+        return hedged(tempered(self.mean(votes), self.exponents.get(BLEND, 1.0)), self.hedge)
+
+    def disagreement(self, votes: Mapping[str, Array]) -> float:
+        """Return the share of the weight, on average over the rows, that favours another class."""
+        chosen = self.mean(votes).argmax(axis=1)
+        dissent = {name: np.count_nonzero(votes[name].argmax(axis=1) != chosen) for name in self.weights}
+        return float(sum(self.weights[name] * count for name, count in dissent.items()) / max(len(chosen), 1))
 
 
 class Scores(NamedTuple):
-    """Each account's mean score in the recent past, and the rows that those means are worth."""
+    """The accounts' records."""
 
-    distance: dict[str, float]  # from the rows
-    rows: float
-    log_likelihood: dict[str, float]  # of a label
-    labels: float
+    held_out: dict[str, float]  # log-loss on the first batch; empty if there were no real rows to hold out
+    caution: float  # the exponent, at most 1, that calibrated the blend on those rows
+    distance: dict[str, float]  # from the rows, as a mean over the recent past
+    rows: float  # that those means are worth
+    likelihood: dict[str, Array]  # (label,) the probability that each recent label was given
+    worth: Array  # (label,)
+    by_exponent: dict[str, Array]  # (exponent,) the labels' log likelihood at each of ``EXPONENTS``
+
+    @classmethod
+    def none(cls) -> "Scores":
+        return cls({}, 1.0, {}, 0.0, {}, np.empty(0), {})
+
+    def with_held_out(self, votes: Mapping[str, Array], labels: Codes, rigid: bool) -> "Scores":
+        """Take the accounts' answers for rows of the first batch to which they were not fitted."""
+        losses = {name: -float(np.log(given(vote, labels)).mean()) for name, vote in votes.items()}
+        scores = self._replace(held_out=losses)
+        # A drift can only make answers worse, so held-out rows may flatten them, but never sharpen them.
+        chances = softmax(_by_exponent(scores.blend(votes, rigid).mean(votes), labels) + _log_prior(1.0, 1.0))
+        return scores._replace(caution=min(float(chances @ c.EXPONENTS), 1.0))
 
     def with_rows(self, distance: Mapping[str, float], rows: int) -> "Scores":
+        """Take the accounts' distances from a batch of so many ``rows``. Older scores fade."""
         rows = min(rows, c.FULL_BATCH)
-        had, labels = (
-            self.rows * c.ROW_MEMORY ** (rows / c.FULL_BATCH),
-            self.labels * c.LABEL_MEMORY ** (rows / c.FULL_BATCH),
+        had = self.rows * c.ROW_MEMORY ** (rows / c.FULL_BATCH)
+        mean = {
+            name: (had * self.distance.get(name, value) + rows * value) / (had + rows)
+            for name, value in distance.items()
+        }
+        return self.faded(c.LABEL_MEMORY ** (rows / c.FULL_BATCH))._replace(distance=mean, rows=had + rows)
+
+    def faded(self, kept: float) -> "Scores":
+        """Keep this share of what the labels have shown."""
+        by_exponent = {name: kept * values for name, values in self.by_exponent.items()}
+        return self._replace(worth=kept * self.worth, by_exponent=by_exponent)
+
+    def with_labels(self, votes: Mapping[str, Array], labels: Codes, blend: Blend) -> "Scores":
+        """Take the answers that the accounts gave before they saw these ``labels``, and their ``blend``."""
+        rows = thinned(np.arange(len(labels)))
+        each = len(labels) / len(rows) / (1 + len(labels) / c.BATCH_LABELS)
+        votes = {name: vote[rows] for name, vote in votes.items()}
+        labels = labels[rows]
+        likelihood = {}
+        for name in votes:
+            past = self.likelihood.get(name, np.zeros(len(self.worth)))
+            now = given(blend.calibrated(votes, name), labels)
+            likelihood[name] = np.append(past, now)[-c.STACKED_ROWS :]
+        by_exponent = {
+            name: self.by_exponent.get(name, 0.0) + each * _by_exponent(vote, labels)
+            for name, vote in (votes | {BLEND: blend.mean(votes)}).items()
+        }
+        worth = np.append(self.worth, np.full(len(labels), each))[-c.STACKED_ROWS :]
+        return self._replace(likelihood=likelihood, worth=worth, by_exponent=by_exponent)
+
+    def blend(self, accounts: Collection[str], rigid: bool) -> Blend:
+        """Return the weights and the calibration of these accounts."""
+        priors = c.ACCOUNTS | ({"settled": c.SETTLED_IF_RIGID} if rigid else {})
+        # "boundary" joins with the first later labels, after the rows are scored. Until then it was "still".
+        sources = ["still" if name == "boundary" else name for name in accounts]
+        distance = np.maximum([self.distance.get(name, 0.0) for name in sources], 0.0)
+        loss = np.array([self.held_out.get(name, 0.0) for name in sources])
+        weights = softmax(
+            np.array([priors[name] for name in accounts])
+            - c.ROW_POWER * np.log(distance + c.ROW_NOISE)
+            - c.HELD_OUT_POWER * np.log(loss + c.HELD_OUT_NOISE)
         )
-        return Scores(_averaged(self.distance, had, distance, rows), had + rows, self.log_likelihood, labels)
-
-    def with_labels(self, log_likelihood: Mapping[str, float], labels: int) -> "Scores":
-        mean = _averaged(self.log_likelihood, self.labels, log_likelihood, labels)
-        return self._replace(log_likelihood=mean, labels=self.labels + labels)
-
-    def weights(self, accounts: Collection[str]) -> dict[str, float]:
-        """Return the accounts' weights. As labels arrive, they take over from the rows."""
-        by_rows = c.LABEL_ROWS / (c.LABEL_ROWS + self.labels)
-        worst = min(self.log_likelihood.values(), default=0.0)
-        prior = c.ACCOUNTS if c.FILTERS.keys() & accounts else c.ACCOUNTS | {"settled": c.SETTLED_ALONE}
-        # "boundary" joins with the first later labels, after the rows are scored. Its forecast was "still"'s.
-        distance = {"boundary": self.distance.get("still", 0.0)} | self.distance
-        log_weights = [
-            by_rows * prior[name]
-            - by_rows * c.ROW_POWER * np.log(max(distance.get(name, 0.0), 0.0) + c.ROW_NOISE)
-            + by_rows * c.LABEL_POWER * self.labels * self.log_likelihood.get(name, worst)
-            for name in accounts
-        ]
-        return dict(zip(accounts, softmax(log_weights).tolist(), strict=True))
+        if len(self.worth):
+            likelihood = [self.likelihood.get(name, np.zeros(len(self.worth))) for name in accounts]
+            weights = stacked(np.transpose(likelihood), self.worth, weights)
+        exponents = {BLEND: self.caution}
+        for name, log_likelihood in self.by_exponent.items():
+            chances = softmax(log_likelihood + _log_prior(exponents.get(name, 1.0), c.EXPONENT_PRECISION))
+            exponents[name] = float(np.exp(chances @ np.log(c.EXPONENTS)))
+        unchecked = c.HEDGE_LABELS / (c.HEDGE_LABELS + self.worth.sum())
+        hedge = c.FLOOR + unchecked * min(c.HEDGE * weights @ distance, c.MOST_HEDGE)
+        return Blend(dict(zip(accounts, weights.tolist(), strict=True)), exponents, float(hedge))
 
 
-def pooled(votes: Mapping[str, Array], weights: Mapping[str, float]) -> Array:
-    """Average the accounts' probabilities, each of shape (row, class)."""
-    average = np.sum([weight * votes[name] for name, weight in weights.items()], axis=0)
-    return (1 - c.FLOOR) * average + c.FLOOR / average.shape[1]
+def stacked(likelihood: Array, worth: Array, prior: Array) -> Array:
+    """Return the stacking weights by expectation-maximisation. ``likelihood`` has shape (label, account)."""
+    weights = (prior + 1 / len(prior)) / 2
+    for _ in range(c.STACKING_PASSES):
+        credit = weights * ((worth / (likelihood @ weights + 1e-300)) @ likelihood) + c.PRIOR_LABELS * prior
+        weights = credit / credit.sum()
+    return weights
 
 
-def label_score(probabilities: Array, labels: Codes) -> float:
-    """Return the mean log probability of the labels."""
-    given = probabilities[np.arange(len(labels)), labels]
-    return float(np.log((1 - c.SCORE_FLOOR) * given + c.SCORE_FLOOR / probabilities.shape[1]).mean())
+def tempered(probabilities: Array, exponent: float) -> Array:
+    """Raise probabilities of shape (row, class) to a power, and normalise them."""
+    if exponent == 1:
+        return probabilities
+    odds = (probabilities + c.LEAST_PROBABILITY / probabilities.shape[1]) ** exponent
+    return odds / odds.sum(axis=1, keepdims=True)
+
+
+def hedged(probabilities: Array, share: float) -> Array:
+    """Spread a share of each row's probability over all classes."""
+    return (1 - share) * probabilities + share / probabilities.shape[1]
+
+
+def given(probabilities: Array, labels: Codes) -> Array:
+    """Return the probability of each label, as it is scored."""
+    return hedged(probabilities, c.SCORE_FLOOR)[np.arange(len(labels)), labels]
+
+
+def jumped(votes: Mapping[str, Array], labels: Codes) -> bool:
+    """Did every account predict the labels clearly worse than a guess, even if told their shares?"""
+    classes = next(iter(votes.values())).shape[1]
+    shares = np.bincount(labels, minlength=classes) / len(labels)
+    guess = len(labels) * -np.log(classes)
+    informed_guess = np.log(given(np.tile(shares, (len(labels), 1)), labels)).sum()
+    for vote in votes.values():
+        if np.log(given(vote, labels)).sum() > guess - c.JUMP_COST:
+            return False
+        informed = hedged(vote, c.SCORE_FLOOR)
+        for _ in range(c.SHARE_PASSES):
+            informed = informed * shares / (informed.mean(axis=0) + 1e-300)
+            informed /= informed.sum(axis=1, keepdims=True)
+        if np.log(given(informed, labels)).sum() > informed_guess - c.JUMP_COST:
+            return False
+    return True
+
+
+def _by_exponent(probabilities: Array, labels: Codes) -> Array:
+    return np.array([np.log(given(tempered(probabilities, power), labels)).sum() for power in c.EXPONENTS])
+
+
+def _log_prior(median: float, precision: float) -> Array:
+    return -precision / 2 * np.log(np.divide(c.EXPONENTS, median)) ** 2
 
 
 class EnergyDistance:
@@ -84,7 +207,3 @@ class EnergyDistance:
 
     def _tamed(self, x: Array) -> Array:
         return np.clip(np.nan_to_num(x - self._centre), -self._reach, self._reach)
-
-
-def _averaged(old: Mapping[str, float], had: float, new: Mapping[str, float], has: float) -> dict[str, float]:
-    return {name: (had * old.get(name, value) + has * value) / (had + has) for name, value in new.items()}

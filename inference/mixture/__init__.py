@@ -19,7 +19,7 @@ from . import constants, features
 from .beam import evolve
 from .constants import MOST_COMPONENTS
 from .hypothesis import Hypothesis, Pins
-from .initialisation import first_mixture
+from .initialisation import HeldOut, first_mixture
 from .rows import standard_blocks
 from .single import answers, draw, fit_classes, fit_groups, shape_of, with_classes
 from .summary import class_tracks, overlap
@@ -29,6 +29,7 @@ from .view import View
 __all__ = [
     "MOST_COMPONENTS",
     "Diagnostics",
+    "HeldOut",
     "Hypothesis",
     "Pins",
     "TrackerState",

@@ -104,6 +104,7 @@ REFIT_GAIN_ERRORS = 2.0  # standard deviations of chi-squared that its density m
 HEAVY_TAILS_GAP = 5.0  # classes whose held-out density gains this from heavy tails are not Gaussian
 ENTANGLED = 1 / 3  # of the errors of guessing the commonest class; with more, classes are not clusters
 NOT_NORMAL = 40.0  # and with a Jarque-Bera statistic over this too, the tracker cannot tell where they part
+FAR_FROM_NORMAL = 0.15  # of that statistic for each row, as at a skewness of 1; a uniform column has 0.06
 
 # Rows that fit no class.
 UNUSUAL = 0.01  # a row this far into every component's tail fits no class

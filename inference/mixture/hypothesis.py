@@ -96,9 +96,7 @@ def update_all(hypotheses: Sequence[Hypothesis], data: Blocks, dt: float) -> lis
         )
 
     components = sum(len(hypothesis.moments.owner) for hypothesis in hypotheses)
-    return share_items(
-        update, hypotheses, operations=data.x.size * (data.x.shape[1] + 20) * components * 3
-    )
+    return share_items(update, hypotheses, operations=data.x.size * (data.x.shape[1] + 20) * components * 3)
 
 
 def classify(

@@ -24,12 +24,24 @@ from .rows import Blocks, standard_blocks
 from .update import absorb
 
 
+class HeldOut(NamedTuple):
+    """How a classifier did on labelled rows of the first batch to which it was not fitted."""
+
+    claimed: Array  # (row,) the probability of each answer
+    right: NDArray[np.bool]  # (row,)
+
+    @classmethod
+    def of(cls, probabilities: Array, labels: Codes) -> "HeldOut":
+        """Mark probabilities of shape (row, class)."""
+        return cls(probabilities.max(axis=1), probabilities.argmax(axis=1) == labels)
+
+
 class Candidate(NamedTuple):
     """A structure fitted to the labelled rows, with its marks."""
 
     hypothesis: Hypothesis  # its weight is the held-out log density of rows and labels
     label_scores: Array  # (row,) the held-out log probability of each label
-    errors: int  # held-out rows given the wrong class
+    held_out: HeldOut
     steady: bool  # with the labels hidden, few rows changed class
     well_specified: bool  # with the labels hidden, the density gained no more than chance would give
 
@@ -37,9 +49,10 @@ class Candidate(NamedTuple):
 class Verdict(NamedTuple):
     """How far the first batch lets the tracker be trusted."""
 
-    doubted: bool  # its classes have heavy tails, as most measured data do, or overlap and are not Gaussian
+    doubted: bool  # its classes are far from Gaussian, as in most measured data, or overlap and are not quite
     rigid: bool  # no structure kept to the classes once the labels were hidden
     search: bool  # the beam search is worth running: not if rigid, or if doubted with few rows for its width
+    held_out: HeldOut  # of the leading structure
 
 
 def first_hypotheses(
@@ -61,9 +74,8 @@ def first_hypotheses(
     tails = (np.inf, c.HEAVY_TAILS) if pins.tail_df is None else (pins.tail_df,)
     scarce = np.bincount(labels).min() < c.SCARCE_ROWS * x.shape[1]
     candidates = []
-    for (membership, owner), covariance, tail_df in product(
-        _partitions(x, labels, pins, rng), covariances, tails
-    ):
+    partitions = list(_partitions(x, labels, pins, rng))
+    for (membership, owner), covariance, tail_df in product(partitions, covariances, tails):
         options = [
             _mark(
                 x,
@@ -84,18 +96,23 @@ def first_hypotheses(
     good = [candidate for candidate in candidates if _as_good(candidate, best, errors)]
     trusted = [candidate for candidate in good if candidate.steady or candidate.well_specified]
     marked = np.bincount(labels[fold >= 0], minlength=1)
-    if entangled := bool(best.errors > c.ENTANGLED * (marked.sum() - marked.max())):
+    if entangled := bool(
+        np.count_nonzero(~best.held_out.right) > c.ENTANGLED * (marked.sum() - marked.max())
+    ):
         # With no gap between the classes, unlabelled rows place the boundary only if the model is right.
         densest = max(candidates, key=lambda candidate: candidate.hypothesis.log_weight)
         trusted = trusted if densest.well_specified else []
-    hypotheses = sorted((one.hypothesis for one in trusted or good), key=lambda one: -one.log_weight)
+    ranked = sorted(trusted or good, key=lambda one: -one.hypothesis.log_weight)
+    hypotheses, held_out = [one.hypothesis for one in ranked], ranked[0].held_out
     if pins.cautious is False or (pins.complete and not pins.cautious):
-        return hypotheses, Verdict(doubted=False, rigid=False, search=True)
+        return hypotheses, Verdict(doubted=False, rigid=False, search=True, held_out=held_out)
     rigid = bool(pins.cautious) or not trusted
     gaussian = [one.hypothesis.log_weight for one in candidates if np.isinf(one.hypothesis.shape.tail_df)]
     heavy = pins.tail_df is None and hypotheses[0].log_weight > max(gaussian) + c.HEAVY_TAILS_GAP
+    component = partitions[-1][0].argmax(axis=1)
+    heavy |= pins.tail_df is None and any(_far_from_normal(x[component == k]) for k in np.unique(component))
     vague = entangled and any(_jarque_bera(x[labels == code]) > c.NOT_NORMAL for code in np.unique(labels))
-    return hypotheses, Verdict(rigid or heavy or vague, rigid, search=not (rigid or (heavy and scarce)))
+    return hypotheses, Verdict(rigid or heavy or vague, rigid, not (rigid or (heavy and scarce)), held_out)
 
 
 def with_first_dynamics(hypotheses: list[Hypothesis], pins: Pins) -> list[Hypothesis]:
@@ -136,6 +153,11 @@ def _jarque_bera(x: Array) -> float:
     z = (rows - rows.mean(axis=0)) / rows.std(axis=0)
     statistic = rows.count(axis=0) / 6 * ((z**3).mean(axis=0) ** 2 + ((z**4).mean(axis=0) - 3) ** 2 / 4)
     return float(np.ma.filled(statistic, 0.0).max())
+
+
+def _far_from_normal(x: Array) -> bool:
+    """Is a column of these rows skewed, heavy-tailed or two-valued, both beyond doubt and by much?"""
+    return _jarque_bera(x) > max(c.NOT_NORMAL, c.FAR_FROM_NORMAL * len(x))
 
 
 def _as_good(candidate: Candidate, best: Candidate, errors: float) -> bool:
@@ -204,21 +226,21 @@ def _mark(
             shape, STILL, group_moments(x[rows], membership[rows], owner, shape, shrinkage), 0.0
         )
 
-    classes, label_scores, density, errors = int(labels.max()) + 1, [np.empty(0)], 0.0, 0
+    classes = int(labels.max()) + 1
+    probabilities, density = np.zeros((len(x), classes)), 0.0
     for part in range(fold.max() + 1):
         held, trained = fold == part, fit(fold != part)
         data = standard_blocks(x[held], labels[held])
-        probabilities = classify([trained], data, held.sum(), classes, 0.0)[0]
-        label_scores.append(np.log(probabilities[labels[held], np.arange(held.sum())] + c.LABEL_ERROR))
-        errors += int(np.count_nonzero(probabilities.argmax(axis=0) != labels[held]))
+        probabilities[held] = classify([trained], data, held.sum(), classes, 0.0)[0].T
         density += update_all([trained], data, 0.0)[0].evidence
+    marked = np.flatnonzero(fold >= 0)
+    label_scores = np.log(probabilities[marked, labels[marked]] + c.LABEL_ERROR)
+    held_out = HeldOut.of(probabilities[marked], labels[marked])
 
     whole = fit(slice(None))._replace(log_weight=density)
     sample = x[fold >= 0]
     hidden = standard_blocks(sample, np.full(len(sample), UNLABELLED))
-    return Candidate(
-        whole, np.concatenate(label_scores), errors, *_refit_unlabelled(whole, hidden, len(sample), classes)
-    )
+    return Candidate(whole, label_scores, held_out, *_refit_unlabelled(whole, hidden, len(sample), classes))
 
 
 def group_moments(x: Array, membership: Array, owner: Codes, shape: Shape, shrinkage: float) -> Moments:

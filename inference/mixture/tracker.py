@@ -13,7 +13,7 @@ from ..numerics.arrays import Array
 from . import constants as c
 from .beam import evolve
 from .hypothesis import Hypothesis, Pins, classify
-from .initialisation import first_hypotheses, with_first_dynamics
+from .initialisation import HeldOut, first_hypotheses, with_first_dynamics
 from .moments import Codes, Moments, Shape
 from .rows import Blocks, to_blocks
 from .single import with_classes
@@ -52,14 +52,15 @@ class Diagnostics(NamedTuple):
     fits: bool  # once the classes have moved, few rows do
 
 
-def start(X: Array, labels: Codes, view: View, pins: Pins, seed: int) -> TrackerState:
+def start(X: Array, labels: Codes, view: View, pins: Pins, seed: int) -> tuple[TrackerState, HeldOut]:
     """Start from a batch with labelled rows of every class."""
     x = view.standardise(view.without_ties(X, seed, 0))
     hypotheses, verdict = first_hypotheses(x, labels, pins, np.random.default_rng([seed, 0]))
     shapes = tuple(dict.fromkeys(hypothesis.shape for hypothesis in hypotheses)) if verdict.search else ()
     best = hypotheses[0].log_weight
     hypotheses = with_first_dynamics([hypothesis.child(best) for hypothesis in hypotheses], pins)
-    return TrackerState(seed, 0, pins, view, shapes, tuple(hypotheses), verdict.doubted, verdict.rigid)
+    tracker = TrackerState(seed, 0, pins, view, shapes, tuple(hypotheses), verdict.doubted, verdict.rigid)
+    return tracker, verdict.held_out
 
 
 def advance(tracker: TrackerState, X: Array, labels: Codes, dt: float) -> tuple[TrackerState, Diagnostics]:

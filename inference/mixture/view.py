@@ -30,6 +30,12 @@ class View(NamedTuple):
     def standardise(self, X: Array) -> Array:
         return np.clip((X.take(self.columns, axis=1) - self.centre) / self.scale, -c.FAR, c.FAR)
 
+    def restore(self, x: Array, width: int) -> Array:
+        """Undo ``standardise``. The others of the ``width`` columns are missing."""
+        X = np.full((len(x), width), np.nan)
+        X[:, self.columns] = self.centre + self.scale * x
+        return X
+
     def without_ties(self, X: Array, seed: int, step: int) -> Array:
         """Return the rows to learn from, which are ``X`` itself if it has no ties to remove.
 

@@ -1,0 +1,56 @@
+"""What each account would have answered for labelled rows of the first batch, had it not been fitted to them."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from .. import mixture
+from ..mixture import Pins, View
+from ..mixture.moments import Codes
+from ..numerics.arrays import Array
+from . import constants as c
+from . import members
+from .boundary import Boundary
+from .learners import Fit, Learners
+from .memory import Frame, Memory
+
+# The classifier that each account comes to while nothing has drifted.
+_CLASSIFIER_OF = {
+    "tracker": "travelling",
+    "settled": "wandering",
+    "rescaled": "still",
+    "shares": "still",
+    "rescaled_forest": "forest",
+}
+
+
+def answers(
+    accounts: Collection[str],
+    learners: Learners,
+    view: View,
+    pins: Pins,
+    fit: Fit | None,
+    rng: np.random.Generator,
+) -> tuple[dict[str, Array], Codes]:
+    """Return probabilities of shape (row, class) by cross-validation, and those rows' labels.
+
+    The trees need no folds, since each has left rows out. A class of one row is never held out.
+    """
+    X, labels = learners.memory.x, learners.memory.label
+    x, order = view.standardise(X), rng.permutation(len(X))
+    order = order[np.bincount(labels)[labels[order]] > 1][: c.HELD_OUT_ROWS]
+    order = order[np.argsort(labels[order], kind="stable")]
+    classifiers = {account: _CLASSIFIER_OF.get(account, account) for account in accounts}
+    found = {name: np.zeros((len(X), labels.max() + 1)) for name in classifiers.values()}
+    found["forest"] = learners.grow().probabilities(learners.standardise(X), held_out=True)
+    for held in (order[fold :: c.FOLDS] for fold in range(min(c.FOLDS, len(order)))):
+        rest = np.setdiff1d(np.arange(len(X)), held)
+        memory = Memory.empty(x.shape[1]).joined(x[rest], labels[rest], 0.0, Frame.identity(x.shape[1]), rng)
+        boundary = Boundary.fit(memory.x, memory.label)
+        found["still"][held] = members.reweighted(boundary.probabilities(x[held]), memory.ratios)
+        for name in c.FILTERS.keys() & found.keys():
+            fitted = members.fit_filter(name, pins, memory.x, memory.label)
+            found[name][held] = members.reweighted(mixture.answers(fitted, x[held], 0.0), memory.ratios)
+        if fit is not None:
+            found["estimator"][held] = fit(X[rest], labels[rest])(X[held])
+    return {account: found[name][order] for account, name in classifiers.items()}, labels[order]
