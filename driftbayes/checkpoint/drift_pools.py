@@ -1,7 +1,8 @@
 """The pools of a ``DriftClassifier`` of format 2, in the form of format 3.
 
-Format 2 stored scores, and left the weights to a rule. Here that rule is applied for the last time, so a state
-answers as it did until its next batch. Its forests then start from the 600 labelled rows that it had kept.
+Format 2 stored scores, and left the weights to a rule. Here that rule is applied for the last time, so a
+state answers as it did until its next batch. Its forests then start from the 600 labelled rows that it had
+kept.
 """
 
 import numpy as np

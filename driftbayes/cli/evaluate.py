@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _WIDTH = 120  # more than the table needs, so that a row is never folded
+_RECALLS = 10  # classes that are shown
 _SUPPLY = "Labels after the first step (none, unless one of these is given)"
 
 LabelFraction = Annotated[
@@ -60,11 +61,11 @@ def evaluate(
 ) -> None:
     """Hide the labels of a labelled stream, and score a method beside baselines.
 
-    They include logistic regression and a random forest: static, on standardised batches, and refitted.
+    They include logistic regression, a random forest and boosting: static, standardised, and refitted.
     """
     import pandas as pd
 
-    from driftbayes.operations.evaluation import BY_CLASS, overall, score_steps
+    from driftbayes.operations.evaluation import overall, score_steps, with_recalls
     from driftbayes.operations.steps import Clock, Schedule
     from driftbayes.tables import check_output, open_table, write_table
 
@@ -86,9 +87,9 @@ def evaluate(
             records.append(record)
             show(reader.progress and reader.progress(), f"step {record['step']:,}")
     scores = pd.DataFrame(records)
-    summary = overall(scores, reader.name)
+    summary = with_recalls(overall(scores, reader.name))
     if out is not None:
-        write_table(scores.drop(columns=BY_CLASS), out)
+        write_table(with_recalls(scores), out)
 
     late = f"{count(delay, 'step')} late" if delay else "once that step is scored"
     supply = f", then {100 * fraction:g}% of each step's, {late}" if fraction else " only"
@@ -96,6 +97,7 @@ def evaluate(
     say(f"Scored {scored[0]} in {scored[1]} after the first.")
     say(f"{type(classifier).__name__} had the first step's labels{supply}.")
     print_scores(summary)
+    print_recalls(summary)
     say("Before update: a forecast of the batch. After update: having seen its features, not its labels.")
     say("Gap: mean confidence less accuracy, in points. Above zero is too sure.")
 
@@ -112,3 +114,11 @@ def print_scores(summary: "pd.DataFrame") -> None:
         gap, balanced = f"{100 * cast(float, row.confidence_gap):+.1f}", f"{row.balanced_accuracy:.2%}"
         table.add_row(row.classifier, row.scored, gap, balanced, f"{row.accuracy:.2%}", f"{row.log_loss:.3f}")
     Console(width=_WIDTH).print(table)
+
+
+def print_recalls(summary: "pd.DataFrame") -> None:
+    """Say what share of each class's rows the method found after its update, the worst class first."""
+    own = summary[summary["scored"] == "after update"].filter(regex="^recall_").iloc[0].sort_values()
+    shown = [f"{str(name).removeprefix('recall_')} {value:.1%}" for name, value in own[:_RECALLS].items()]
+    more = f", and {len(own) - _RECALLS} more" if len(own) > _RECALLS else ""
+    say(f"Recall after update: {', '.join(shown)}{more}. --out has every classifier's, by step.")

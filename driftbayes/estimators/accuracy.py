@@ -5,9 +5,9 @@ wrong, as when tracks have swapped. Above it, that share of those that should be
 is a Bernoulli trial at its own row's corrected confidence, so labels on the hard rows that ``query`` names do
 not drag the estimate down. The posterior is kept on a grid, and returns towards its prior as time passes.
 
-Two things are added. Held-out rows of the first batch anchor the confidence: the share by which it was too high
-there is taken off. And the interval allows for swings, with a variance that adds the mean square of its own
-past errors to the square of any *doubt* that the classifier has about rows that no label has checked.
+Two things are added. Held-out rows of the first batch anchor the confidence: the share by which it was too
+high there is taken off. And the interval allows for swings, with a variance that adds the mean square of its
+own past errors to the square of any *doubt* that the classifier has about rows that no label has checked.
 """
 
 from typing import NamedTuple

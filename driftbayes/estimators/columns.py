@@ -56,9 +56,9 @@ class Encoding:
     categories : mapping from position to tuple of str
         Categories are matched as text, so ``1``, ``1.0`` and ``"1"`` are the same.
     late : mapping from position to tuple of str, or None
-        Categories that a stream has met since its first batch; None if it does not learn them. If it does, the
-        matrix is followed by a *late column* for each categorical one, in which the n-th of these is n, and
-        anything else is 0.
+        Categories that a stream has met since its first batch; None if it does not learn them. If it does,
+        the matrix is followed by a *late column* for each categorical one, in which the n-th of these is n,
+        and anything else is 0.
     """
 
     n_columns: int

@@ -62,9 +62,9 @@ class DriftClassifier(StreamClassifier[DriftState]):
     Parameters
     ----------
     estimator : scikit-learn classifier, optional
-        Your own model, as one more account. It needs ``predict_proba``. Copies of it are fitted to the labelled
-        rows so far; wrap it in ``FrozenEstimator`` to use it as it is. A checkpoint holds no code, so pass it
-        to ``load`` again.
+        Your own model, as one more account. It needs ``predict_proba``. Copies of it are fitted to the
+        labelled rows so far; wrap it in ``FrozenEstimator`` to use it as it is. A checkpoint holds no code,
+        so pass it to ``load`` again.
     class_weight : "balanced" or dict, optional
         How many times a row of each class counts; 1 for a class that is not listed. ``"balanced"`` gives every
         class the same total among the labels so far. The probabilities are those of a population so weighted.

@@ -682,6 +682,17 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
                 found[flag] = text.format(columns=self._named(record.get(f"{flag}_columns", ())))
         return found
 
+    def _every_warning(self) -> list[tuple[int, str]]:
+        """Return each recent step's warnings, of input and of health, with its number."""
+        return [
+            (int(record["step"]), text)
+            for record in self._records
+            for text in (
+                *record["notes"].tobytes().decode().splitlines(),
+                *self._warnings_of(record).values(),
+            )
+        ]
+
     def _named(self, columns: Iterable[int]) -> str:
         """Return the user's names for columns of the matrix, in words."""
         encoding = encoding_of(self)
@@ -737,7 +748,9 @@ def _check_later_labels(y: Any, n_rows: int, known: list[Hashable]) -> tuple[Cod
     codes, classes = check_labels(y, n_rows, known)
     for label in classes[len(known) :]:
         if label == -1 or str(label).strip().casefold() in {str(old).strip().casefold() for old in known}:
-            _warn(f"{label!r} starts a new class beside {known}. For a row with no label, use None or NaN.")
+            text = f"{label!r} starts a new class beside {known}. For a row with no label, use None or NaN."
+            NOTES.get([]).append(text)
+            _warn(text)
     return codes, classes
 
 

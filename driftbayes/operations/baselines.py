@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.naive_bayes import GaussianNB
@@ -77,7 +77,7 @@ def _prepared(X: Matrix) -> Callable[[Matrix], Matrix]:
 
 
 def _usual(X: Matrix, labels: Any, seed: int) -> Models:
-    """Fit logistic regression and a random forest."""
+    """Fit logistic regression, a random forest and gradient boosting."""
     prepare, (codes, classes) = _prepared(X), pd.factorize(labels)
 
     def fitted(model: Any) -> Callable[[Matrix], Forecast]:
@@ -86,7 +86,11 @@ def _usual(X: Matrix, labels: Any, seed: int) -> Models:
         return lambda new: (model.predict_proba(prepare(new)), classes.tolist())
 
     forest = RandomForestClassifier(100, random_state=seed % 2**32)
-    return {"Logistic": fitted(LogisticRegression(max_iter=200)), "Forest": fitted(forest)}
+    boosting = HistGradientBoostingClassifier(
+        max_iter=50, max_leaf_nodes=15, early_stopping=False, random_state=seed % 2**32
+    )
+    models = {"Logistic": LogisticRegression(max_iter=200), "Forest": forest, "Boosting": boosting}
+    return {name: fitted(model) for name, model in models.items()}
 
 
 def _local(X: Matrix, labels: Any) -> Models:

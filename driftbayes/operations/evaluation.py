@@ -19,7 +19,7 @@ from .steps import Clock, TimeStep
 
 BEFORE, AFTER, SEEN = "before update", "after update", "features seen"
 BY_CLASS = "by_class"
-"""A step's right answers and rows in each class, from which :func:`overall` finds balanced accuracy."""
+"""A step's right answers and rows in each class, from which :func:`overall` finds the recalls."""
 SMALLEST_PROBABILITY = 1e-6
 """Log-loss takes this for any smaller probability, so that one certain mistake does not make it infinite."""
 
@@ -81,17 +81,25 @@ def overall(scores: pd.DataFrame, name: str) -> pd.DataFrame:
     summary = []
     for (model, when), own in scores.groupby(["classifier", "scored"], sort=False):
         means = own[["accuracy", "log_loss", "confidence_gap"]].apply(np.average, weights=own["rows"])
-        balanced = _balanced(pd.concat(own[BY_CLASS].tolist()).groupby(level=0, sort=False).sum())
+        by_class = pd.concat(own[BY_CLASS].tolist()).groupby(level=0, sort=False).sum()
         summary.append(
             {
                 "classifier": model,
                 "scored": when,
                 "rows": own["rows"].sum(),
                 **means,
-                "balanced_accuracy": balanced,
+                "balanced_accuracy": _balanced(by_class),
+                BY_CLASS: by_class,
             }
         )
     return pd.DataFrame(summary)
+
+
+def with_recalls(scores: pd.DataFrame) -> pd.DataFrame:
+    """Replace the counts by class with a column ``recall_<class>`` for each."""
+    recalls = pd.DataFrame([(counts["right"] / counts["rows"]).to_dict() for counts in scores[BY_CLASS]])
+    recalls = recalls[sorted(recalls.columns, key=str)].add_prefix("recall_")
+    return scores.drop(columns=BY_CLASS).join(recalls)
 
 
 def _matrix(classifier: Any, frame: pd.DataFrame) -> Matrix:

@@ -143,7 +143,10 @@ def plot_health(classifier: Any, *, times: Any = None) -> Figure:
         "labelled": "labelled rows",
     }
     columns = [column for column in titles if column in health]
-    weights = health.filter(like="weight_").rename(columns=lambda name: name.removeprefix("weight_"))
+    if "doubted" in health and health["doubted"].all():  # the tracker's own fit is then beside the point
+        titles["strange"] = "rows unlike\nthe labelled"
+        columns[columns.index("unexplained")] = "strange"
+    weights = health.filter(regex="^weight_").rename(columns=lambda name: name.removeprefix("weight_"))
     weights = weights.loc[:, weights.max() >= _LEAST_WEIGHT].fillna(0.0)
     heights = [2] + [1] * (len(columns) - 1) + [1.6] * (weights.shape[1] > 1)
     figure, axes = plt.subplots(

@@ -1,5 +1,6 @@
 """The report of ``driftbayes classify``."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import median_low
@@ -59,6 +60,8 @@ def write_stream_report(
         sections = [*_failures(failures), Section("All streams", text, table=overview)]
         for stream in overview["Stream"][:_STREAMS_IN_FULL]:
             sections.append(Section(f"Stream {stream}", parts=_describe(trackers[stream], time_of)))
+        others = {stream: trackers[stream] for stream in overview["Stream"][_STREAMS_IN_FULL:]}
+        sections += _other_warnings(others, time_of)
     write_page(path, f"Classification of {Path(name).name}", facts, sections)
 
 
@@ -74,7 +77,7 @@ def _overview(trackers: Mapping[str, Feeder]) -> pd.DataFrame:
         {
             "Stream": name,
             "Steps": health.index[-1] + 1,
-            "Steps with warnings": np.count_nonzero(health["warning"] != ""),
+            "Steps with warnings": np.count_nonzero(health["warning"] + health["input_warning"] != ""),
             "Expected accuracy": health["expected_accuracy"].iloc[-1],
             "Latest step's warning": health["warning"].iloc[-1],
         }
@@ -101,15 +104,15 @@ def _describe(tracker: Feeder, time_of: TimeOf) -> list[Section]:
     sections = [
         Section(
             "Expected accuracy",
-            "The classifier's confidence in each step's answers, corrected by any labels, with a 90% "
-            "interval. Without labels it is the classifier's own opinion, and cannot show that two classes "
-            "have swapped.",
+            "The classifier's confidence in each step's answers, corrected by held-out rows and any labels, "
+            "with a 90% interval. Without labels it is the classifier's own opinion, and cannot show that "
+            "two classes have swapped.",
             Picture.of(
                 lambda: plots.plot_health(classifier, times=times), "Accuracy and health at each step"
             ),
             _on_labels(health),
         ),
-        _health(health),
+        _health(tracker, time_of),
         Section(
             "Class shares",
             "The expected share of each step's rows that belong to each class."
@@ -170,27 +173,46 @@ def _plot_shares(share: pd.DataFrame) -> Figure:
     return figure
 
 
-def _health(health: pd.DataFrame) -> Section:
-    warned = health.loc[health["warning"] != "", "warning"]
-    if warned.empty:
+def _health(tracker: Feeder, time_of: TimeOf) -> Section:
+    table, classifier = _warnings(tracker, time_of), tracker.classifier
+    if table.empty:
         return Section(
             "Health: no warnings",
             "Nothing in the data gave cause for doubt. Classes that swap places can look healthy without "
             "labels, so check a few rows from time to time.",
         )
-    rows = [(_ranges(steps.index), text) for text, steps in warned.groupby(warned, sort=False)]
-    return Section(
-        f"Health: warnings at {len(warned):,} of {len(health):,} steps",
-        table=pd.DataFrame(rows, columns=["Steps", "Warning"]),
-        alarming=True,
+    warned = len({step for step, _ in classifier._every_warning()})
+    title = f"Health: warnings at {warned:,} of {len(classifier.health_):,} steps"
+    return Section(title, table=table, alarming=True)
+
+
+def _warnings(tracker: Feeder, time_of: TimeOf) -> pd.DataFrame:
+    """Return each warning once, with its steps, and their dates if there are any."""
+    health, steps_of = tracker.classifier.health_, defaultdict(list)
+    for step, text in tracker.classifier._every_warning():
+        steps_of[text].append(step)
+    times = _times(health, tracker.clock, time_of)
+    names = {"Steps": pd.Series(health.index.astype(str), health.index)}
+    if isinstance(times, pd.DatetimeIndex):
+        names = {"Dates": pd.Series(times.round("s").astype(str), health.index)} | names
+    return pd.DataFrame(
+        {title: _ranges(steps, own) for title, own in names.items()} | {"Warning": text}
+        for text, steps in steps_of.items()
     )
 
 
-def _ranges(steps: Any) -> str:
-    """Return ``1, 4 to 6`` for 1, 4, 5, 6; only the latest few ranges are spelled out."""
+def _ranges(steps: list[int], names: pd.Series) -> str:
+    """Return ``1, 4 to 6`` for 1, 4, 5, 6, with each step under its name."""
     runs = np.split(np.asarray(steps), np.flatnonzero(np.diff(steps) > 1) + 1)
-    latest = [f"{run[0]}" if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs[-6:]]
-    return ", ".join(latest) + (" and earlier" if len(runs) > len(latest) else "")
+    return ", ".join(" to ".join(names[np.unique(run[[0, -1]])]) for run in runs)
+
+
+def _other_warnings(trackers: Mapping[str, Feeder], time_of: TimeOf) -> list[Section]:
+    tables = {name: table for name, one in trackers.items() if len(table := _warnings(one, time_of))}
+    if not tables:
+        return []
+    table = pd.concat(tables, names=["Stream"]).reset_index("Stream").fillna("")
+    return [Section("Warnings of the other streams", table=table, alarming=True)]
 
 
 def _worth_labelling(tracker: Feeder) -> Section:

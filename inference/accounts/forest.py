@@ -1,9 +1,9 @@
 """Extremely randomised trees (Geurts, Ernst and Wehenkel, 2006), each on a random part of the rows.
 
-A node draws some splits at random, and keeps that with the least Gini impurity, ``sum_side n (1 - sum_c p_c^2)``.
-A threshold lies between two of the node's own values, so a skewed column is split where its rows are. The
-trees are a function of the rows and a key alone. So a checkpoint need not hold them, which is why they are not
-scikit-learn's, whose random choices may change with its version.
+A node draws some splits at random, and keeps that with the least Gini impurity, ``sum_side n (1 - sum_c
+p_c^2)``. A threshold lies between two of the node's own values, so a skewed column is split where its rows
+are. The trees are a function of the rows and a key alone. So a checkpoint need not hold them, which is why
+they are not scikit-learn's, whose random choices may change with its version.
 """
 
 from typing import NamedTuple
@@ -58,7 +58,8 @@ class Forest(NamedTuple):
     def probabilities(self, x: Array, held_out: bool = False) -> Array:
         """Return the trees' mean leaf, of shape (row, class).
 
-        With ``held_out`` the rows are those of the fit, and each is put only to trees that were not grown on it.
+        With ``held_out`` the rows are those of the fit, and each is put only to trees that were not grown on
+        it.
         """
         x, everything = np.ascontiguousarray(x), np.ones(len(x), dtype=bool)
         total = np.full((len(x), self.classes), 1e-9)

@@ -1,7 +1,7 @@
 """A step of all the accounts: they meet the rows, answer, are scored, and then learn from any labels.
 
-Rows ``X`` are in the data's units, and ``x`` are their tracked columns, standardised. The beam search is run by
-the caller, which passes its part in.
+Rows ``X`` are in the data's units, and ``x`` are their tracked columns, standardised. The beam search is run
+by the caller, which passes its part in.
 """
 
 from collections.abc import Collection

@@ -1,8 +1,8 @@
 """Which rows are unlike the labelled ones, and in which columns.
 
-A value is strange if it lies well outside its column's labelled range. A row is strange if it has such a value,
-or is much further from every labelled row than those are from each other. Neither assumes any distribution, so
-skewed and heavy-tailed columns raise no alarm by their shape.
+A value is strange if it lies well outside its column's labelled range. A row is strange if it has such a
+value, or is much further from every labelled row than those are from each other. Neither assumes any
+distribution, so skewed and heavy-tailed columns raise no alarm by their shape.
 """
 
 from typing import NamedTuple

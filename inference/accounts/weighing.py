@@ -3,7 +3,8 @@
 Rows are scored by the energy distance between them and an account's forecast of them (Székely and Rizzo,
 2013). That is a proper score which needs only a sample, so it compares a Gaussian filter with a set of
 remembered rows. A log density would not do: on real data it rewards the account that bends furthest, which is
-often the worst classifier. With ``d`` that distance and ``h`` the log-loss on held-out rows of the first batch::
+often the worst classifier. With ``d`` that distance and ``h`` the log-loss on held-out rows of the first
+batch::
 
     prior[k]  proportional to  exp(ACCOUNTS[k]) (d[k] + ROW_NOISE)^-ROW_POWER (h[k] + HELD_OUT_NOISE)^-HELD_OUT_POWER
 

@@ -19,7 +19,8 @@ def share(work: Callable[[int, int], None], size: int, threads: int, operations:
     """Call ``work(start, stop)`` on ranges that cover ``size`` items, which take ``operations`` in all.
 
     Threads take ranges as they come free, so that one with no core to run on holds nothing up. They belong
-    to one pool that outlasts the call. The caller works too, so calls may nest and may come from many threads.
+    to one pool that outlasts the call. The caller works too, so calls may nest and may come from many
+    threads.
     """
     threads = min(threads, size, int(2 * operations / LEAST_SHARED))
     if threads < 2:

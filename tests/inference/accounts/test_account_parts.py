@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import log_softmax, softmax
 
 from driftbayes.inference.accounts import Boundary, Frame, Memory, Scores, constants
-from driftbayes.inference.accounts.weighing import EnergyDistance
+from driftbayes.inference.accounts.weighing import BLEND, EnergyDistance, jumped, stacked, tempered
 
 
 @pytest.mark.parametrize("shift", [0.0, 0.8])
@@ -44,9 +44,7 @@ def test_the_boundary_is_the_mode_of_its_gaussian_process(moving):
         )
 
     mode = root @ optimize.minimize(loss, np.zeros(90)).x.reshape(30, 3)
-    np.testing.assert_allclose(
-        boundary.probabilities(rows[:24], rows[24:]), softmax(mode[24:], axis=1), atol=1e-3
-    )
+    np.testing.assert_allclose(boundary.probabilities(rows[24:]), softmax(mode[24:], axis=1), atol=1e-3)
 
 
 @settings(max_examples=10, deadline=None, derandomize=True)
@@ -70,22 +68,67 @@ def test_a_frame_passes_over_wild_and_missing_values():
     np.testing.assert_allclose(frame, [[clean.mean(), 7], [clean.std(), 3]], rtol=1e-4)
 
 
+def test_a_rare_class_is_kept_whole_and_keeps_its_true_share():
+    rng = np.random.default_rng(4)
+    labels, shares = (np.arange(3000) < 60).astype(int), []
+    for _ in range(30):
+        memory = Memory.empty(1).joined(np.zeros((3000, 1)), labels, 0.0, Frame.identity(1), rng)
+        assert memory.label.sum() == 60
+        shares.append(memory.shares[1])
+    assert np.mean(shares) == pytest.approx(0.02, abs=min(4 * stats.sem(shares), 0.001))
+
+
+@settings(max_examples=10, deadline=None, derandomize=True)
+@given(seed=st.integers(0, 2**32), accounts=st.integers(2, 5))
+def test_stacking_reaches_the_maximum(seed, accounts):
+    rng = np.random.default_rng(seed)
+    likelihood, worth, prior = (
+        rng.beta(0.5, 0.5, (40, accounts)),
+        rng.random(40),
+        rng.dirichlet([1] * accounts),
+    )
+
+    def loss(logits):
+        log_weights = log_softmax(logits)
+        return (
+            -worth @ np.log(likelihood @ np.exp(log_weights)) - constants.PRIOR_LABELS * prior @ log_weights
+        )
+
+    best = softmax(optimize.minimize(loss, np.zeros(accounts)).x)
+    np.testing.assert_allclose(stacked(likelihood, worth, prior), best, atol=2e-3)
+
+
 def test_labels_take_over_from_rows():
-    scores = Scores({}, 0.0, {}, 0.0).with_rows({"shifted": 0.0, "rescaled": 0.05}, 200)
-    weights = [
-        scores.with_labels({"shifted": -2.0, "rescaled": -0.2}, labels).weights(["shifted", "rescaled"])[
-            "rescaled"
-        ]
-        for labels in (1, 30)
-    ]
-    assert weights[0] < 0.01 < 0.99 < weights[1]
+    scores = Scores.none().with_rows({"still": 0.0, "rescaled": 0.05}, 200)
+    weights = []
+    for labels in (1, 100):
+        votes = {"still": np.tile([0.2, 0.8], (labels, 1)), "rescaled": np.tile([0.9, 0.1], (labels, 1))}
+        taught = scores.with_labels(votes, np.zeros(labels, int), scores.blend(votes, False))
+        weights.append(taught.blend(votes, False).weights["rescaled"])
+    assert weights[0] < 0.1 < 0.9 < weights[1]
+
+
+@pytest.mark.parametrize("exponent", [0.5, 1.0, 2.0])
+def test_labels_find_the_power_that_calibrates_an_answer(exponent):
+    rng, scores = np.random.default_rng(5), Scores.none()
+    for _ in range(8):
+        truth = rng.dirichlet([2, 2, 2], 300)
+        votes, labels = {"still": tempered(truth, 1 / exponent)}, rng.multinomial(1, truth).argmax(axis=1)
+        scores = scores.with_labels(votes, labels, scores.blend(votes, False))
+    exponents = scores.blend(votes, False).exponents
+    assert np.log(exponents["still"] / exponent) == pytest.approx(0, abs=0.25)  # its error is about 0.06
+    assert np.log(exponents[BLEND]) == pytest.approx(0, abs=0.3)
+
+
+def test_swapped_labels_are_a_jump_and_new_shares_are_not():
+    rng = np.random.default_rng(6)
+    logits = rng.normal(0, 2, 100)
+    labels = (rng.random(100) < softmax(np.c_[0 * logits, logits], axis=1)[:, 1]).astype(int)
+    expecting_few = {"still": softmax(np.c_[0 * logits, logits - 6], axis=1)}
+    assert not jumped(expecting_few, labels)
+    assert jumped(expecting_few, 1 - labels)
 
 
 def test_a_boundary_that_has_just_joined_is_as_far_from_the_rows_as_one_that_is_still():
-    distance, marks = {"shifted": 0.01, "still": 0.5}, dict.fromkeys(["shifted", "still", "boundary"], -0.1)
-    joined, scored = (
-        Scores({}, 0.0, {}, 0.0).with_rows(known, 200).with_labels(marks, 2).weights(marks)
-        for known in (distance, distance | {"boundary": 0.5})
-    )
-    assert joined == scored
-    assert joined["shifted"] > 0.99
+    scores = Scores.none().with_rows({"rescaled": 0.01, "still": 0.5}, 200)
+    assert scores.blend(["rescaled", "still", "boundary"], False).weights["rescaled"] > 0.99
