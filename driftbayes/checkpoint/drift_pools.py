@@ -116,7 +116,7 @@ def _add_readings(pool: Tree) -> None:
 
 
 def _add_learners(pool: Tree, tracker: Tree, width: int) -> Tree:
-    """Put the pool's rows back in the data's units, with untracked columns missing, and return its learners."""
+    """Put the pool's rows in the data's units, with untracked columns missing, and return its learners."""
     view, memory = tracker["view"], pool["memory"]
 
     def widened(values: np.ndarray, others: float) -> np.ndarray:

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 _POINTS = 401
-_SCALES = (0.07, 0.25)  # of the prior's exponential tails, below zero and above it
-_ANYTHING = 0.05  # the prior chance of any correction at all
+_SCALES = (0.035, 0.25)  # of the prior's exponential tails, below zero and above it
+_ANYTHING = 0.03  # the prior chance of any correction at all
 _MEMORY = 0.6  # the chance that the correction outlasts a batch,
 _FULL_BATCH = 100  # if it has this many rows; a smaller one wears it less
 _LABEL_ERROR = 1e-3
@@ -27,7 +27,7 @@ _Z = float(ndtri(_LEVELS[-1]))
 _FALL = 0.1  # below the first batch's accuracy, that earns a warning
 _RECENT_ROWS = 30  # smaller batches are averaged over about so many rows before they can earn one
 _CHECK_LABELS = 10  # so many labels are half a check of a batch's accuracy
-_PRIOR_CHECKS = 0.5  # that are taken to have shown no swing
+_PRIOR_CHECKS = 1.5  # that are taken to have shown no swing
 _SWING_MEMORY = 0.9  # the share of past checks that outlasts a new one
 _TRIAL_VARIANCE = 0.25  # of one label's outcome, at most
 _RISE = 0.5  # a doubt leaves this much as much room above the estimate as below it
@@ -47,7 +47,7 @@ class Audit(NamedTuple):
 
     @classmethod
     def anchored(cls, claimed: Vector, right: NDArray[np.bool]) -> "Audit":
-        """Start from answers for held-out rows. An excess of confidence counts as far as it is beyond chance."""
+        """Start from answers for held-out rows. An excess of confidence counts as far as it is clear."""
         confidence, error = float(claimed.mean()), float(np.mean(claimed - right))
         noise = float(np.var(claimed - right)) / len(right) + 1e-12
         excess = max(error, 0.0) * error**2 / (error**2 + noise)
@@ -89,7 +89,7 @@ class Audit(NamedTuple):
         }
 
     def _swing_after(self, forecast: float, right: NDArray[np.bool]) -> tuple[float, float]:
-        """Add the error of a ``forecast`` of the labels' accuracy, which counts for more the more they are."""
+        """Add the error of a ``forecast`` of the labels' accuracy, weighted by their number."""
         worth = len(right) / (len(right) + _CHECK_LABELS)
         square = (right.mean() - forecast) ** 2 - forecast * (1 - forecast) / len(right)
         checks = self.checks * _SWING_MEMORY**worth + worth

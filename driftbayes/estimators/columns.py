@@ -231,7 +231,8 @@ class Encoding:
 
 def _warn_of_unseen(name: Any, unseen: list[str], fate: str) -> None:
     warn(
-        f"Column {_plain(name)!r} has categories that were not there when it was fitted: {listed(unseen)}. {fate}"
+        f"Column {_plain(name)!r} has categories that were not there when it was fitted: "
+        f"{listed(unseen)}. {fate}"
     )
 
 

@@ -31,9 +31,9 @@ if TYPE_CHECKING:
 MAX_TRACKED_FEATURES = 512
 _NO_COLUMNS = np.empty(0, dtype=np.int64)
 # The standard deviation of a pool's accuracy, where no label has checked it, is the sum of these:
-_USUAL_DOUBT = 0.0
-_DOUBT_OF_DISAGREEMENT = 0.6  # times the share of the accounts' weight that favours another answer
-_DOUBT_OF_STRANGENESS = 0.2  # times the share of rows that are unlike the labelled ones
+_USUAL_DOUBT = 0.035
+_DOUBT_OF_DISAGREEMENT = 0.4  # times the share of the accounts' weight that favours another answer
+_DOUBT_OF_STRANGENESS = 0.25  # times the share of rows that are unlike the labelled ones
 _NO_WEIGHTS = {f"weight_{name}": 0.0 for name in accounts.constants.ACCOUNTS}
 
 
@@ -66,8 +66,9 @@ class DriftClassifier(StreamClassifier[DriftState]):
         labelled rows so far; wrap it in ``FrozenEstimator`` to use it as it is. A checkpoint holds no code,
         so pass it to ``load`` again.
     class_weight : "balanced" or dict, optional
-        How many times a row of each class counts; 1 for a class that is not listed. ``"balanced"`` gives every
-        class the same total among the labels so far. The probabilities are those of a population so weighted.
+        How many times a row of each class counts; 1 for a class that is not listed. ``"balanced"`` gives
+        every class the same total among the labels so far. The probabilities are those of a population so
+        weighted.
     covariance : {"spherical", "diagonal", "pooled", "full"}, optional
         Pins the components' covariance structure.
     components : int or sequence of int, optional
@@ -135,8 +136,8 @@ class DriftClassifier(StreamClassifier[DriftState]):
         "accuracy_fell": ACCURACY_FELL,
         "may_swap": "Classes overlap enough for their tracks to swap. Label a few rows once they part.",
         "fits_no_class": "Many rows fit no class. Label a few: it may be a new class, a fault or a jump.",
-        "unlike": "Many rows are unlike any labelled row, in {columns}. Label a few: it may be a new class, a "
-        "fault or a new situation.",
+        "unlike": "Many rows are unlike any labelled row, in {columns}. Label a few: it may be a new class, "
+        "a fault or a new situation.",
         "rigid": "The labelled classes are not separate clusters, so unlabelled rows mostly move all classes "
         "together. Any other drift needs labels.",
     }

@@ -131,7 +131,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
     }
     _record_dims: ClassVar[Mapping[str, tuple[str, ...]]]  # the dimensions of the records' arrays
     _warnings: ClassVar[Mapping[str, str]] = {}
-    """The records' boolean flags, and what each tells the user. ``{columns}`` is the entry ``<flag>_columns``."""
+    """The records' flags, and what each tells the user. ``{columns}`` is the entry ``<flag>_columns``."""
     _learns_categories: ClassVar[bool] = False  # if so, ``X`` has the encoding's late columns too
 
     def _start(self, X: Matrix, labels: Codes, seed: int, classes: list[Hashable]) -> Absorbed[State]:

@@ -32,17 +32,18 @@ HELD_OUT_NOISE = 0.05  # to which this is added
 FOLDS = 3  # that hold them out
 HELD_OUT_ROWS = 1500  # of the first batch that are predicted so, at most
 ROW_MEMORY = 0.9  # the share of the rows' scores that outlasts a batch,
-LABEL_MEMORY = 0.8  # and of the labels',
+LABEL_MEMORY = 0.9  # and of the labels',
 FULL_BATCH = 100  # if it has this many rows; a smaller one wears them less
 SCORED_ROWS = 300  # of a batch, and of a forecast, at most
 
 # Stacking and calibration.
-PRIOR_LABELS = 4.0  # that the weights above are worth
-BATCH_LABELS = 200.0  # one batch's labels are worth at most so many, because they share its accidents
+PRIOR_LABELS = 6.0  # that the weights above are worth
+BATCH_LABELS = 100.0  # one batch's labels are worth at most so many, because they share its accidents
 STACKED_ROWS = 800  # the latest labelled rows, to which the weights are fitted
 STACKING_PASSES = 30  # of expectation-maximisation
 EXPONENTS = tuple(2 ** (step / 4) for step in range(-12, 7))  # to which probabilities may be raised
-EXPONENT_PRECISION = 12.0  # of the normal prior on an exponent's logarithm
+EXPONENT_PRECISION = 8.0  # of the normal prior on an exponent's logarithm
+EVIDENCE_SCALE = 3.0  # nats; past this, one batch's evidence against an exponent grows only as its logarithm
 LEAST_PROBABILITY = 1e-3  # over the classes, is added to a probability before it is raised to a power
 SCORE_FLOOR = 0.02  # the share of an answer that is spread over all classes, so that no one label can sink it
 

@@ -1,4 +1,4 @@
-"""What each account would have answered for labelled rows of the first batch, had it not been fitted to them."""
+"""What each account answers for rows of the first batch to which it was not fitted."""
 
 from collections.abc import Collection
 

@@ -1,4 +1,4 @@
-"""The accounts that learn from many labelled rows, in all the columns: two forests, and the user's classifier.
+"""The accounts that learn from many rows and all the columns: two forests, and the user's classifier.
 
 Each is a function of the remembered rows alone, and is fitted when it is first asked. So a checkpoint holds
 only those rows.
@@ -36,7 +36,7 @@ class Learners:
 
     @classmethod
     def empty(cls, X: Array, view: View, key: int) -> "Learners":
-        """Take the units of the tracked columns from ``view``, and those of the others from the rows ``X``."""
+        """Take the units of the tracked columns from ``view``, and the others' from the rows ``X``."""
         present = np.clip(np.nan_to_num(X), -FAR, FAR) if len(X) else np.zeros((1, X.shape[1]))
         centre, spread = np.median(present, axis=0), np.ptp(present, axis=0) / 4
         scale = np.where(spread > 0, spread, np.where(centre != 0, np.abs(centre), 1.0))
@@ -55,7 +55,7 @@ class Learners:
         return replace(self, memory=self.memory.joined(X, labels, time, frame, rng, most))
 
     def votes(self, accounts: Collection[str], frame: Frame, X: Array, fit: Fit | None) -> dict[str, Array]:
-        """Return the probabilities, of shape (row, class), for rows of a batch that lies in this ``frame``."""
+        """Return the probabilities, of shape (row, class), for rows of a batch in this ``frame``."""
         x = self.standardise(X)
         seen = {"forest": x, "rescaled_forest": frame.into(x), "estimator": X}
         found = {}

@@ -134,9 +134,8 @@ def learn(
         votes = {name: answer[old] for name, answer in answers.items()}
         votes.setdefault("boundary", votes["still"])
         if jumped(votes, labels[old]):
-            # A boundary that has jumped would have had to guess, and earlier labels say nothing of it.
+            # A boundary that has jumped would have had to guess.
             votes["boundary"] = np.full_like(votes["still"], 1 / classes)
-            scores = scores.faded(0.0)
             time += c.JUMP_TIME
         scores = scores.with_labels(votes, labels[old], pool.blend)
     filters = pool.filters
@@ -200,7 +199,7 @@ def _distances(pool: Pool, accounts: Collection[str], x: Array, drawn: dict[str,
 
 
 def _strangeness(pool: Pool, X: Array, forecast: Array | None) -> Strangeness:
-    """Compare the rows with the labelled ones, unless a common shift or a filter's ``forecast`` explains them."""
+    """Compare the rows with the labelled ones, unless a common shift or a ``forecast`` explains them."""
     learners = pool.learners
     x, known = (
         learners.standardise(thinned(X)),

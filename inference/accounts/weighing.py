@@ -6,7 +6,8 @@ remembered rows. A log density would not do: on real data it rewards the account
 often the worst classifier. With ``d`` that distance and ``h`` the log-loss on held-out rows of the first
 batch::
 
-    prior[k]  proportional to  exp(ACCOUNTS[k]) (d[k] + ROW_NOISE)^-ROW_POWER (h[k] + HELD_OUT_NOISE)^-HELD_OUT_POWER
+    prior[k]  proportional to  exp(ACCOUNTS[k]) (d[k] + ROW_NOISE)^-ROW_POWER
+                               (h[k] + HELD_OUT_NOISE)^-HELD_OUT_POWER
 
 Labels are used by stacking (Yao, Vehtari, Simpson and Gelman, 2018). If account k gave the probability
 ``p[i, k]`` to label i before it had seen it, and that label is now worth ``r[i]``, the weights maximise::
@@ -87,12 +88,9 @@ class Scores(NamedTuple):
             name: (had * self.distance.get(name, value) + rows * value) / (had + rows)
             for name, value in distance.items()
         }
-        return self.faded(c.LABEL_MEMORY ** (rows / c.FULL_BATCH))._replace(distance=mean, rows=had + rows)
-
-    def faded(self, kept: float) -> "Scores":
-        """Keep this share of what the labels have shown."""
+        kept = c.LABEL_MEMORY ** (rows / c.FULL_BATCH)
         by_exponent = {name: kept * values for name, values in self.by_exponent.items()}
-        return self._replace(worth=kept * self.worth, by_exponent=by_exponent)
+        return self._replace(distance=mean, rows=had + rows, worth=kept * self.worth, by_exponent=by_exponent)
 
     def with_labels(self, votes: Mapping[str, Array], labels: Codes, blend: Blend) -> "Scores":
         """Take the answers that the accounts gave before they saw these ``labels``, and their ``blend``."""
@@ -106,7 +104,7 @@ class Scores(NamedTuple):
             now = given(blend.calibrated(votes, name), labels)
             likelihood[name] = np.append(past, now)[-c.STACKED_ROWS :]
         by_exponent = {
-            name: self.by_exponent.get(name, 0.0) + each * _by_exponent(vote, labels)
+            name: self.by_exponent.get(name, 0.0) + _bounded(each * _by_exponent(vote, labels))
             for name, vote in (votes | {BLEND: blend.mean(votes)}).items()
         }
         worth = np.append(self.worth, np.full(len(labels), each))[-c.STACKED_ROWS :]
@@ -183,6 +181,11 @@ def jumped(votes: Mapping[str, Array], labels: Codes) -> bool:
 
 def _by_exponent(probabilities: Array, labels: Codes) -> Array:
     return np.array([np.log(given(tempered(probabilities, power), labels)).sum() for power in c.EXPONENTS])
+
+
+def _bounded(log_likelihood: Array) -> Array:
+    """Shrink a batch's evidence, so that one that took every account by surprise does not outweigh many."""
+    return -c.EVIDENCE_SCALE * np.log1p((log_likelihood.max() - log_likelihood) / c.EVIDENCE_SCALE)
 
 
 def _log_prior(median: float, precision: float) -> Array:
