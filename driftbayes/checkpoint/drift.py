@@ -74,7 +74,7 @@ _MEMORY = Struct(
     centre=Array("batch", "feature"),
     scale=Array("batch", "feature"),
 )
-_LEARNERS = Struct(accounts.Learners, units=_FRAME, memory=_MEMORY, key=INT)
+_LEARNERS = Struct(accounts.Learners, units=_FRAME, memory=_MEMORY, key=INT, least=INT)
 
 
 class _AsItIs:

@@ -134,4 +134,5 @@ def _add_learners(pool: Tree, tracker: Tree, width: int) -> Tree:
         "units": frame(view),
         "memory": memory | frame(memory) | {"x": rows},
         "key": tracker["seed"] % 2**63,
+        "least": 2,
     }

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 _POINTS = 401
-_SCALES = (0.035, 0.25)  # of the prior's exponential tails, below zero and above it
-_ANYTHING = 0.03  # the prior chance of any correction at all
+_SCALES = (0.055, 0.25)  # of the prior's exponential tails, below zero and above it
+_ANYTHING = 0.025  # the prior chance of any correction at all
 _MEMORY = 0.6  # the chance that the correction outlasts a batch,
 _FULL_BATCH = 100  # if it has this many rows; a smaller one wears it less
 _LABEL_ERROR = 1e-3

@@ -1,6 +1,6 @@
 """The default classifier for drifting streams."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 MAX_TRACKED_FEATURES = 512
 _NO_COLUMNS = np.empty(0, dtype=np.int64)
 # The standard deviation of a pool's accuracy, where no label has checked it, is the sum of these:
-_USUAL_DOUBT = 0.035
-_DOUBT_OF_DISAGREEMENT = 0.4  # times the share of the accounts' weight that favours another answer
+_USUAL_DOUBT = 0.03
+_DOUBT_OF_DISAGREEMENT = 0.35  # times the share of the accounts' weight that favours another answer
 _DOUBT_OF_STRANGENESS = 0.25  # times the share of rows that are unlike the labelled ones
 _NO_WEIGHTS = {f"weight_{name}": 0.0 for name in accounts.constants.ACCOUNTS}
 
@@ -42,7 +42,7 @@ class DriftState(NamedTuple):
 
     follower: accounts.Follower
     watch: mixture.features.Watch | None
-    classes: list[Hashable]  # the labels themselves, to which the user's estimator is fitted
+    classes: Sequence[Hashable] = ()  # the labels themselves, to which the user's estimator is fitted
 
     @property
     def tracker(self) -> mixture.TrackerState:
@@ -264,7 +264,7 @@ class DriftClassifier(StreamClassifier[DriftState]):
             columns, watch = self._chosen_columns(), None
         view, fit = _view(X, columns, pins), self._own_estimator(classes)
         follower, report, held_out = accounts.start(
-            self._in_use(X, view, watch), labels, view, pins, seed, fit
+            self._in_use(X, view, watch), labels, view, pins, seed, fit, categorical=X.shape != measured.shape
         )
         return _absorbed(DriftState(follower, watch, classes), report)._replace(held_out=held_out)
 
@@ -298,10 +298,13 @@ class DriftClassifier(StreamClassifier[DriftState]):
             [*used, *(used[encoding.sources == at].any() for at in encoding.categories)], X, np.nan
         )
 
-    def _own_estimator(self, classes: list[Hashable]) -> OwnEstimator | None:
+    def _own_estimator(self, classes: Sequence[Hashable]) -> OwnEstimator | None:
         if self._template is None:
             return None
         return OwnEstimator(self._template, encoding_of(self), classes, self._seed)
+
+    def _hedge(self, state: DriftState) -> float:
+        return 0.0 if state.follower.pool is None else state.follower.pool.blend.hedge
 
     def _class_weights(self, classes: list[Hashable], counts: Matrix) -> Matrix | None:
         if self.class_weight is None:

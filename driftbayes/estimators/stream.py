@@ -156,6 +156,10 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         """Return factors for the probabilities of ``classes``, which have had ``counts`` labels."""
         return None
 
+    def _hedge(self, state: State) -> float:
+        """Return the share of each answer that is spread evenly over the classes, and so is not weighted."""
+        return 0.0
+
     def _label_value(self, state: State, X: Matrix) -> NDArray[np.float64]:
         """Return how much each row's label would teach."""
         return entr(self._probabilities(state, X, 0.0)).sum(axis=1)
@@ -630,7 +634,8 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
             confidence = (labelled * claimed.mean() + unchecked.sum()) / len(X)
             totals = np.bincount(codes[known], minlength=len(slots))
             np.divide(np.bincount(codes[known], right, len(slots)), totals, out=recall, where=totals > 0)
-            unmoved = _decide(self._probabilities(self._static.state, X[known], 0.0), weights)[0]
+            first = self._probabilities(self._static.state, X[known], 0.0)
+            unmoved = _decide(first - self._hedge(self._static.state) / first.shape[1], weights)[0]
             static = np.mean(self._static.slots[unmoved] == labels[known])
 
         audit, doubt, frozen = Audit(confidence, confidence), found.doubt, gauges.frozen
@@ -726,8 +731,9 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         latest = self._steps[-1]
         weights = self._weights_at(latest, self._classes)
         if weights is not None:
-            probabilities = (probabilities + 1e-300) * weights
-            probabilities /= probabilities.sum(axis=1, keepdims=True)
+            hedge = self._hedge(latest.state)
+            odds = np.maximum(probabilities - hedge / len(weights), 1e-300) * weights
+            probabilities = (1 - hedge) * odds / odds.sum(axis=1, keepdims=True) + hedge / len(weights)
         if latest.slots.tolist() == list(range(len(self._classes))):
             return probabilities
         ordered = np.zeros((len(probabilities), len(self._classes)))

@@ -24,7 +24,7 @@ SETTLED_IF_RIGID = -1.0  # "settled" has this instead where the classes are not 
 ROW_POWER = 2.5  # a weight falls with this power of the account's energy distance from the rows,
 ROW_NOISE = 0.003  # to which this is added: a smaller one cannot be told from zero
 HINDSIGHT = 2.0  # over the rows, is added to the distance of an account whose frame was fitted to them,
-SHARES_HINDSIGHT = 1.5  # and this for each share that was
+SHARES_HINDSIGHT = 1.5  # and this for each class past two, if the shares were
 HELD_OUT_POWER = (
     2.0  # a weight also falls with this power of the log-loss on the first batch's held-out rows,
 )
@@ -67,6 +67,8 @@ LEAST_SCALE = 0.01  # of a column in a frame
 # The forests.
 TREES = 60
 SPLITS = 2.5  # times the root of the number of columns are tried at each node
+NODE_ROWS = (2, 12, 40)  # that a node needs to be split; noisy labels need more
+SMOOTHING_GAIN = 1.05  # the factor by which each step along those must lower the held-out log-loss
 IN_BAG = 0.8  # the chance that a tree is grown on a row of the latest batch
 FOREST_MEMORY = 6.0  # the time in which that chance falls to a quarter
 TREE_ROWS = (500, 4000)  # the chances are scaled to give a tree no fewer, if there are so many, and no more

@@ -45,23 +45,29 @@ class Report(NamedTuple):
 
 
 def start(
-    X: Array, labels: Codes, view: View, pins: Pins, seed: int, fit: Fit | None
+    X: Array, labels: Codes, view: View, pins: Pins, seed: int, fit: Fit | None, categorical: bool
 ) -> tuple[Follower, Report, HeldOut]:
-    """Start from a batch with labelled rows of every class. ``fit`` is the user's classifier, if any."""
+    """Start from a batch with labelled rows of every class. ``fit`` is the user's classifier, if any.
+
+    With that, or with ``categorical`` columns, the tracker never answers alone unless it is told to.
+    """
     tracker, checked = mixture.start(X, labels, view, pins, seed)
     state = Follower(tracker)
-    if tracker.doubted or fit is not None:
+    if tracker.doubted or fit is not None or (categorical and _may_pool(pins)):
         tracker, rng = tracker._replace(doubted=True), _rng(tracker)
         pool = pools.start(tracker, X, labels, fit is not None, rng)
-        answers, truth = held_out.answers(pool.blend.weights, pool.learners, view, pins, fit, rng)
+        learners, by_forest = pool.learners.smoothed()
+        pool = pool._replace(learners=learners)
+        answers, truth = held_out.answers(pool.blend.weights, learners, by_forest, view, pins, fit, rng)
         if len(truth):
             scores = pool.scores.with_held_out(answers, truth, tracker.rigid)
             pool = pools.weighed(pool._replace(scores=scores), tracker)
-            checked = HeldOut.of(pool.blend._replace(hedge=0.0)(answers), truth)
+            checked = HeldOut.of(pool.blend.unhedged(answers), truth)
         state = _joined(tracker, pool)
     found = mixture.diagnose(state.tracker, X)
-    probabilities = _pooled(state, votes(state, X, 0.0, fit, found))
-    return state, Report(probabilities, probabilities, weights_of(state), found), checked
+    answers = votes(state, X, 0.0, fit, found)
+    unaided = answers["tracker"] if state.pool is None else state.pool.blend.unhedged(answers)
+    return state, Report(_pooled(state, answers), unaided, weights_of(state), found), checked
 
 
 def advance(state: Follower, X: Array, labels: Codes, dt: float, fit: Fit | None) -> tuple[Follower, Report]:
@@ -89,7 +95,7 @@ def advance(state: Follower, X: Array, labels: Codes, dt: float, fit: Fit | None
     met = pools.meet(pool, before, X, untied, dt, rng)
     state = _joined(tracker, met)
     answers = votes(state, X, 0.0, fit, found)
-    probabilities, unaided = met.blend(answers), met.blend._replace(hedge=0.0)(answers)
+    probabilities, unaided = met.blend(answers), met.blend.unhedged(answers)
     if labelled:
         state = _joined(taught, pools.learn(met, pool, taught, (X, untied, labels, dt), answers, rng))
         probabilities = _pooled(state, votes(state, X, 0.0, fit, learned))

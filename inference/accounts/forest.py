@@ -42,16 +42,16 @@ class Forest(NamedTuple):
     classes: int
 
     @classmethod
-    def grow(cls, x: Array, labels: Codes, chances: Array, key: int, splits: int) -> "Forest":
+    def grow(cls, x: Array, labels: Codes, chances: Array, key: int, splits: int, least: int = 2) -> "Forest":
         """Grow trees on rows ``x``, of shape (row, feature). A tree takes each row with its own chance, and a
-        node tries so many ``splits``."""
+        node tries so many ``splits`` if it has at ``least`` so many rows."""
         columns, classes = np.ascontiguousarray(x.T), int(labels.max()) + 1
         keys = [derive_key(key, number) for number in range(c.TREES)]
         in_bag = np.array([_bag(chances, own) for own in keys])
 
         def grow_tree(number: int) -> Tree:
             rows = np.flatnonzero(in_bag[number])
-            return Tree(*_grow(columns, labels, rows, classes, splits, keys[number]))
+            return Tree(*_grow(columns, labels, rows, classes, splits, least, keys[number]))
 
         return cls(share_items(grow_tree, range(c.TREES), 30 * splits * int(in_bag.sum())), in_bag, classes)
 
@@ -78,7 +78,7 @@ def _bag(chances: Array, key: int) -> NDArray[np.bool]:
 
 @njit(cache=True, nogil=True)
 def _grow(
-    columns: Array, labels: Codes, rows: Codes, classes: int, splits: int, key: int
+    columns: Array, labels: Codes, rows: Codes, classes: int, splits: int, least: int, key: int
 ) -> tuple[np.ndarray, ...]:
     """Return the fields of a :class:`Tree`. A node's rows are a range of ``rows``, which is reordered."""
     most = 2 * len(rows) + 1
@@ -96,7 +96,7 @@ def _grow(
             counts[labels[row]] += 1
             mixed |= labels[row] != labels[own[0]]
         column[node], threshold[node], missing_side[node] = _LEAF, 0.0, 0
-        if mixed:
+        if mixed and len(own) >= least:
             found = _best_split(columns, labels, own, sides, splits, derive_key(key, node))
             column[node], threshold[node], missing_side[node] = found
         if column[node] == _LEAF:

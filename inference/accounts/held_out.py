@@ -27,6 +27,7 @@ _CLASSIFIER_OF = {
 def answers(
     accounts: Collection[str],
     learners: Learners,
+    by_forest: Array,
     view: View,
     pins: Pins,
     fit: Fit | None,
@@ -34,7 +35,8 @@ def answers(
 ) -> tuple[dict[str, Array], Codes]:
     """Return probabilities of shape (row, class) by cross-validation, and those rows' labels.
 
-    The trees need no folds, since each has left rows out. A class of one row is never held out.
+    The trees need no folds: ``by_forest`` has their answers for the rows that each left out. A class of one
+    row is never held out.
     """
     X, labels = learners.memory.x, learners.memory.label
     x, order = view.standardise(X), rng.permutation(len(X))
@@ -42,7 +44,7 @@ def answers(
     order = order[np.argsort(labels[order], kind="stable")]
     classifiers = {account: _CLASSIFIER_OF.get(account, account) for account in accounts}
     found = {name: np.zeros((len(X), labels.max() + 1)) for name in classifiers.values()}
-    found["forest"] = learners.grow().probabilities(learners.standardise(X), held_out=True)
+    found["forest"] = by_forest
     for held in (order[fold :: c.FOLDS] for fold in range(min(c.FOLDS, len(order)))):
         rest = np.setdiff1d(np.arange(len(X)), held)
         memory = Memory.empty(x.shape[1]).joined(x[rest], labels[rest], 0.0, Frame.identity(x.shape[1]), rng)

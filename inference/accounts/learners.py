@@ -16,6 +16,7 @@ from ..numerics.arrays import Array
 from . import constants as c
 from .forest import Forest
 from .memory import Frame, Memory
+from .weighing import given
 
 ACCOUNTS = ("forest", "rescaled_forest", "estimator")
 
@@ -32,6 +33,7 @@ class Learners:
     units: Frame  # a centre and a scale for each column, in which the memory's frames are given
     memory: Memory
     key: int  # of the trees' random choices
+    least: int = 2  # rows that a node needs to be split
     _fitted: dict[str, Classify] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @classmethod
@@ -71,7 +73,19 @@ class Learners:
         memory, x = self.memory, self.standardise(self.memory.x)
         splits = int(np.ceil(c.SPLITS * np.sqrt(x.shape[1])))
         chances = c.IN_BAG * _recency(memory.time[-1] - memory.time[memory.batch])
-        return Forest.grow(memory.frames.into(x) if rescaled else x, memory.label, chances, self.key, splits)
+        return Forest.grow(
+            memory.frames.into(x) if rescaled else x, memory.label, chances, self.key, splits, self.least
+        )
+
+    def smoothed(self) -> tuple["Learners", Array]:
+        """Stop the trees early if that suits held-out rows clearly better. Return the answers for those too."""
+        x, trials = self.standardise(self.memory.x), []
+        for step, least in enumerate(c.NODE_ROWS):
+            learners = replace(self, least=least)
+            answers = learners.grow().probabilities(x, held_out=True)
+            loss = -np.log(given(answers, self.memory.label)).mean() * c.SMOOTHING_GAIN**step
+            trials.append((loss, learners, answers))
+        return min(trials, key=lambda trial: trial[0])[1:]
 
     def _fit(self, name: str, fit: Fit | None) -> Classify:
         if name != "estimator":

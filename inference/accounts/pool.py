@@ -111,8 +111,9 @@ def meet(
     drawn = {
         name: mixture.draw(before[name], c.SCORED_ROWS, dt, rng)[0] for name in accounts if name in before
     }
-    pool = pool._replace(scores=pool.scores.with_rows(_distances(pool, accounts, x, drawn), len(X)))
-    pool = weighed(pool, tracker)
+    ignored = tracker.pins.cautious and tracker.pins.mean_drift == 0
+    distances = {} if ignored else _distances(pool, accounts, x, drawn)
+    pool = weighed(pool._replace(scores=pool.scores.with_rows(distances, len(X))), tracker)
     leader = max(accounts, key=pool.blend.weights.__getitem__)
     forecast = tracker.view.restore(drawn[leader], X.shape[1]) if leader in drawn else None
     return pool._replace(strangeness=_strangeness(pool, window, forecast))
@@ -190,7 +191,7 @@ def _distances(pool: Pool, accounts: Collection[str], x: Array, drawn: dict[str,
         readings["settled"] = Reading("rescaled", pool.frame, pool.memory.ratios)
     for name, reading in readings.items():
         charge = c.HINDSIGHT * (reading.boundary == "rescaled")
-        charge += c.SHARES_HINDSIGHT * (len(reading.ratios) - 1) * (name in ("shares", "rescaled"))
+        charge += c.SHARES_HINDSIGHT * (len(reading.ratios) - 2) * (name in ("shares", "rescaled"))
         found[name] = distance(*reading.forecast(pool.boundaries, labels)) + charge / len(x)
     return {
         name: found[name if name in found else "settled" if "rescaled" in name else "still"]

@@ -47,8 +47,11 @@ class Blend(NamedTuple):
     def calibrated(self, votes: Mapping[str, Array], name: str) -> Array:
         return tempered(votes[name], self.exponents.get(name, 1.0))
 
+    def unhedged(self, votes: Mapping[str, Array]) -> Array:
+        return tempered(self.mean(votes), self.exponents.get(BLEND, 1.0))
+
     def __call__(self, votes: Mapping[str, Array]) -> Array:
-        return hedged(tempered(self.mean(votes), self.exponents.get(BLEND, 1.0)), self.hedge)
+        return hedged(self.unhedged(votes), self.hedge)
 
     def disagreement(self, votes: Mapping[str, Array]) -> float:
         """Return the share of the weight, on average over the rows, that favours another class."""

@@ -16,6 +16,7 @@ from sklearn.metrics import log_loss, recall_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 from sklearn.svm import LinearSVC
+from sklearn.tree import DecisionTreeClassifier
 
 import driftbayes as db
 
@@ -42,10 +43,9 @@ def stripes(rng, rows=150):
     return X, np.where(np.sin(X["phase"]) > 0, "up", "down")
 
 
-def knows_the_period(C=100.0):
-    return make_pipeline(
-        make_column_transformer((FunctionTransformer(np.sin), ["phase"])), LogisticRegression(C=C)
-    )
+def knows_the_period(depth=1):
+    waves = make_column_transformer((FunctionTransformer(np.sin), ["phase"]))
+    return make_pipeline(waves, DecisionTreeClassifier(max_depth=depth))
 
 
 @pytest.mark.parametrize("draw", ["normal", "exponential"])
@@ -162,10 +162,11 @@ def test_class_weights_tilt_the_odds_and_health_has_the_recalls(tmp_path):
         db.DriftClassifier(class_weight=weights, random_state=0).fit(*first).save(tmp_path / name)
         classifier = db.load(tmp_path / name)
         probabilities = classifier.update(X)
-        odds[name] = probabilities[:, 1] / probabilities[:, 0]
-    np.testing.assert_allclose(odds["given"], 7 * odds["plain"])
+        hedge = classifier._steps[-1].state.follower.pool.blend.hedge / 2
+        odds[name] = (probabilities[:, 1] - hedge) / (probabilities[:, 0] - hedge)
+    np.testing.assert_allclose(odds["given"], 7 * odds["plain"], atol=1e-9)
     np.testing.assert_allclose(
-        odds["balanced"], odds["plain"] * np.sum(first[1] == "fair") / np.sum(first[1] == "fraud")
+        odds["balanced"], odds["plain"] * np.sum(first[1] == "fair") / np.sum(first[1] == "fraud"), atol=1e-9
     )
     answers = classifier.classes_[probabilities.argmax(axis=1)]
     assert classifier.health_["expected_accuracy"][1] == pytest.approx(np.mean(answers == y), abs=0.07)
@@ -189,7 +190,7 @@ def test_it_is_as_good_as_a_users_better_model_which_a_checkpoint_asks_for_again
     with pytest.raises(db.CheckpointError, match="Pass it again"):
         db.load(tmp_path / "saved")
     with pytest.raises(db.CheckpointError, match="not the estimator that was saved"):
-        db.load(tmp_path / "saved", estimator=knows_the_period(C=1.0))
+        db.load(tmp_path / "saved", estimator=knows_the_period(depth=2))
 
 
 def test_a_users_pipeline_gets_the_table_as_it_was_given():

@@ -101,7 +101,7 @@ def test_stacking_reaches_the_maximum(seed, accounts):
 def test_labels_take_over_from_rows():
     scores = Scores.none().with_rows({"still": 0.0, "rescaled": 0.05}, 200)
     weights = []
-    for labels in (1, 100):
+    for labels in (1, 600):
         votes = {"still": np.tile([0.2, 0.8], (labels, 1)), "rescaled": np.tile([0.9, 0.1], (labels, 1))}
         taught = scores.with_labels(votes, np.zeros(labels, int), scores.blend(votes, False))
         weights.append(taught.blend(votes, False).weights["rescaled"])
