@@ -11,8 +11,8 @@
 A feature's relevance is the standard deviation of the latent slope along it, up to a common factor. So the
 half-Cauchy puts a horseshoe prior on slopes: most are shrunk to nearly nothing, and a few are left alone.
 
-That prior suits a few strong features. ``MEMBERS`` declares it beside two for other kinds of table, which
-share one relevance among the principal components of the rows.
+That prior suits a few strong features. ``MEMBERS`` declares it beside three for other kinds of table. One
+is on the features' ranks, and two share one relevance among the principal components of the rows.
 """
 
 from collections.abc import Hashable, Sequence
@@ -31,10 +31,12 @@ class _Member(NamedTuple):
     kernel: str
     on_components: bool = False
     whiten: bool = False
+    on_ranks: bool = False
 
 
 MEMBERS = {
     "sparse": _Member("default"),  # a few strong features, and a boundary of any shape
+    "ranked": _Member("matern32", on_ranks=True),  # the same in skewed columns, and a rough boundary
     "dense": _Member("default", on_components=True),  # many weak, correlated ones, and any shape
     "whitened": _Member("linear", on_components=True, whiten=True),  # signal in directions of small variance
 }

@@ -69,11 +69,16 @@ class _Form:
 
 def _fit_of(form: kernels.KernelForm) -> Struct:
     projection = Struct(kernels.Projection, centre=Array("feature"), loadings=Array("feature", "component"))
+    ranks = Struct(kernels.Ranks, knots=Array("feature", "knot"), scores=Array("feature", "knot"))
     member = Struct(
         gp.Member,
         name=TEXT,
         prior=Struct(
-            gp.Prior, form=_Form(form), hyperparameters=_HYPERPARAMETERS, projection=Maybe(projection)
+            gp.Prior,
+            form=_Form(form),
+            hyperparameters=_HYPERPARAMETERS,
+            projection=Maybe(projection),
+            ranks=Maybe(ranks),
         ),
         posterior=_POSTERIOR,
         log_evidence=FLOAT,
@@ -148,6 +153,9 @@ def migrate(tree: Tree, version: int) -> Tree:
         tree["parameters"] = tree.pop("params") | {"class_weight": None}
         tree["kernel"] = kernel.from_format_1(tree)
         _as_pool_of_one(tree["fit"], tree["parameters"])
+    if version < 3:
+        for member in tree["fit"]["pool"]["members"]:
+            member["prior"]["ranks"] = None
     return tree
 
 

@@ -80,7 +80,8 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
 
     The model is :func:`driftbayes.models.softmax_gp`. With more than 20 features the default tries three
     priors for it: ``"sparse"`` for a few strong features, ``"dense"`` for many weak ones, and ``"whitened"``
-    for signal in directions of small variance. Cross-validation drops those that are clearly worse, and
+    for signal in directions of small variance. A long table with skewed or two-valued columns gets
+    ``"ranked"``, a rougher kernel on their ranks. Cross-validation drops those that are clearly worse, and
     weighs and calibrates the others. Any other ``kernel``, ``ard=False`` or ``learn_kernel=False`` fits one
     GP and skips that.
 
@@ -344,6 +345,8 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         at, relevance = prior.hyperparameters, np.zeros(prior.form.n_features)
         relevance[at.columns] = at.relevance
         kernel = at.amplitude**2 * kernels.ARD(prior.form.kernel(at.parameters), relevance)
+        if prior.ranks is not None:
+            return kernels.Ranked(kernel, prior.ranks)
         return kernel if prior.projection is None else kernels.Projected(kernel, prior.projection)
 
     @property
@@ -377,9 +380,9 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         """Cross-validated ``accuracy`` and ``log_loss`` on so many ``rows``, beside the majority class.
 
         Each of five stratified folds chooses its own features, and the folds stop once enough rows have been
-        predicted. The majority class gives every row the class shares. The default has these scores from
-        ``fit``; any other kernel is cross-validated when they are first asked for. They are NaN if no class
-        has two rows.
+        predicted; a pool on 500 rows or more has one larger fold. The majority class gives every row the
+        class shares. The default has these scores from ``fit``; any other kernel is cross-validated when they
+        are first asked for. They are NaN if no class has two rows.
 
         Examples
         --------
@@ -411,7 +414,8 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         Returns
         -------
         pm.Model
-            Its ``feature`` dimension lists the kept features, or the member's principal components.
+            Its ``feature`` dimension lists the kept features, or the member's principal components. The
+            ``"ranked"`` member's rows are the scores of :class:`~driftbayes.models.kernels.Ranks`.
 
         Examples
         --------
@@ -425,7 +429,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
             raise ValueError("One-vs-rest is several models, not one. Fit with multi_class='softmax'.")
         _check_nuts_rows(len(X))
         return softmax_gp(
-            X,
+            X if prior.ranks is None else prior.ranks(X),
             self.classes_[labels.codes],
             prior.form.kernel(),
             ard=fit.options.ard and prior.projection is None,

@@ -19,6 +19,7 @@ _MOST_LISTED = 200
 _SUITS = {
     "sparse": "A few strong features",
     "dense": "Many weak features",
+    "ranked": "A few strong features, skewed or with a rough boundary",
     "whitened": "Signal in directions of small variance",
 }
 

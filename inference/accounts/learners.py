@@ -78,7 +78,7 @@ class Learners:
         )
 
     def smoothed(self) -> tuple["Learners", Array]:
-        """Stop the trees early if that suits held-out rows clearly better. Return the answers for those too."""
+        """Stop the trees early if that suits held-out rows clearly better. Return their answers too."""
         x, trials = self.standardise(self.memory.x), []
         for step, least in enumerate(c.NODE_ROWS):
             learners = replace(self, least=least)

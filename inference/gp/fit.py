@@ -68,9 +68,11 @@ def fit_latent(
     n_pairs = 64 if brief else int(np.clip(4e6 / (len(X) * labels.n_classes), 128, 1024))
     log_evidence, parts = [], []
     for targets in labels.problems:
-        laplace = (
-            ExactLaplace(labels.kernel_share * matrix, targets) if exact else InducingLaplace(basis, targets)
-        )
+        # Where a few points span all the rows, the posterior of their weights is as exact and costs less.
+        if exact and basis.shape[1] * (targets.shape[1] - 1) > len(X):
+            laplace: ExactLaplace | InducingLaplace = ExactLaplace(labels.kernel_share * matrix, targets)
+        else:
+            laplace = InducingLaplace(basis, targets)
         log_evidence.append(laplace.log_evidence)
         draws = laplace.draw_weights(basis, n_chains // 2 if sample else n_pairs, rng)
         probabilities = laplace.probabilities

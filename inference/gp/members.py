@@ -21,11 +21,12 @@ _SLOPE_ROWS = 300
 
 @dataclass(frozen=True)
 class Prior:
-    """A GP prior on the features: a kernel at fixed hyperparameters, perhaps behind a projection."""
+    """A GP prior on the features: a kernel at fixed hyperparameters, perhaps behind a projection or ranks."""
 
     form: kernels.KernelForm
     hyperparameters: Hyperparameters
     projection: kernels.Projection | None = None
+    ranks: kernels.Ranks | None = None
 
     @property
     def covariance(self) -> Covariance:
@@ -33,7 +34,8 @@ class Prior:
 
     def project(self, X: Array) -> Array:
         """Return the columns from which the hyperparameters choose."""
-        return X if self.projection is None else self.projection(X)
+        transform = self.projection or self.ranks
+        return X if transform is None else transform(X)
 
     def inputs(self, X: Array) -> Array:
         """Return rows as the kernel sees them."""
@@ -75,6 +77,27 @@ class Member:
 
 type Learner = Callable[[Array, Labels, np.random.Generator], Prior]
 """Makes every choice that depends on the training rows, so that a fold can make them again."""
+
+
+class Searching:
+    """The learner of a member that chooses its features, as they are or as ranks.
+
+    It is first given all the rows. A fold then searches again, for as many rounds as were of use there.
+    """
+
+    def __init__(
+        self, form: kernels.KernelForm, on_ranks: bool, X: Array, labels: Labels, rng: np.random.Generator
+    ) -> None:
+        self._form, ranks = form, kernels.Ranks.of(X) if on_ranks else None
+        at, self._rounds = Problem(form, X if ranks is None else ranks(X), labels, rng).choose_features()
+        self.prior = Prior(form, at, ranks=ranks)
+
+    def __call__(self, X: Array, labels: Labels, rng: np.random.Generator, final: bool = False) -> Prior:
+        if final:
+            return self.prior
+        ranks = None if self.prior.ranks is None else kernels.Ranks.of(X)
+        problem = Problem(self._form, X if ranks is None else ranks(X), labels, rng, rough=True)
+        return Prior(self._form, problem.choose_features(self._rounds)[0], ranks=ranks)
 
 
 class OnComponents:

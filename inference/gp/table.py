@@ -1,5 +1,6 @@
 """The whole fit of a static table: one kernel as asked, or the default pool of ``models.MEMBERS``."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,10 +15,14 @@ from .copies import merge_copies
 from .covariance import Hyperparameters
 from .evidence import Labels
 from .fit import fit_latent
-from .members import Learner, Member, OnComponents, Prior, feature_relevance
+from .members import Learner, Member, OnComponents, Prior, Searching, feature_relevance
 from .missing import MOST_IMPUTED, impute
-from .relevance import FEW_FEATURES, Problem, learn_hyperparameters
+from .relevance import FEW_FEATURES, learn_hyperparameters
 from .validation import Validation, Verdict, cross_validate
+
+_MIXED_ROWS, _MIXED_ROWS_PER_FEATURE = 150, 3
+"""Ranks are tried on a table with at least so many rows, if a column is skewed or has only two values."""
+_SKEWED = 2.0  # as an exponential distribution is
 
 
 @dataclass(frozen=True)
@@ -69,23 +74,27 @@ def fit_table(
     rng: np.random.Generator,
 ) -> Pool:
     """Fit ``X``, which has first guesses at its ``missing`` entries. Better ones replace them in place."""
-    rivals: dict[str, OnComponents] = {}
+    learners: dict[str, Searching | OnComponents] = {}
     if options.default:
         distinct, counted = merge_copies(X, labels)
-        at, rounds = Problem(form, X[distinct], counted, rng).choose_features()
-        prior = Prior(form, at)
-        _complete(X, missing, X, [prior])
-
-        def choose_again(X: Array, labels: Labels, rng: np.random.Generator) -> Prior:
-            return Prior(form, Problem(form, X, labels, rng, rough=True).choose_features(rounds)[0])
-
+        n_varying, mixed = np.count_nonzero(np.ptp(X, axis=0)), _is_mixed(X)
+        # Two searches among many features would take too long, and in a mixed table that on ranks is better.
+        forms = {"sparse": form} if n_varying <= FEW_FEATURES or not mixed else {}
+        if mixed:
+            forms["ranked"] = kernels.KernelForm.of(MEMBERS["ranked"].kernel, X.shape[1])
+        searches = {
+            name: Searching(own, MEMBERS[name].on_ranks, X[distinct], counted, rng)
+            for name, own in forms.items()
+        }
+        priors = [search.prior for search in searches.values()]
+        _complete(X, missing, X, priors)
+        learners |= searches
         # With few features the search weighs them all together, and its posterior needs no help.
-        if (n_varying := np.count_nonzero(np.ptp(X, axis=0))) > FEW_FEATURES:
-            rivals = {name: OnComponents(name) for name, member in MEMBERS.items() if member.on_components}
-            if len(at.columns) > 0.75 * n_varying:
-                del rivals["dense"]  # the search has kept nearly every feature, under the same kernel
+        if n_varying > FEW_FEATURES:
+            learners |= {name: OnComponents(name) for name, member in MEMBERS.items() if member.on_components}
+            if len(priors[0].hyperparameters.columns) > 0.75 * n_varying:
+                del learners["dense"]  # the search has kept nearly every feature
             X[:] = impute(X, missing, X)
-        learners: dict[str, Learner] = {options.name: choose_again, **rivals}
         verdict = _validate(learners, X[distinct], counted, options, rng.spawn(1)[0])
     else:
         prior = _learn(form, X, labels, options, rng)
@@ -93,7 +102,7 @@ def fit_table(
         verdict = Verdict.alone(options.name, labels.n_classes)
 
     def fit_member(name: str) -> Member:
-        own = rivals[name](X[distinct], counted, rng, final=True) if name in rivals else prior
+        own = learners[name](X[distinct], counted, rng, final=True) if learners else prior
         posterior, log_evidence = fit_latent(
             own.covariance,
             own.hyperparameters,
@@ -124,6 +133,16 @@ def validate_kernel(
     return _validate(learners, X[distinct], counted, options, rng).validation
 
 
+def _is_mixed(X: Array) -> bool:
+    if len(X) < max(_MIXED_ROWS, _MIXED_ROWS_PER_FEATURE * X.shape[1]):
+        return False
+    varying = X[:, np.ptp(X, axis=0) > 0]
+    two_valued = ((varying == varying.min(axis=0)) | (varying == varying.max(axis=0))).all(axis=0)
+    centred = (varying - varying.mean(axis=0)) / np.ptp(varying, axis=0)
+    skewness = (centred**3).mean(axis=0) / centred.std(axis=0) ** 3
+    return bool((two_valued | (np.abs(skewness) > _SKEWED)).any())
+
+
 def _learn(
     form: kernels.KernelForm, X: Array, labels: Labels, options: Options, rng: np.random.Generator
 ) -> Prior:
@@ -133,7 +152,7 @@ def _learn(
 
 
 def _validate(
-    learners: dict[str, Learner], X: Array, labels: Labels, options: Options, rng: np.random.Generator
+    learners: Mapping[str, Learner], X: Array, labels: Labels, options: Options, rng: np.random.Generator
 ) -> Verdict:
     return cross_validate(
         learners,

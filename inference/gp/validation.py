@@ -19,6 +19,8 @@ _MOST_ROWS = 1500
 """A longer table is cross-validated on a stratified sample."""
 _ENOUGH_TO_WEIGH, _ENOUGH_TO_SCORE = 250, 100
 """The folds stop at so many held-out rows: with several members left, and with one."""
+_LONG, _ONE_FOLD_ROWS = 500, 300
+"""From so many rows, one fold weighs the members. It holds out about so many, or a third if that is fewer."""
 _HOPELESS, _WORSE = 3.0, 2.0
 """A member goes if it trails the best by so many standard errors: after any fold, and after the last."""
 
@@ -88,6 +90,8 @@ def cross_validate(
     folds = _stratified_folds(rows, labels, _FOLDS_TO_WEIGH if calibrate else _FOLDS_TO_SCORE)
     if len(folds) < 2:
         return Verdict.alone(next(iter(learners)), labels.n_classes)
+    if calibrate and len(rows) >= _LONG:
+        folds = _stratified_folds(rows, labels, max(len(rows) // _ONE_FOLD_ROWS, 3))[:1]
     # Where the classes separate, weights hardly move a member's boundary. So the change that they make to the
     # class shares joins the pool, as one more member.
     tilt = np.log(shares / replace(labels, weights=None).shares)

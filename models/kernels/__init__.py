@@ -21,6 +21,7 @@ from .form import JITTER, KernelForm
 from .hyperprior import Hyperprior
 from .presets import NAMES, named
 from .projection import Projected, Projection
+from .ranks import Ranked, Ranks
 
 __all__ = [
     "ARD",
@@ -39,6 +40,8 @@ __all__ = [
     "Projected",
     "Projection",
     "RadialPeriodic",
+    "Ranked",
+    "Ranks",
     "RationalQuadratic",
     "SquaredExponential",
     "WhiteNoise",
