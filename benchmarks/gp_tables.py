@@ -1,4 +1,4 @@
-"""GPClassifier beside cross-validated logistic regression and a random forest, on real tables.
+"""GPClassifier beside cross-validated logistic regression, a random forest and boosting, on real tables.
 
 Each table is a CSV file, perhaps compressed, with the columns ``fold``, the features, and ``label``. Every
 fold is predicted from the others. GPClassifier gets text columns as they are, and its peers get indicators.
@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from markdown_table import print_table
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -22,9 +23,14 @@ import driftbayes as db
 METHODS = {
     "GP": lambda seed: db.GPClassifier(random_state=seed),
     "Logistic": lambda seed: make_pipeline(
-        StandardScaler(), LogisticRegressionCV(Cs=np.logspace(-3, 2, 6), cv=3, scoring="neg_log_loss")
+        SimpleImputer(),
+        StandardScaler(),
+        LogisticRegressionCV(Cs=np.logspace(-3, 2, 6), cv=3, scoring="neg_log_loss"),
     ),
-    "Forest": lambda seed: RandomForestClassifier(100, random_state=seed),
+    "Forest": lambda seed: make_pipeline(SimpleImputer(), RandomForestClassifier(100, random_state=seed)),
+    "Boosting": lambda seed: HistGradientBoostingClassifier(
+        max_iter=50, max_leaf_nodes=15, early_stopping=False, random_state=seed
+    ),
 }
 
 

@@ -45,6 +45,8 @@ _FARTHEST = 12.0
 """Standardised values are cut off here, so that one wild row cannot swamp an unbounded kernel."""
 _FARTHEST_RAW = 1e100
 """Other values are cut off here, so that their squares do not overflow."""
+_CLEAR_LEAD = 2.0
+"""Standard errors by which held-out rows must beat the class shares. Pure noise often leads by one."""
 _FEWEST_TO_JUDGE, _FEWEST_IF_WIDE = 20, 10
 """Fewer held-out rows cannot tell a good classifier from a useless one. A wide table is judged sooner, since
 some of its features separate so few rows by chance."""
@@ -80,7 +82,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
 
     The model is :func:`driftbayes.models.softmax_gp`. With more than 20 features the default tries three
     priors for it: ``"sparse"`` for a few strong features, ``"dense"`` for many weak ones, and ``"whitened"``
-    for signal in directions of small variance. A long table with skewed or two-valued columns gets
+    for signal in directions of small variance. A long table with skewed columns gets
     ``"ranked"``, a rougher kernel on their ranks. Cross-validation drops those that are clearly worse, and
     weighs and calibrates the others. Any other ``kernel``, ``ard=False`` or ``learn_kernel=False`` fits one
     GP and skips that.
@@ -620,7 +622,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
 
     def _warn_of_no_skill(self) -> None:
         found = self._fit.pool.validation
-        if found is None or found.lead > 1:
+        if found is None or found.lead > _CLEAR_LEAD:
             return
         if found.pooled.rows >= (_FEWEST_IF_WIDE if len(found.members) > 1 else _FEWEST_TO_JUDGE):
             ours, majority = found.pooled, found.majority

@@ -17,6 +17,8 @@ from .posterior import Posterior
 from .relevance import Problem
 
 _SLOPE_ROWS = 300
+_MANY_ROWS, _ROWS_PER_FEATURE = 500, 40
+"""A fold with so many rows, and so many for each kept feature, does not search again."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ type Learner = Callable[[Array, Labels, np.random.Generator], Prior]
 class Searching:
     """The learner of a member that chooses its features, as they are or as ranks.
 
-    It is first given all the rows. A fold then searches again, for as many rounds as were of use there.
+    It is first given all the rows. A fold then searches again, for as many rounds as were of use there,
+    unless it has so many rows that those held out can hardly have swayed the choice.
     """
 
     def __init__(
@@ -93,7 +96,8 @@ class Searching:
         self.prior = Prior(form, at, ranks=ranks)
 
     def __call__(self, X: Array, labels: Labels, rng: np.random.Generator, final: bool = False) -> Prior:
-        if final:
+        n_kept = len(self.prior.hyperparameters.columns)
+        if final or len(X) >= max(_MANY_ROWS, _ROWS_PER_FEATURE * n_kept):
             return self.prior
         ranks = None if self.prior.ranks is None else kernels.Ranks.of(X)
         problem = Problem(self._form, X if ranks is None else ranks(X), labels, rng, rough=True)

@@ -21,7 +21,7 @@ from .relevance import FEW_FEATURES, learn_hyperparameters
 from .validation import Validation, Verdict, cross_validate
 
 _MIXED_ROWS, _MIXED_ROWS_PER_FEATURE = 150, 3
-"""Ranks are tried on a table with at least so many rows, if a column is skewed or has only two values."""
+"""Ranks are tried on a table with at least so many rows, if a column of three values or more is skewed."""
 _SKEWED = 2.0  # as an exponential distribution is
 
 
@@ -94,7 +94,7 @@ def fit_table(
             learners |= {name: OnComponents(name) for name, member in MEMBERS.items() if member.on_components}
             if len(priors[0].hyperparameters.columns) > 0.75 * n_varying:
                 del learners["dense"]  # the search has kept nearly every feature
-            X[:] = impute(X, missing, X)
+            X[:] = _imputed(X, missing, X, priors[-1].ranks)
         verdict = _validate(learners, X[distinct], counted, options, rng.spawn(1)[0])
     else:
         prior = _learn(form, X, labels, options, rng)
@@ -136,11 +136,9 @@ def validate_kernel(
 def _is_mixed(X: Array) -> bool:
     if len(X) < max(_MIXED_ROWS, _MIXED_ROWS_PER_FEATURE * X.shape[1]):
         return False
-    varying = X[:, np.ptp(X, axis=0) > 0]
-    two_valued = ((varying == varying.min(axis=0)) | (varying == varying.max(axis=0))).all(axis=0)
+    varying = X[:, ((X.min(axis=0) < X) & (X.max(axis=0) > X)).any(axis=0)]
     centred = (varying - varying.mean(axis=0)) / np.ptp(varying, axis=0)
-    skewness = (centred**3).mean(axis=0) / centred.std(axis=0) ** 3
-    return bool((two_valued | (np.abs(skewness) > _SKEWED)).any())
+    return bool((np.abs((centred**3).mean(axis=0)) > _SKEWED * centred.std(axis=0) ** 3).any())
 
 
 def _learn(
@@ -168,9 +166,19 @@ def _validate(
 def _complete(X: Array, missing: NDArray[np.bool_], training: Array, priors: list[Prior]) -> Array:
     if not missing.any():
         return X
+    ranks = next((prior.ranks for prior in priors if prior.ranks is not None), None)
     if X.shape[1] <= MOST_IMPUTED and any(prior.projection is not None for prior in priors):
-        X[:] = impute(X, missing, training)
+        X[:] = _imputed(X, missing, training, ranks)
         return X
     for kept in (prior.hyperparameters.columns for prior in priors if prior.projection is None):
-        X[:, kept] = impute(X[:, kept], missing[:, kept], training[:, kept])
+        own = ranks and kernels.Ranks(ranks.knots[kept], ranks.scores[kept])
+        X[:, kept] = _imputed(X[:, kept], missing[:, kept], training[:, kept], own)
     return X
+
+
+def _imputed(X: Array, missing: NDArray[np.bool_], training: Array, ranks: kernels.Ranks | None) -> Array:
+    """Regress on ``ranks`` if there are any: a skewed column's mean is no typical value."""
+    if ranks is None or not missing.any():
+        return impute(X, missing, training)
+    inverse = kernels.Ranks(ranks.scores, ranks.knots)
+    return np.where(missing, inverse(impute(ranks(X), missing, ranks(training))), X)

@@ -20,7 +20,7 @@ _MOST_ROWS = 1500
 _ENOUGH_TO_WEIGH, _ENOUGH_TO_SCORE = 250, 100
 """The folds stop at so many held-out rows: with several members left, and with one."""
 _LONG, _ONE_FOLD_ROWS = 500, 300
-"""From so many rows, one fold weighs the members. It holds out about so many, or a third if that is fewer."""
+"""From so many rows, one fold weighs the members. It holds out about so many, or a quarter if that is fewer."""
 _HOPELESS, _WORSE = 3.0, 2.0
 """A member goes if it trails the best by so many standard errors: after any fold, and after the last."""
 
@@ -91,7 +91,7 @@ def cross_validate(
     if len(folds) < 2:
         return Verdict.alone(next(iter(learners)), labels.n_classes)
     if calibrate and len(rows) >= _LONG:
-        folds = _stratified_folds(rows, labels, max(len(rows) // _ONE_FOLD_ROWS, 3))[:1]
+        folds = _stratified_folds(rows, labels, max(len(rows) // _ONE_FOLD_ROWS, 4))[:1]
     # Where the classes separate, weights hardly move a member's boundary. So the change that they make to the
     # class shares joins the pool, as one more member.
     tilt = np.log(shares / replace(labels, weights=None).shares)
@@ -140,6 +140,11 @@ def cross_validate(
         if last or (len(predicted) == 1 and len(held.codes) >= _ENOUGH_TO_SCORE):
             break
 
+    if len(rows) >= _LONG and len(predicted) > 1:  # each member then takes long to fit, and must earn that
+        together = pooling.cross_pool(with_tilt([*predicted.values()]), held, shares)
+        name = min(predicted, key=lambda name: scores[name].log_loss)
+        if pooling.lead(together, pooling.cross_pool(with_tilt([predicted[name]]), held, shares), held) <= 0:
+            predicted = {name: predicted[name]}
     members = with_tilt([*predicted.values()])
     exponents = pooling.fit_exponents(members, held, shares) if calibrate else np.ones(1)
     pooled = pooling.cross_pool(members, held, shares) if calibrate else members[0]

@@ -1,4 +1,4 @@
-"""Kernels on the ranks of the features, for skewed columns and rare indicators."""
+"""Kernels on the ranks of the features, for skewed columns."""
 
 from dataclasses import dataclass
 from typing import Self
