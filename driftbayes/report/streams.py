@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import median_low
-from typing import Any
 
 import numpy as np
 import pandas as pd

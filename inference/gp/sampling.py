@@ -13,6 +13,7 @@ from .inducing import row_blocks, weighted_gram
 
 _TARGET_ACCEPTANCE = 0.75
 _MOST_STEPS = 24
+_LARGE = 2e6  # rows x rank x classes; a larger problem takes at most half as many steps
 
 
 def sample_weights(
@@ -80,6 +81,7 @@ def sample_weights(
     latent = shifted_latent(weights)
     density, pull = log_density(weights, latent), force(weights, latent)
     step_size = 0.1
+    most_steps = _MOST_STEPS if basis.size * n_classes < _LARGE else _MOST_STEPS // 2
     draws = np.empty((n_chains, n_draws, n_classes, len(rotation)), dtype=np.float32)
     for iteration in range(n_warmup + n_draws):
         momentum = rng.standard_normal(weights.shape, dtype=np.float32)
@@ -87,7 +89,7 @@ def sample_weights(
         # Each chain varies its step, so that none resonates or stays stuck where the curvature is high.
         step = step_size * (0.4 + 0.9 * rng.random((n_chains, 1), dtype=np.float32))
         moved, moved_pull = weights, pull
-        for _ in range(min(int(np.ceil(2.5 / step_size)), _MOST_STEPS)):
+        for _ in range(min(int(np.ceil(2.5 / step_size)), most_steps)):
             momentum += 0.5 * step * moved_pull
             moved = moved + step * scale * momentum
             latent = shifted_latent(moved)

@@ -20,7 +20,7 @@ _MOST_ROWS = 1500
 _ENOUGH_TO_WEIGH, _ENOUGH_TO_SCORE = 250, 100
 """The folds stop at so many held-out rows: with several members left, and with one."""
 _LONG, _ONE_FOLD_ROWS = 500, 300
-"""From so many rows, one fold weighs the members. It holds out about so many, or a quarter if that is fewer."""
+"""From so many rows, one fold weighs the members. It holds out about so many, or at most a quarter."""
 _HOPELESS, _WORSE = 3.0, 2.0
 """A member goes if it trails the best by so many standard errors: after any fold, and after the last."""
 

@@ -45,9 +45,9 @@ def test_the_drift_rate_is_learned_and_may_be_zero(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("share", "typical", "worst"), [(1.0, 0.8, 0.78), (0.1, 0.7, 0.5)])
+@pytest.mark.parametrize(("share", "typical", "worst"), [(1.0, 0.8, 0.78), (0.2, 0.75, 0.68)])
 def test_it_follows_a_boundary_until_the_classes_have_changed_places(share, typical, worst):
-    """The best possible is 0.86. With 15 labels a step it lags, and on some seeds by a long way."""
+    """The best possible is 0.86. With 30 labels a step it lags, but every seed gets half-way there."""
     accuracy = [follow(0.06, 25, seed, share)[1][-8:].mean() for seed in range(6)]
     assert np.median(accuracy) > typical
     assert min(accuracy) > worst

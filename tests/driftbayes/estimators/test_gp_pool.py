@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import log_softmax, softmax
+from scipy.stats import rankdata
 from sklearn.metrics import balanced_accuracy_score, log_loss
 
 import driftbayes as db
@@ -310,3 +311,28 @@ def test_bad_weights_are_refused(sample_weight, class_weight, message):
 def test_the_kernel_named_linear_has_an_intercept():
     X = np.random.default_rng(0).normal(size=(400, 1))
     assert db.GPClassifier("linear", random_state=0).fit(X[:100], X[:100, 0] > 1).score(X, X[:, 0] > 1) > 0.95
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ranks_are_the_middle_ranks_and_their_kernel_is_the_same_map(seed):
+    rng = np.random.default_rng(seed)
+    X = np.c_[rng.lognormal(0, 3, 60), rng.poisson(0.5, 60), np.ones(60)]
+    ranks, new = kernels.Ranks.of(X), rng.normal(1, 3, size=(5, 3))
+    np.testing.assert_allclose(ranks(X), 12**0.5 * ((rankdata(X, axis=0) - 0.5) / 60 - 0.5), atol=1e-12)
+    kernel = kernels.Ranked(kernels.Linear(3), ranks)(new, X).eval(mode="FAST_COMPILE")
+    np.testing.assert_allclose(
+        kernel, kernels.Linear(3)(ranks(new), ranks(X)).eval(mode="FAST_COMPILE"), atol=1e-9
+    )
+
+
+def test_ranks_find_a_threshold_among_the_small_values_of_a_skewed_column(tmp_path):
+    rng = np.random.default_rng(0)
+    X = rng.lognormal(0, 3, size=(500, 2))
+    y = (X[:, 0] > 0.1) & (X[:, 0] < 1)
+    X[rng.random(500) < 0.1, 1] = np.nan
+    classifier = db.GPClassifier(random_state=0).fit(X[:160], y[:160])
+    assert classifier.members_.index[0] == "ranked"
+    assert classifier.score(X[160:], y[160:]) > 0.95
+    assert 0 in classifier.to_pymc().coords["feature"]
+    classifier.save(tmp_path / "saved")
+    np.testing.assert_array_equal(db.load(tmp_path / "saved").predict_proba(X), classifier.predict_proba(X))
