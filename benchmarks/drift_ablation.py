@@ -1,6 +1,6 @@
 """What each part of DriftClassifier is worth.
 
-python benchmarks/drift_ablation.py DATA accounts    # without each account; constants with a stream left out
+python benchmarks/drift_ablation.py DATA accounts    # without each account; choices with a stream left out
 python benchmarks/drift_ablation.py DATA tracker     # without each of the tracker's mechanisms
 
 The accounts' answers hardly depend on their weights, so each stream is run once and then weighed afresh.
@@ -8,22 +8,21 @@ The accounts' answers hardly depend on their weights, so each stream is run once
 
 import argparse
 import warnings
-from itertools import product
+from itertools import combinations, product
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
-from drift_real import NEEDS_LABELS, marks, summary
+from drift_real import NEEDS_LABELS, SHARES, marks, summary
 from markdown_table import print_table
 from public_streams import arrivals, read_batches, real_names
 
 import driftbayes as db
 from driftbayes.inference import accounts, mixture
-from driftbayes.inference.accounts.weighing import pooled
 
-OTHER_REAL = ["Keystroke", "NOAA", "Electricity"]
-GRID = {"ROW_POWER": (0.0, 1.0, 2.0, 3.0, 5.0), "ROW_NOISE": (0.001, 0.003, 0.01), "filters": (0.0, 1.5, 3.0)}
+GRID = {"ROW_POWER": (1.0, 2.5, 4.0), "HELD_OUT_POWER": (0.0, 2.0), "HEDGE": (0.0, 2.0)}
+OPTIONAL = [name for name in accounts.constants.ACCOUNTS if name != "estimator"]
 MECHANISMS = {
     "Changes of drift scale": {"GRID_MOVES": 0},
     "Shocks and new shares": {"SHOCK_COST": 1e9},
@@ -68,25 +67,34 @@ def changing_shares(batches):
 
 
 def recorded(batches, share):
-    """Return each step's answers by account, the scores so far, and the labels."""
+    """Return each step's answers by account, the scores so far, its labels, and which of those arrive."""
     classifier, steps = db.DriftClassifier(random_state=0).fit(*batches[0]), []
     for (X, y), given in zip(batches[1:], arrivals(batches, share), strict=True):
-        state = classifier.partial_fit(X)._steps[-1].state.follower
-        steps.append((accounts.votes(state, X, 0.0)[0], state.pool and state.pool.scores, y))
+        state = classifier.partial_fit(X)._steps[-1].state
+        votes = accounts.votes(state.follower, X, 0.0, None)
+        steps.append(
+            (votes, state.follower.pool.scores, state.tracker.rigid, np.array(state.classes), y, given)
+        )
         if len(given):
             classifier.add_labels(y[given], rows=given)
     return steps
 
 
-def weighed(steps, without=None, filters=None, **constants):
-    priors = accounts.constants.ACCOUNTS | dict.fromkeys(
-        accounts.constants.FILTERS if filters is not None else (), filters
-    )
-    with patch.multiple(accounts.constants, ACCOUNTS=priors, **constants):
-        found = [
-            marks(pooled(votes, scores.weights(votes.keys() - {without})) if scores else votes["tracker"], y)
-            for votes, scores, y in steps
-        ]
+def weighed(steps, without=(), **constants):
+    """Score the recorded answers, stacking them afresh."""
+    scores, found = accounts.Scores.none(), []
+    with patch.dict(vars(accounts.constants), constants):
+        for answers, past, rigid, classes, y, given in steps:
+            votes = {name: vote for name, vote in answers.items() if name not in without}
+            scores = scores.with_rows({}, len(y))
+            scores = scores._replace(distance=past.distance, held_out=past.held_out, caution=past.caution)
+            blend = scores.blend(votes, rigid)
+            found.append(marks(blend(votes), classes, y))
+            if len(given := given[np.isin(y[given], classes)]):
+                labelled = {name: vote[given] for name, vote in votes.items()}
+                if "boundary" not in without:
+                    labelled.setdefault("boundary", answers["still"][given])
+                scores = scores.with_labels(labelled, (y[given, None] == classes).argmax(axis=1), blend)
     return summary(pd.DataFrame(found))
 
 
@@ -97,33 +105,48 @@ def losses(whole, parts):
 
 
 def of_accounts(folder):
-    real = {name: read_batches(folder, name) for name in [*real_names(folder), *OTHER_REAL]}
-    runs = {name: recorded(batches, 0.0) for name, batches in real.items() if name != NEEDS_LABELS}
-    made = {"moons": heavy_tailed_moons(), "NOAA's shares": changing_shares(real["NOAA"])}
-    every = runs | {name: recorded(batches, 0.0) for name, batches in made.items()}
-    every |= {
-        f"{name}, 5% labelled": recorded(real[name], 0.05) for name in (NEEDS_LABELS, "insects", "occupancy")
+    runs = {
+        (name, regime): recorded(read_batches(folder, name), share)
+        for name, (regime, share) in product(real_names(folder), SHARES.items())
+        if (name, regime) != (NEEDS_LABELS, "unlabelled")
     }
-    whole = {name: weighed(steps)["accuracy"] for name, steps in every.items()}
-    print_table(
-        {"Without": f"`{account}`"}
-        | losses(whole, {name: weighed(steps, account)["accuracy"] for name, steps in every.items()})
-        for account in accounts.constants.ACCOUNTS
-    )
+    print_accounts(runs, folder)
 
-    choices = [dict(zip(GRID, values, strict=True)) for values in product(*GRID.values())]
-    scores = [
-        pd.DataFrame({name: weighed(steps, **choice) for name, steps in runs.items()}) for choice in choices
-    ]
+
+def print_accounts(runs, folder):
+    made = {"moons": heavy_tailed_moons(), "NOAA's shares": changing_shares(read_batches(folder, "NOAA"))}
+    every = runs | {(name, "unlabelled"): recorded(batches, 0.0) for name, batches in made.items()}
+    whole = pd.DataFrame({key: weighed(steps) for key, steps in every.items()})
     rows = []
-    for name, steps in runs.items():
-        best = int(np.argmin([score.loc["loss"].drop(name).mean() for score in scores]))
-        found = {"Chosen without it": scores[best][name], "Default": weighed(steps)}
-        rows.append(
-            {"Stream": name, "Choice": ", ".join(f"{value:g}" for value in choices[best].values())}
-            | {title: "{:.1f}, {:.2f}".format(*score) for title, score in found.items()}
-        )
+    for account in OPTIONAL:
+        part = pd.DataFrame({key: weighed(steps, [account]) for key, steps in every.items()})
+        loss = f"{(part - whole).loc['loss'].mean():+.3f}"
+        change = losses(*(table.loc["accuracy"].set_axis(map(", ".join, every)) for table in (whole, part)))
+        rows.append({"Without": f"`{account}`"} | change | {"Log-loss": loss})
     print_table(rows)
+
+    # Without labels, choose the constants and an account to remove, jointly.
+    runs = {name: steps for (name, regime), steps in runs.items() if regime == "unlabelled"}
+    removals = [
+        names for count in range(2) for names in combinations(OPTIONAL, count) if "boundary" not in names
+    ]
+    choices = list(product(removals, product(*GRID.values())))
+    scores = [
+        pd.DataFrame(
+            {
+                name: weighed(steps, names, **dict(zip(GRID, values, strict=True)))
+                for name, steps in runs.items()
+            }
+        )
+        for names, values in choices
+    ]
+    best = {name: np.argmin([score.loc["loss"].drop(name).mean() for score in scores]) for name in runs}
+    print("Chosen:", pd.Series([str(choices[at]) for at in best.values()]).value_counts().to_dict())
+    print(
+        "With each stream left out:",
+        pd.DataFrame(scores[at][name] for name, at in best.items()).mean().to_dict(),
+    )
+    print("By default:", pd.DataFrame(map(weighed, runs.values())).mean().to_dict())
 
 
 def accuracy(batches):

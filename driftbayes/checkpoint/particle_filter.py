@@ -1,185 +1,245 @@
-"""The schema of a ``ParticleFilter``, and its migrations."""
+"""The schema of a ``ParticleFilter``, and its migrations.
 
-from collections import deque
+A checkpoint holds the filter twice. Its states are as the code lays them out, so that it goes on exactly as
+it would have. Its parameters, data and labels are by name, which no change to the code can put out of date.
+Those serve ``update=True``, and a version that lays its states out in another way.
+"""
+
+from dataclasses import replace
 from typing import Any
 
 import cloudpickle
 import joblib
 import numpy as np
 
-from driftbayes.inference import numerics, smc, state_space
+import driftbayes
+from driftbayes.filtering import fitting
+from driftbayes.filtering.knowledge import Knowledge, Source, Stream
+from driftbayes.inference import errors, joint, numerics, smc, state_space
 from driftbayes.limits import check_limit
 
 from .archive import CheckpointError, Tree
-from .fields import BOOL, FLOAT, INT, TEXT, Array, ByName, Many, Maybe, SchemaError, Sizes, Struct, codes
+from .fields import INT, Array, Many, Maybe, SchemaError
+from .filter_fields import FIT, READS, SETTINGS, STATES, TABLE, VALUES
 from .release import filters as released
 
-ATTRIBUTES = ("_sampler", "_states", "_threads")
+ATTRIBUTES = ("_known",)
 
-
-class _Numbers:
-    """A number, or an array of any shape."""
-
-    def write(self, value: Any) -> Any:
-        return value if np.ndim(value) else float(value)
-
-    def read(self, stored: Any, sizes: Sizes) -> Any:
-        return stored.astype(float) if isinstance(stored, np.ndarray) else FLOAT.read(stored, sizes)
-
-
-class _Record:
-    def write(self, record: smc.Record) -> Tree:
-        starts = record.starts(record.first, record.last + 1)
-        return {"first": record.first, "values": record.values[: record.size], "lengths": np.diff(starts)}
-
-    def read(self, stored: Tree, sizes: Sizes) -> smc.Record:
-        values, lengths = (
-            Array(None).read(stored["values"], sizes),
-            codes(None).read(stored["lengths"], sizes),
-        )
-        if lengths.sum() != values.size or (lengths < 0).any():
-            raise SchemaError("the record's steps do not add up to its values")
-        return smc.Record.of(INT.read(stored["first"], sizes), np.split(values, lengths.cumsum())[:-1])
-
-
-class _Marks:
-    def write(self, marks: dict[int, Any]) -> list[Tree]:
-        return [{"steps": steps, "inner": list(state)} for steps, state in marks.items()]
-
-    def read(self, stored: list[Tree], sizes: Sizes) -> dict[int, Any]:
-        return {INT.read(mark["steps"], sizes): _INNER.read(mark["inner"], sizes) for mark in stored}
-
-
-_DATA = Many(ByName(_Numbers()))
-_INNER = Many(Array(None, "filters", None))
-_WEIGHTS = Struct(smc.Weights, log=Array(None), log_total=FLOAT, ess=FLOAT)
-_SETTINGS = Struct(
-    smc.FilterSettings,
-    particles=INT,
-    proposal=TEXT,
-    resampling=TEXT,
-    ess_threshold=FLOAT,
-    seed=INT,
-    parameters=TEXT,
-    history=INT,
-)
-_SHARED: dict[str, Any] = {
-    "steps": INT,
-    "log_evidence": FLOAT,
-    "recent": _DATA,
-    "weights": _WEIGHTS,
-    "trouble": TEXT,
-}
-_STATES = {
-    "cloud": Struct(
-        smc.CloudState,
-        **_SHARED,
-        particles=Array(None, "particles"),
-        ancestors=Maybe(codes("particles")),
-        needs_guide=BOOL,
-        wear=FLOAT,
-    ),
-    "nested": Struct(
-        smc.NestedState,
-        **_SHARED,
-        population=Struct(
-            smc.Population,
-            theta=Array(None, "filters"),
-            log_likelihood=Array("filters"),
-            latest=Array("filters"),
-            inner=_INNER,
-            marks=_Marks(),
-            keys=Struct(smc.Keys, firsts=Many(INT), table=codes(None, None)),
-        ),
-        record=_Record(),
-        origin=Struct(
-            smc.Origin,
-            first=INT,
-            scored_from=INT,
-            state=Maybe(_INNER),
-            centre=Maybe(Array("rows")),
-            slopes=Maybe(Array(None, "rows")),
-            bounds=Maybe(Array(None, "rows")),
-            prior=Maybe(
-                Struct(
-                    smc.FittedMixture,
-                    weights=Array("components"),
-                    means=Array("components", "rows"),
-                    roots=Array("components", "rows", "rows"),
-                    freedom=FLOAT,
-                )
-            ),
-        ),
-        effort=Struct(smc.Effort, particles=INT, guided=BOOL),
-    ),
-}
+_EVIDENCE_ERROR = 3.0  # between two filters of one model, where the likelihood is estimated
+_USE_UPDATE = "To take today's data in, load it with update=True."
 
 
 def write(saved: Any, with_code: bool) -> Tree:
-    sampler, space = saved._sampler, saved._sampler.space
-    kind = "nested" if isinstance(sampler, smc.NestedSampler) else "cloud"
+    known: Knowledge = saved._known
+    earlier = fitting.Earlier.of(known)
     tree = {
-        "settings": _SETTINGS.write(sampler.settings),
-        "time_dim": space.time_dim,
+        "settings": SETTINGS.write(known.settings),
+        "time_dim": known.time_dim,
+        "labels": Maybe(TABLE).write(known.source and known.source.table.without_data()),
+        "absorbed": Maybe(TABLE).write(known.absorbed),
+        "steps": earlier.steps,
+        "given_steps": known.given_steps,
+        "fit": Maybe(FIT).write(known.fit),
+        "draws": {} if known.fit else VALUES.write(earlier.draws),
+        "heights": earlier.heights,
+        "sampler": None,
+    }
+    if known.held and not known.fit:
+        tree |= _stream_tree(known.held)
+    if not with_code:
+        return tree
+    if known.source is None:
+        return tree | {"space": cloudpickle.dumps(known.stream.sampler.space), "threads": known.threads}
+    frozen = known.source.frozen  # PyTensor's graphs hold local functions
+    return tree | {
+        "code": frozen if isinstance(frozen, bytes) else cloudpickle.dumps(frozen),
+        "threads": known.threads,
+    }
+
+
+def _stream_tree(stream: Stream) -> Tree:
+    sampler, states = stream
+    space = sampler.space
+    kind = {smc.NestedSampler: "nested", smc.PathSampler: "paths"}.get(type(sampler), "cloud")
+    sites = sampler.inner.laplace if isinstance(sampler, smc.NestedSampler) else None
+    return {
         "sampler": kind,
         "route": sampler.outline(),
-        "states": Many(_STATES[kind]).write(saved._states),
+        "reason": getattr(sampler, "reason", ""),
+        "states": Many(STATES[kind]).write(states),
+        "model": state_space.fingerprint(space, state_space.probe_of(space, states[-1].recent)),
+        "layout": {
+            "version": driftbayes.__version__,
+            "free": sorted(space.free),
+            "reads": READS.write([stage.reads for stage in space.stages]),
+            "sites": [sites.site_size(step) if sites else 0 for step in range(len(space.stages))],
+        },
     }
-    if with_code:  # PyTensor's graphs hold local functions
-        return tree | {"space": cloudpickle.dumps(space), "threads": saved._threads}
-    # An early step lacks what starts late, which the model's own last step has.
-    recent = saved._states[-1].recent
-    latest = space.feeds.own(space.steps - 1) | (recent[-1] if recent else {})
-    probe = [*map(space.feeds.own, range(min(space.steps, 3))), latest]
-    return tree | {"model": state_space.fingerprint(space, probe)}
 
 
 def read(cls: Any, tree: Tree, code: dict[str, Any]) -> Any:
-    settings = _SETTINGS.read(tree["settings"])
-    space = _space(tree, code)
+    settings, is_update = SETTINGS.read(tree["settings"]), code.pop("update", False)
     check_limit("particles", settings.particles)
     if settings.resampling not in numerics.SCHEMES or settings.history < 0 or settings.particles < 1:
         raise SchemaError("its settings are not valid")
-    sampler = smc.choose_sampler(space, settings)
+    known = Knowledge(settings, tree.get("threads") or joblib.cpu_count(), tree["time_dim"], None)
+    known.fit, known.absorbed = Maybe(FIT).read(tree["fit"], {}), Maybe(TABLE).read(tree["absorbed"], {})
+    known.given_steps = INT.read(tree["given_steps"], {})
+    restored = cls.__new__(cls)
+    if "space" in tree and not code:
+        space = (
+            tree["space"] if isinstance(tree["space"], state_space.StateSpace) else _unpickled(tree["space"])
+        )
+        restored._known = replace(known, held=_stream(tree, space, settings))
+        return restored
+    if set(code) != {"model"} and (code or "code" not in tree):
+        raise CheckpointError(
+            "A ParticleFilter's checkpoint holds no code: load it with model=, and at most update= besides."
+        )
+    model = code["model"] if code else _unpickled(tree["code"])
+    if known.time_dim not in getattr(model, "coords", ()):
+        known.time_dim = "time"
+    restored._known = _updated(known, tree, model) if is_update else _resumed(known, tree, model)
+    return restored
+
+
+def _unpickled(code: Any) -> Any:
+    if not isinstance(code, bytes):  # a checkpoint's manifest cannot hold bytes, so it never gets further
+        raise SchemaError("it has no model")
+    return cloudpickle.loads(code)
+
+
+def _updated(known: Knowledge, tree: Tree, model: Any) -> Knowledge:
+    draws = known.fit.free if known.fit else VALUES.read(tree["draws"], {})
+    steps, heights = INT.read(tree["steps"], {}), Array(None).read(tree["heights"], {})
+    earlier = fitting.Earlier(known.absorbed, steps, known.given_steps, draws, heights, known.fit is not None)
+
+    def stream_of(space: state_space.StateSpace) -> Stream | None:
+        try:
+            return _recognised(tree, space, known.settings) if tree["sampler"] else None
+        except CheckpointError:
+            return None
+
+    try:
+        return fitting.update_on_loading(known, earlier, model, stream_of)
+    except ValueError as error:
+        raise CheckpointError(f"The checkpoint cannot be updated. {error}") from error
+
+
+def _resumed(known: Knowledge, tree: Tree, given: Any) -> Knowledge:
+    known.source, model = Source.of(given, known.time_dim)
+    table, labels = known.source.table, Maybe(TABLE).read(tree["labels"], {})
+    is_placeholder = all(np.isnan(values).all() for values in table.observed.values())
+    if known.absorbed and not is_placeholder and (revisions := known.absorbed.revisions(table)):
+        raise CheckpointError(
+            f"The model's data contradict what the filter absorbed: {', '.join(revisions)}. {_USE_UPDATE}"
+        )
+    if known.fit is not None:
+        known.density = joint.JointDensity(model, known.threads)
+        if (known.absorbed and known.absorbed.changes(table)) or not fitting.is_fit_of(
+            known.fit, known.density
+        ):
+            raise CheckpointError(
+                f"The checkpoint holds a fit of another model, or of other data. {_USE_UPDATE}"
+            )
+        return known
+    if tree["sampler"] is None:  # a model with no steps, before any fit
+        return Knowledge.before_data(known.source, model, known.settings, known.threads)
+
+    known.held = _stream_of_model(tree, model, known)
+    units = {dim for one in known.held.sampler.space.variables.values() for dim in one.other_dims}
+    for dim in sorted(units & labels.labels.keys() & table.labels.keys()) if labels else ():
+        if list(labels.labels[dim]) != list(table.labels[dim]):
+            raise CheckpointError(
+                f"The labels of {dim!r} are not those that were saved, or are in another order. {_USE_UPDATE}"
+            )
+    return known
+
+
+def _stream_of_model(tree: Tree, model: Any, known: Knowledge) -> Stream:
+    try:
+        space = state_space.StateSpace.from_model(model, known.time_dim)
+        return _recognised(tree, space, known.settings)
+    except (CheckpointError, errors.UnfilterableModelError, SchemaError) as error:
+        failure = error
+    try:  # the steps as version 0.1.0 cut them, which a filter keeps for as long as it goes on
+        return _recognised(
+            tree, state_space.StateSpace.from_model(model, known.time_dim, fixed_indexes=True), known.settings
+        )
+    except (CheckpointError, errors.UnfilterableModelError, SchemaError):
+        layout = tree["layout"]
+        if (
+            isinstance(failure, errors.UnfilterableModelError)
+            or not layout
+            or layout["version"] == driftbayes.__version__
+        ):
+            raise failure from None
+    if rebuilt := _rebuilt(tree, space, known):
+        return rebuilt
+    raise failure
+
+
+def _recognised(tree: Tree, space: state_space.StateSpace, settings: smc.FilterSettings) -> Stream:
+    saved = tree["model"]
+    if saved.get("outline") != space.outline() and saved.get("outline") == space.fed_back.outline():
+        space = space.fed_back  # it has stepped over a gap in a series that it reads back
+    if differs := (released.difference if "response" in saved else state_space.difference)(space, saved):
+        raise CheckpointError(f"The checkpoint is of another model: {differs}.")
+    stream = _stream(tree, space, settings)
+    if not _has_its_heights(tree, stream):
+        raise CheckpointError(
+            "The checkpoint is of another model: it gives the same data another likelihood."
+        )
+    return stream
+
+
+def _has_its_heights(tree: Tree, stream: Stream) -> bool:
+    """Exact filters can tell whether the parameters have the posterior density that was saved."""
+    sampler, heights = stream.sampler, Array(None).read(tree["heights"], {})
+    if not (len(heights) and isinstance(sampler, smc.NestedSampler)):
+        return True
+    found = smc.heights_of(sampler, stream.states[-1].record, VALUES.read(tree["draws"], {}), len(heights))
+    return bool(np.allclose(found, heights, rtol=1e-7, atol=1e-5))
+
+
+def _stream(tree: Tree, space: state_space.StateSpace, settings: smc.FilterSettings) -> Stream:
+    sampler: smc.Sampler[Any]
+    if tree["sampler"] == "paths":
+        sampler = smc.PathSampler(space, settings, tree["reason"])
+    elif tree["sampler"] == "cloud":
+        sampler = smc.CloudSampler(space, settings)
+    else:
+        sampler = smc.choose_sampler(space, settings, may_start_with_paths=False)
     if tree["route"] not in (None, sampler.outline()):
         raise CheckpointError(
             f"The checkpoint is of another model: its filter held {tree['route']}, not {sampler.outline()}."
         )
-    states = Many(_STATES[tree["sampler"]]).read(tree["states"], {})
+    states = Many(STATES[tree["sampler"]]).read(tree["states"], {})
     if not states or not all(map(sampler.fits, states)):
         raise SchemaError("its states do not fit its settings and model")
-    restored = cls.__new__(cls)
-    restored._sampler, restored._threads = sampler, tree.get("threads") or joblib.cpu_count()
-    restored._states = deque(states, maxlen=sampler.memory(settings.history))
-    return restored
+    return Stream.at(sampler, *states)
 
 
-def _space(tree: Tree, code: dict[str, Any]) -> state_space.StateSpace:
-    if "space" in tree and not code:
-        return (
-            tree["space"] if isinstance(tree["space"], state_space.StateSpace) else _unpickled(tree["space"])
-        )
-    if set(code) != {"model"}:
-        raise CheckpointError(
-            "A ParticleFilter's checkpoint holds no code: load it with model=, and only that."
-        )
-    space, saved = (
-        state_space.StateSpace.from_model(code["model"], _time_dim(tree, code["model"])),
-        tree["model"],
+def _rebuilt(tree: Tree, space: state_space.StateSpace, known: Knowledge) -> Stream | None:
+    """Filter the saved data again, for a checkpoint whose states another version laid out.
+
+    Return nothing if it lacks some of its data, or if the model gives them another evidence.
+    """
+    layout, saved = tree["layout"], Many(STATES[tree["sampler"]]).read(tree["states"], {})[-1]
+    if tree["sampler"] == "cloud" or saved.record.first or layout["free"] != sorted(space.free):
+        return None
+    stages = [replace(space.stages[0], reads=reads) for reads in READS.read(layout["reads"], {})]
+    sites = [layout["sites"][min(now, len(stages) - 1)] for now in range(saved.steps)]
+    record = smc.Record.of(0, [saved.record.segment(now)[size:] for now, size in enumerate(sites)])
+    sampler = smc.choose_sampler(space, known.settings)
+    state = sampler.start()
+    for data in record.step_data(stages, saved.recent):
+        sampler, state, _ = smc.step_on(sampler, state, data, known.threads)
+    stream = Stream.at(sampler, state)
+    is_same = (
+        _has_its_heights(tree, stream) and not abs(state.log_evidence - saved.log_evidence) > _EVIDENCE_ERROR
     )
-    if differs := (released.difference if "response" in saved else state_space.difference)(space, saved):
-        raise CheckpointError(f"The checkpoint is of another model: {differs}.")
-    return space
-
-
-def _time_dim(tree: Tree, model: Any) -> str:
-    return tree["time_dim"] if tree["time_dim"] in getattr(model, "coords", ()) else "time"
-
-
-def _unpickled(space: Any) -> state_space.StateSpace:
-    if not isinstance(space, bytes):  # a checkpoint's manifest cannot hold bytes, so it never gets further
-        raise SchemaError("it has no model")
-    return cloudpickle.loads(space)
+    return stream if is_same else None
 
 
 def migrate(tree: Tree, version: int) -> Tree:
@@ -194,6 +254,12 @@ def migrate(tree: Tree, version: int) -> Tree:
             # It was not counted. This takes every fourth step to have resampled.
             state |= {"wear": state["steps"] / settings["particles"] / 2, "trouble": ""}
         tree |= {"settings": settings, "sampler": "cloud", "route": None}
+    if version <= 2:  # nothing was held by name, and it is not known which steps came from the model
+        for state in tree["states"]:
+            state["found"] = None
+        steps = tree["states"][-1]["steps"]
+        tree |= {"fit": None, "labels": None, "absorbed": None, "steps": steps, "given_steps": steps}
+        tree |= {"draws": {}, "heights": np.empty(0), "layout": None}
     return tree
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, Protocol, Self
 
 import driftbayes
+from driftbayes.locks import exclusive
 
 from .archive import (
     CheckpointError,
@@ -50,6 +51,7 @@ class Schema(Protocol):
 class Checkpointable:
     """Gives ``save``, ``load`` and pickling to each of ``KINDS``, and to their subclasses."""
 
+    @exclusive
     def save(self, path: PathLike) -> None:
         """Write a checkpoint that :func:`driftbayes.load` opens. If this fails, an older one is unharmed.
 
@@ -135,7 +137,8 @@ def load(path: PathLike, **code: Any) -> Any:
         A checkpoint of this version or of any earlier one.
     **code
         A checkpoint holds no code, so that is given again: ``model=`` for a ``ParticleFilter``, and
-        ``kernel=`` or ``estimator=`` for one of your own.
+        ``kernel=`` or ``estimator=`` for one of your own. With ``update=True`` a filter becomes the posterior
+        of today's ``model``, as by :meth:`ParticleFilter.update`.
 
     Returns
     -------
@@ -145,7 +148,8 @@ def load(path: PathLike, **code: Any) -> Any:
     Raises
     ------
     CheckpointError
-        If the file is unreadable, damaged or of a newer format.
+        If the file is unreadable, damaged or of a newer format, or if the model or its data are not those
+        that were saved.
 
     Examples
     --------
