@@ -74,6 +74,7 @@ _MEMORY = Struct(
     centre=Array("batch", "feature"),
     scale=Array("batch", "feature"),
 )
+_CAUTION = Struct(accounts.Caution, exponent=FLOAT, shares=Array(None))
 _LEARNERS = Struct(accounts.Learners, units=_FRAME, memory=_MEMORY, key=INT, least=INT)
 
 
@@ -121,14 +122,16 @@ _POOL = Struct(
     scores=Struct(
         accounts.Scores,
         held_out=ByName(FLOAT),
-        caution=FLOAT,
+        caution=_CAUTION,
         distance=ByName(FLOAT),
         rows=FLOAT,
         likelihood=ByName(Array("label")),
         worth=Array("label"),
         by_exponent=ByName(Array("exponent")),
     ),
-    blend=Struct(accounts.Blend, weights=ByName(FLOAT), exponents=ByName(FLOAT), hedge=FLOAT),
+    blend=Struct(
+        accounts.Blend, weights=ByName(FLOAT), exponents=ByName(FLOAT), hedge=FLOAT, caution=_CAUTION
+    ),
     strangeness=Struct(accounts.Strangeness, share=FLOAT, columns=codes(None), too_many=BOOL),
 )
 _FOLLOWER = Struct(accounts.Follower, tracker=_TRACKER, pool=Maybe(_POOL), committee=Many(_HYPOTHESIS))

@@ -24,6 +24,7 @@ PRIORS = {
     "boundary": 0.0,
 }
 """The accounts of format 2, and their log prior weights."""
+_NO_CAUTION = {"exponent": 1.0, "shares": np.empty(0)}
 
 
 def of(tree: Tree) -> list[Tree]:
@@ -43,7 +44,12 @@ def from_format_2(tree: Tree) -> None:
         step["state"]["classes"] = [tree["classes"][slot] for slot in step["slots"]]
         follower = step["state"]["follower"]
         if (pool := follower["pool"]) is not None:
-            pool["blend"] = {"weights": _weights(follower["tracker"], pool), "exponents": {}, "hedge": 0.01}
+            pool["blend"] = {
+                "weights": _weights(follower["tracker"], pool),
+                "exponents": {},
+                "hedge": 0.01,
+                "caution": _NO_CAUTION,
+            }
             _add_readings(pool)
             tree["learners"].append(_add_learners(pool, follower["tracker"], step["X"].shape[1]))
             pool["learners"] = len(tree["learners"]) - 1
@@ -105,7 +111,13 @@ def _add_readings(pool: Tree) -> None:
         name: {"boundary": boundary, "frame": own, "ratios": expected / shares, "forecast_ratios": None}
         for name, (boundary, own, expected) in readings.items()
     }
-    scores |= {"held_out": {}, "caution": 1.0, "likelihood": {}, "worth": np.empty(0), "by_exponent": {}}
+    scores |= {
+        "held_out": {},
+        "caution": _NO_CAUTION,
+        "likelihood": {},
+        "worth": np.empty(0),
+        "by_exponent": {},
+    }
     strangeness = {"share": 0.0, "columns": np.empty(0, dtype=np.int64), "too_many": False}
     pool |= {
         "frame": frame,

@@ -12,11 +12,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from driftbayes import locks
 from driftbayes.limits import LimitError, check_limit
 
 MAX_CATEGORIES = 1000
 _FEW_CATEGORIES = 20
 """A text column with more values than this, most of them used once, is an identifier."""
+_INSIDE = (os.path.dirname(__file__), os.path.splitext(locks.__file__)[0])
 NOTES: ContextVar[list[str]] = ContextVar("notes")
 """While a stream takes a batch, the list to which each :class:`InputWarning` is added."""
 
@@ -38,7 +40,7 @@ def warn(message: str, category: type[Warning] = InputWarning) -> None:
     """Warn at the line that called the estimator."""
     if category is InputWarning:
         NOTES.get([]).append(message)
-    warnings.warn(message, category, skip_file_prefixes=(os.path.dirname(__file__),))
+    warnings.warn(message, category, skip_file_prefixes=_INSIDE)
 
 
 @dataclass(frozen=True)

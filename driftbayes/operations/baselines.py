@@ -86,8 +86,9 @@ def _usual(X: Matrix, labels: Any, seed: int) -> Models:
         return lambda new: (model.predict_proba(prepare(new)), classes.tolist())
 
     forest = RandomForestClassifier(100, random_state=seed % 2**32)
+    leaf = int(np.clip(len(X) // (4 * len(classes)), 1, 20))  # with the usual 20, a few rows are never split
     boosting = HistGradientBoostingClassifier(
-        max_iter=50, max_leaf_nodes=15, early_stopping=False, random_state=seed % 2**32
+        max_iter=50, max_leaf_nodes=15, min_samples_leaf=leaf, early_stopping=False, random_state=seed % 2**32
     )
     models = {"Logistic": LogisticRegression(max_iter=200), "Forest": forest, "Boosting": boosting}
     return {name: fitted(model) for name, model in models.items()}

@@ -22,12 +22,13 @@ from .members import Reading
 from .memory import Frame, Memory
 from .pool import Pool
 from .strangeness import NOTHING_STRANGE, Strangeness
-from .weighing import Blend, Scores
+from .weighing import Blend, Caution, Scores
 
 __all__ = [
     "NOTHING_STRANGE",
     "Blend",
     "Boundary",
+    "Caution",
     "Classify",
     "Fit",
     "Follower",

@@ -33,16 +33,35 @@ BLEND = "blend"
 """The name under which the accounts' weighted mean is calibrated."""
 
 
+class Caution(NamedTuple):
+    """A shrinking of answers towards the classes' shares, to ``shares (p / shares)^exponent``."""
+
+    exponent: float
+    shares: Array  # (class,) of the first batch
+
+    def __call__(self, probabilities: Array) -> Array:
+        if self.exponent == 1:
+            return probabilities
+        shares = np.pad(self.shares, (0, probabilities.shape[1] - len(self.shares)), mode="mean")
+        odds = probabilities**self.exponent * shares ** (1 - self.exponent)
+        return odds / odds.sum(axis=1, keepdims=True)
+
+
+NO_CAUTION = Caution(1.0, np.empty(0))
+
+
 class Blend(NamedTuple):
     """How the accounts' answers become one."""
 
     weights: dict[str, float]
     exponents: dict[str, float]  # for accounts and for ``BLEND``; 1 if absent
     hedge: float  # the share that is spread over all classes
+    caution: Caution = NO_CAUTION
 
     def mean(self, votes: Mapping[str, Array]) -> Array:
-        """Return the weighted mean of the calibrated ``votes``, each of shape (row, class)."""
-        return np.sum([self.weights[name] * self.calibrated(votes, name) for name in self.weights], axis=0)
+        """Return the weighted mean of the calibrated ``votes``, each of shape (row, class), with caution."""
+        parts = [weight * self.calibrated(votes, name) for name, weight in self.weights.items()]
+        return self.caution(np.sum(parts, axis=0))
 
     def calibrated(self, votes: Mapping[str, Array], name: str) -> Array:
         return tempered(votes[name], self.exponents.get(name, 1.0))
@@ -64,7 +83,7 @@ class Scores(NamedTuple):
     """The accounts' records."""
 
     held_out: dict[str, float]  # log-loss on the first batch; empty if there were no real rows to hold out
-    caution: float  # the exponent, at most 1, that calibrated the blend on those rows
+    caution: Caution  # that calibrated the blend on those rows
     distance: dict[str, float]  # from the rows, as a mean over the recent past
     rows: float  # that those means are worth
     likelihood: dict[str, Array]  # (label,) the probability that each recent label was given
@@ -73,15 +92,19 @@ class Scores(NamedTuple):
 
     @classmethod
     def none(cls) -> "Scores":
-        return cls({}, 1.0, {}, 0.0, {}, np.empty(0), {})
+        return cls({}, NO_CAUTION, {}, 0.0, {}, np.empty(0), {})
 
     def with_held_out(self, votes: Mapping[str, Array], labels: Codes, rigid: bool) -> "Scores":
         """Take the accounts' answers for rows of the first batch to which they were not fitted."""
         losses = {name: -float(np.log(given(vote, labels)).mean()) for name, vote in votes.items()}
         scores = self._replace(held_out=losses)
         # A drift can only make answers worse, so held-out rows may flatten them, but never sharpen them.
-        chances = softmax(_by_exponent(scores.blend(votes, rigid).mean(votes), labels) + _log_prior(1.0, 1.0))
-        return scores._replace(caution=min(float(chances @ c.EXPONENTS), 1.0))
+        mean = scores.blend(votes, rigid).mean(votes)
+        counts = np.bincount(labels, minlength=mean.shape[1]) + 0.5
+        trials = [Caution(exponent, counts / counts.sum()) for exponent in c.EXPONENTS]
+        log_likelihood = [np.log(given(caution(mean), labels)).sum() for caution in trials]
+        exponent = float(softmax(log_likelihood + _log_prior(1.0)) @ c.EXPONENTS)
+        return scores._replace(caution=trials[0]._replace(exponent=min(exponent, 1.0)))
 
     def with_rows(self, distance: Mapping[str, float], rows: int) -> "Scores":
         """Take the accounts' distances from a batch of so many ``rows``. Older scores fade."""
@@ -128,13 +151,14 @@ class Scores(NamedTuple):
         if len(self.worth):
             likelihood = [self.likelihood.get(name, np.zeros(len(self.worth))) for name in accounts]
             weights = stacked(np.transpose(likelihood), self.worth, weights)
-        exponents = {BLEND: self.caution}
+        exponents = {}
         for name, log_likelihood in self.by_exponent.items():
-            chances = softmax(log_likelihood + _log_prior(exponents.get(name, 1.0), c.EXPONENT_PRECISION))
+            chances = softmax(log_likelihood + _log_prior(c.EXPONENT_PRECISION))
             exponents[name] = float(np.exp(chances @ np.log(c.EXPONENTS)))
         unchecked = c.HEDGE_LABELS / (c.HEDGE_LABELS + self.worth.sum())
         hedge = c.FLOOR + unchecked * min(c.HEDGE * weights @ distance, c.MOST_HEDGE)
-        return Blend(dict(zip(accounts, weights.tolist(), strict=True)), exponents, float(hedge))
+        caution = self.caution._replace(exponent=float(1 - unchecked * (1 - self.caution.exponent)))
+        return Blend(dict(zip(accounts, weights.tolist(), strict=True)), exponents, float(hedge), caution)
 
 
 def stacked(likelihood: Array, worth: Array, prior: Array) -> Array:
@@ -191,8 +215,8 @@ def _bounded(log_likelihood: Array) -> Array:
     return -c.EVIDENCE_SCALE * np.log1p((log_likelihood.max() - log_likelihood) / c.EVIDENCE_SCALE)
 
 
-def _log_prior(median: float, precision: float) -> Array:
-    return -precision / 2 * np.log(np.divide(c.EXPONENTS, median)) ** 2
+def _log_prior(precision: float) -> Array:
+    return -precision / 2 * np.log(c.EXPONENTS) ** 2
 
 
 class EnergyDistance:

@@ -2,7 +2,8 @@
 
 Two patterns use only the present and the past.
 
-- A *rearrangement*, such as a reshape, ``repeat``, ``tile`` or a table of windows, only moves entries. Running it on the
+- A *rearrangement*, such as a reshape, ``repeat``, ``tile`` or a table of windows, only moves entries.
+Running it on the
   entries' own positions shows where each comes from, so it is a look-up.
 - A *band*, such as a convolution, a banded matrix or totals by index, is
   ``out[i] = Σ_k w[i, k] x[latest[i] - k]``.

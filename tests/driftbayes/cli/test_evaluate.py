@@ -71,7 +71,10 @@ def test_awkward_batches(run, labelled):
     rows.loc[250, "label"], rows.loc[260, "x1"] = "c", np.nan
     _, table = scores(run, rows.drop(index=range(281, 320)))
     assert 4 not in table.index.get_level_values("step")
-    assert np.isfinite(table).all(axis=None)
+    assert np.isfinite(table.filter(regex="^(?!recall_)")).all(axis=None)
+    np.testing.assert_allclose(
+        table.filter(like="recall_").mean(axis=1), table["balanced_accuracy"], atol=1e-5
+    )
 
 
 def test_a_stream_with_nothing_to_score(run, stream):

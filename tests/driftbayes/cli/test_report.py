@@ -65,8 +65,11 @@ def test_warnings_and_failures_of_many_streams_are_spelled_out(run, stream):
     options = "--time time --stream-id unit --workers 1 --method kalman-particle --state state"
     said = run(f"classify in.csv {options} --report report.html", status=3).stderr
     page, warning = Page("report.html"), db.load("state")["wild"].health_["warning"][7]
-    assert warning
-    assert warning in page.text
+    listed = [
+        text for steps, text in next(rows for title, rows in page.rows.items() if "Health" in title)[1:]
+    ]
+    assert len(listed) == 2  # the wild value also repeats, as from a frozen instrument
+    assert " ".join(listed) == warning
     assert "Warning: Stream 'wild': Step" in said
     ((name, cause),) = page.rows["Failed streams"][1:]
     assert name == "<blank>"
