@@ -103,7 +103,7 @@ def meet(
     if not tracker.rigid:
         pool = pool._replace(filters=_followed(pool.filters, untied, np.full(len(X), UNLABELLED), dt))
     if not len(X):
-        return pool
+        return weighed(pool, tracker)
     window = X if len(X) >= c.FRAME_ROWS else np.vstack([pool.recent, X])[-c.FRAME_ROWS :]
     pool = _aligned(pool._replace(recent=window[-c.FRAME_ROWS :]), tracker, window)
     x = thinned(filled(tracker.view.standardise(window), pool.frame.centre))
