@@ -382,7 +382,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         """Cross-validated ``accuracy`` and ``log_loss`` on so many ``rows``, beside the majority class.
 
         Each of five stratified folds chooses its own features, and the folds stop once enough rows have been
-        predicted; a pool on 500 rows or more has one larger fold. The majority class gives every row the
+        predicted; a pool on a large table has one larger fold. The majority class gives every row the
         class shares. The default has these scores from ``fit``; any other kernel is cross-validated when they
         are first asked for. They are NaN if no class has two rows.
 

@@ -19,8 +19,8 @@ _MOST_ROWS = 1500
 """A longer table is cross-validated on a stratified sample."""
 _ENOUGH_TO_WEIGH, _ENOUGH_TO_SCORE = 250, 100
 """The folds stop at so many held-out rows: with several members left, and with one."""
-_LONG, _ONE_FOLD_ROWS = 500, 300
-"""From so many rows, one fold weighs the members. It holds out about so many, or at most a quarter."""
+_COSTLY, _ONE_FOLD_ROWS = 3000, 300
+"""From so many rows x classes, one fold weighs the members. It has about so many rows, or a quarter."""
 _HOPELESS, _WORSE = 3.0, 2.0
 """A member goes if it trails the best by so many standard errors: after any fold, and after the last."""
 
@@ -90,7 +90,8 @@ def cross_validate(
     folds = _stratified_folds(rows, labels, _FOLDS_TO_WEIGH if calibrate else _FOLDS_TO_SCORE)
     if len(folds) < 2:
         return Verdict.alone(next(iter(learners)), labels.n_classes)
-    if calibrate and len(rows) >= _LONG:
+    costly = len(rows) * labels.n_classes >= _COSTLY and len(rows) > _ONE_FOLD_ROWS
+    if calibrate and costly:
         folds = _stratified_folds(rows, labels, max(len(rows) // _ONE_FOLD_ROWS, 4))[:1]
     # Where the classes separate, weights hardly move a member's boundary. So the change that they make to the
     # class shares joins the pool, as one more member.
@@ -140,7 +141,7 @@ def cross_validate(
         if last or (len(predicted) == 1 and len(held.codes) >= _ENOUGH_TO_SCORE):
             break
 
-    if len(rows) >= _LONG and len(predicted) > 1:  # each member then takes long to fit, and must earn that
+    if costly and len(predicted) > 1:  # each member then takes long to fit, and must earn that
         together = pooling.cross_pool(with_tilt([*predicted.values()]), held, shares)
         name = min(predicted, key=lambda name: scores[name].log_loss)
         if pooling.lead(together, pooling.cross_pool(with_tilt([predicted[name]]), held, shares), held) <= 0:
