@@ -58,7 +58,7 @@ class OwnEstimator:
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             model.fit(table(X), class_array(self.classes)[codes])
         known = np.asarray(model.classes_).tolist()
-        classes = self.classes[: codes.max() + 1]
+        classes = self.classes[: int(codes.max()) + 1]
         to_ours = np.array([[theirs == ours for ours in classes] for theirs in known], dtype=float)
         if not to_ours.any():
             raise ValueError(f"The estimator's classes are {known}, but the stream's are {list(classes)}.")

@@ -123,6 +123,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
     random_state: Any
     classes_: NDArray[Any]
     _classes: list[Hashable]
+    _records: tuple[Record, ...]
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "label_window": [Interval(Integral, 0, None, closed="left")],
@@ -598,9 +599,8 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
             slot_of = np.full(slots.max() + 2, UNLABELLED)  # the last entry serves UNLABELLED itself
             slot_of[slots] = np.arange(len(slots))
             codes = slot_of[labels]
-            counts = np.bincount(codes[codes != UNLABELLED], minlength=len(slots)) + np.pad(
-                counts, (0, len(slots) - len(counts))
-            )
+            counts = np.pad(counts, (0, len(slots) - len(counts)))
+            counts += np.bincount(codes[codes != UNLABELLED], minlength=len(slots))
         names, measured = [classes[slot] for slot in slots], X[:, : encoding_of(self).width]
         if previous is None:
             found = self._start(X, codes, self._seed, names)
@@ -671,7 +671,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         new_steps, new_records = zip(*new, strict=True)
         # One step more than the window is kept: running a step again starts from the state before it.
         self._steps: tuple[KeptBatch[State], ...] = (steps + new_steps)[-self.label_window - 2 :]
-        self._records: tuple[Record, ...] = (records + new_records)[-self.history :]
+        self._records = (records + new_records)[-self.history :]
         if not before or classes != self._classes:
             self._classes, self.classes_ = classes, class_array(classes)
         latest = self._records[-1]

@@ -113,7 +113,7 @@ def _thresholds(key: Array, label: Codes, most: int) -> tuple[float, Array]:
     for code in np.flatnonzero(np.bincount(label) > reserve):
         own[code] = np.partition(key[label == code], reserve)[reserve]
     others = np.append(np.sort(key[key >= own[label]]), np.inf)
-    common = float(others[max(most - np.count_nonzero(key < own[label]), 0)])
+    common = float(others[max(most - int(np.count_nonzero(key < own[label])), 0)])
     return common, np.maximum(own, common)
 
 

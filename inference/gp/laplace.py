@@ -114,13 +114,13 @@ class ExactLaplace:
         n_rows, n_classes = self._targets.shape
         # These products are most of a search's time. On a large problem it needs only their first digits.
         precision = np.float32 if n_rows >= _MANY_ROWS else np.float64
-        rounded = kernel.astype(precision)
+        rounded: Array = kernel.astype(precision)
         whitening = lapack.dtrtri(self._coupling, lower=True)[0].astype(precision)
         gradient = -0.5 * self._blocks.sum(axis=0)
         covariances = np.zeros((n_rows, n_classes, n_classes))
         coupled = np.empty((n_rows, n_classes, n_rows), dtype=precision)
         for label, exact_block in enumerate(self._blocks):
-            block = exact_block.astype(precision)
+            block: Array = exact_block.astype(precision)
             whitened = whitening @ block
             gradient += 0.5 * (whitened.T @ whitened)
             coupled[:, label] = rounded @ whitened.T
