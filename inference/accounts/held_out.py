@@ -16,7 +16,7 @@ from .memory import Frame, Memory
 
 # The classifier that each account comes to while nothing has drifted.
 _CLASSIFIER_OF = {
-    "tracker": "travelling",
+    "tracker": "still",  # its components can follow curved classes, as one Gaussian cannot
     "settled": "wandering",
     "rescaled": "still",
     "shares": "still",
