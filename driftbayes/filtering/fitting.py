@@ -21,9 +21,9 @@ type Report = Callable[[float], None]
 type StreamOf = Callable[[state_space.StateSpace], Stream | None]
 """From today's steps to the saved stream, if they are the steps that it was saved with."""
 
-_TRIAL_GRADIENTS = 30_000  # for each chain, where the filter can take over
+_TRIAL_OPERATIONS, _TRIAL_GRADIENTS = 2.5e10, 30_000  # chains may use the more, where a filter can take over
 _AS_IT_WAS = "the posterior is as it was"
-_MOST_DIVERGENT = 0.1  # a share of the draws
+_MOST_DIVERGENT = 0.2  # a share of the draws
 
 
 @dataclass(frozen=True)
@@ -80,12 +80,9 @@ def fit_table(known: Knowledge, model: pm.Model, earlier: Earlier | None, report
     )
     if sampler is None or isinstance(sampler, smc.PathSampler):
         return by_joint_density(known, model, earlier, report)
-    if is_smooth and isinstance(sampler, smc.NestedSampler) and sampler.inner.prior.parameters:
-        # Paths may have a mode for each step, which chains cannot weigh and a filter can.
+    if is_smooth:
         try:
-            fitted = by_joint_density(
-                known, model, earlier, report, budget=_TRIAL_GRADIENTS, weighs_modes=False
-            )
+            fitted = by_joint_density(known, model, earlier, report, is_trial=True)
             if not fitted.trouble:
                 return fitted
         except (errors.UnfilterableModelError, errors.ImpossibleObservationError):
@@ -127,13 +124,19 @@ def _carried_over(earlier: Earlier, known: Knowledge, shapes: dict[str, tuple[in
 
 
 def by_joint_density(
-    known: Knowledge, model: pm.Model, earlier: Earlier | None, report: Report, **options: Any
+    known: Knowledge, model: pm.Model, earlier: Earlier | None, report: Report, is_trial: bool = False
 ) -> Fitted:
-    """Run Hamiltonian chains on all the model's unknowns. The options are for :func:`hmc.sample`."""
+    """Run Hamiltonian chains on all the model's unknowns.
+
+    A trial gives up sooner, and at separate modes: a path may have some for each step, which only a filter
+    can weigh.
+    """
     assert known.source is not None
     table, count = known.source.table, known.settings.particles
     density = joint.JointDensity(model, known.threads)
     rng, points = np.random.default_rng([known.settings.seed % 2**64, table.digest]), None
+    budget = max(hmc.gradients_within(_TRIAL_OPERATIONS, density.cost, density.size), _TRIAL_GRADIENTS)
+    options = {"budget": budget, "weighs_modes": False} if is_trial else {}
     with numerics.one_blas_thread():
         if earlier and earlier.is_joint:
             points = _starts(density, earlier, known, rng)
@@ -179,6 +182,11 @@ def time_axes(known: Knowledge) -> dict[str, int]:
 
 
 def _trouble(chains: hmc.Sample, worst: str) -> str:
+    if chains.has_modes and not chains.has_converged:
+        return (
+            f"the chains found more modes of {worst} than could be weighed, so the posterior is not to be "
+            "trusted. Narrow the priors, or give the model initial values."
+        )
     if not chains.has_converged:
         return (
             f"the chains did not converge: {worst} has an effective sample size of at most {chains.ess:.0f}. "
@@ -218,18 +226,18 @@ def update(
     ValueError
         If its table ends before what has been absorbed.
     """
-    source, model = Source.of(given, known.time_dim)
+    time_dim = known.time_dim if known.time_dim in getattr(given, "coords", ()) else "time"
+    known, (source, model) = replace(known, time_dim=time_dim), Source.of(given, time_dim)
     old, table = earlier.table, source.table
     if old is not None and old.is_longer_than(table):
         raise _ends_early(old.labels[old.time_dim][-1] if old.steps else None)
     changes = old.changes(table) if old is not None and not earlier.given_steps else ["a new table"]
     words = ", ".join(changes) or "the model has changed"
     today = Knowledge(known.settings, known.threads, known.time_dim, source)
-    if earlier.is_joint and not joint.discrete_unknowns(model):
+    if earlier.is_joint and not joint.discrete_unknowns(model) and _runs_forwards(model, known.time_dim):
         if not changes and (same := _same_fit(known, today, model, earlier)):
             return same, model, "nothing has changed"
-        options = {} if known.refusal else {"budget": _TRIAL_GRADIENTS * 2}
-        fitted = by_joint_density(today, model, earlier, report, **options)
+        fitted = by_joint_density(today, model, earlier, report, is_trial=not known.refusal)
         assert fitted.known.fit is not None
         fitted.known.fit.time_axes |= known.fit.time_axes if known.fit else {}
         if not fitted.trouble or known.refusal:
@@ -254,6 +262,15 @@ def update_on_loading(known: Knowledge, earlier: Earlier, given: Any, stream_of:
         warnings.warn(f"In this update {fitted.trouble}", errors.CollapseWarning, stacklevel=7)
     print(fitted.summary(changes), file=sys.stderr)
     return fitted.known
+
+
+def _runs_forwards(model: pm.Model, time_dim: str) -> bool:
+    """Whether times that are out of order matter is known only when the steps are derived."""
+    try:
+        state_space.check_order(model, time_dim, remembers=True)
+    except ValueError:
+        return False
+    return True
 
 
 def _ends_early(last: str | None) -> ValueError:

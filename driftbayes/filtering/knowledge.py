@@ -83,6 +83,9 @@ class Knowledge:
     fit: JointFit | None = None
     absorbed: joint.Table | None = None  # the data that were taken from a model, and not given to step
     given_steps: int = 0  # since then
+    digests: numerics.Array | None = field(
+        default=None, init=False
+    )  # of those data, if they came with a file
 
     @classmethod
     def before_data(cls, source: Source, model: pm.Model, settings: smc.FilterSettings, threads: int) -> Self:
@@ -92,9 +95,13 @@ class Knowledge:
             space = state_space.StateSpace.from_model(model, known.time_dim)
         except errors.UnfilterableModelError as error:
             is_plain = settings.proposal == settings.parameters == "auto"
-            if not is_plain or joint.discrete_unknowns(model) or not model.free_RVs:
+            is_misnamed = known.time_dim != "time" and known.time_dim not in model.coords
+            if not is_plain or is_misnamed or joint.discrete_unknowns(model) or not model.free_RVs:
                 raise
             return replace(known, refusal=str(error))
+        if space.time_dim != known.time_dim and space.time_dim in model.coords:  # it has been inferred
+            source = replace(source, table=joint.Table.of(model, space.time_dim))
+            known = replace(known, time_dim=space.time_dim, source=source)
         sampler = smc.choose_sampler(space, settings)
         return replace(known, held=Stream.at(sampler, sampler.start()))
 
@@ -156,6 +163,14 @@ class Knowledge:
         if math.isnan(states[-1].log_evidence):
             states[-1] = states[-1]._replace(log_evidence=smc.evidence_of(sampler, states[-1], self.threads))
         return states[-1].log_evidence
+
+    def own_digests(self) -> numerics.Array:
+        """Return a checksum of each step that was taken from a model."""
+        if self.digests is None:
+            self.digests = (
+                self.held.sampler.space.digests() if self.absorbed and self.held else np.empty(0, np.int64)
+            )
+        return self.digests
 
     def reported(self) -> Values:
         """Return the fit's free variables and deterministics."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..hmc.chains import Sample, count_chains
+from ..hmc.chains import Sample, count_chains, gradients_within
 from ..hmc.kernel import Points
 from ..hmc.posterior import Density, log_mass, sample
 from ..numerics.arrays import Array
@@ -24,11 +24,14 @@ from .tempering import tempered
 FIRST_CHECK = 16
 """The checks come at this step, and whenever the steps have doubled."""
 
+SUSPECT = 0.6
+"""The :func:`distance` from converged chains at which particles are doubted."""
+
 _SCOUTS = 256  # particles or draws in the fit
 _SHIFT, _RATIO = 0.5, 1.5  # of a mean in SDs, and of an SD: several Monte Carlo errors of either side
 _ASTRAY = 1.5  # a shift that earlier steps must have shared
 _SEEDS = 0.15  # of the particles
-_CHECK_OPERATIONS, _CHECK_GRADIENTS = 1e10, 15_000  # after which chains give no verdict
+_CHECK_OPERATIONS, _CHECK_GRADIENTS = 1.2e10, 40_000  # after which chains give no verdict
 
 
 def is_check_due(steps: int, settings: FilterSettings) -> bool:
@@ -96,14 +99,19 @@ def seeded(
     return population, Weights.equal(count).times(log_weights)
 
 
+def _budget(density: Density, size: int, operations: float = math.inf) -> float:
+    return min(gradients_within(min(operations, _CHECK_OPERATIONS), density.cost, size), _CHECK_GRADIENTS)
+
+
 def scouting(
-    density: Density, centre: Array, rng: np.random.Generator, weighs_modes: bool = True
+    density: Density,
+    centre: Array,
+    rng: np.random.Generator,
+    operations: float = math.inf,
+    weighs_modes: bool = True,
 ) -> Sample | None:
-    """Return the draws of chains that start afresh, if they converge at a modest cost."""
-    budget = min(
-        _CHECK_OPERATIONS / (density.cost + 40 * len(centre) + 4000) / count_chains(density.cost),
-        _CHECK_GRADIENTS,
-    )
+    """Return the draws of chains that start afresh, if they converge within about so many ``operations``."""
+    budget = _budget(density, len(centre), operations)
     try:
         found = (
             sample(density, centre, 2 * _SCOUTS, rng, budget=budget, weighs_modes=weighs_modes)
@@ -112,21 +120,23 @@ def scouting(
         )
     except ArithmeticError:
         return None
-    return found if found and found.has_converged else None
+    is_rough = found and not found.has_modes and found.ess > 4 * count_chains(density.cost)
+    return found if found and (found.has_converged or is_rough) else None
 
 
-def reconciled(density: Density, ours: Array, scouts: Sample, rng: np.random.Generator) -> Sample | None:
+def reconciled(
+    density: Density, ours: Array, scouts: Sample | None, rng: np.random.Generator
+) -> Sample | None:
     """Return as many draws as ``ours``, from chains that start in both, if those converge."""
-    both = Points.at(
-        density, np.hstack([ours[:, :: max(ours.shape[1] // (2 * _SCOUTS), 1)], scouts.points.position])
-    )
+    parts = [ours[:, :: max(ours.shape[1] // (2 * _SCOUTS), 1)], scouts.points.position] if scouts else [ours]
+    both, budget = Points.at(density, np.hstack(parts)), 3 * _budget(density, len(ours))
     try:
         found = sample(
             density,
             both.take(np.flatnonzero(both.log_density > -np.inf)),
             ours.shape[1],
             rng,
-            budget=4 * scouts.gradients,
+            budget=budget,
         )
     except ArithmeticError:
         return None
@@ -138,9 +148,11 @@ def better_draws(
 ) -> tuple[Array, float, str] | None:
     """Check draws of a density. If they are wrong, return right ones, its log mass, and any trouble."""
     scouts = scouting(density, centre, rng)
-    if scouts is None or distance(ours, scouts.points.position) <= 1:
+    if scouts and distance(ours, scouts.points.position) <= SUSPECT:
         return None
-    if (found := reconciled(density, ours, scouts, rng)) is None:
+    # Even with no scouts, long chains from the particles reach where the moves between steps did not.
+    found = reconciled(density, ours, scouts, rng)
+    if found is None or distance(ours, found.points.position) <= SUSPECT:
         return None
     points = found.points.position
     shift = distance(ours, points) * _SHIFT
