@@ -87,7 +87,22 @@ class Projection:
         return (X - self.centre) @ self.loadings
 
 
-class Projected(Kernel):
+class Mapped(Kernel):
+    """A ``kernel`` on a fixed function of the rows."""
+
+    kernel: cov.BaseCovariance
+
+    def full(self, X: Tensor, Xs: Tensor = None) -> Tensor:
+        return self.kernel(self._mapped(X), None if Xs is None else self._mapped(Xs))
+
+    def diag(self, X: Tensor) -> Tensor:
+        return self.kernel(self._mapped(X), diag=True)
+
+    def _mapped(self, X: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class Projected(Mapped):
     """Any kernel on principal components: ``kernel(projection(x), projection(x'))``.
 
     Parameters
@@ -109,11 +124,5 @@ class Projected(Kernel):
         self.kernel = kernel
         self.projection = projection
 
-    def full(self, X: Tensor, Xs: Tensor = None) -> Tensor:
-        return self.kernel(self._components(X), None if Xs is None else self._components(Xs))
-
-    def diag(self, X: Tensor) -> Tensor:
-        return self.kernel(self._components(X), diag=True)
-
-    def _components(self, X: Tensor) -> Tensor:
+    def _mapped(self, X: Tensor) -> Tensor:
         return pt.dot(X - self.projection.centre, self.projection.loadings)

@@ -8,7 +8,8 @@ import pytensor.tensor as pt
 from numpy.typing import NDArray
 from pymc.gp import cov
 
-from .families import Kernel, Tensor
+from .families import Tensor
+from .projection import Mapped
 
 _KNOTS = 129
 
@@ -69,7 +70,7 @@ class Ranks:
         return np.column_stack([np.interp(*own) for own in zip(X.T, self.knots, self.scores, strict=True)])
 
 
-class Ranked(Kernel):
+class Ranked(Mapped):
     """Any kernel on ranks: ``kernel(ranks(x), ranks(x'))``.
 
     Parameters
@@ -91,13 +92,7 @@ class Ranked(Kernel):
         self.kernel = kernel
         self.ranks = ranks
 
-    def full(self, X: Tensor, Xs: Tensor = None) -> Tensor:
-        return self.kernel(self._scores(X), None if Xs is None else self._scores(Xs))
-
-    def diag(self, X: Tensor) -> Tensor:
-        return self.kernel(self._scores(X), diag=True)
-
-    def _scores(self, X: Tensor) -> Tensor:
+    def _mapped(self, X: Tensor) -> Tensor:
         knots, scores = self.ranks.knots, self.ranks.scores
         widths = np.diff(knots)
         covered = pt.clip(
