@@ -1,4 +1,4 @@
-"""DriftClassifier on real streams, over several seeds, beside logistic regression and a random forest.
+"""DriftClassifier on real streams, over several seeds, beside logistic regression, a forest and boosting.
 
 python benchmarks/drift_real.py DATA unlabelled   # only the first batch has labels
 python benchmarks/drift_real.py DATA sparse       # 5% of each step's labels arrive once it is scored
@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from markdown_table import print_table
 from public_streams import arrivals, read_batches, real_names
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -27,13 +27,17 @@ SHARES = {"unlabelled": 0.0, "sparse": 0.05, "late": 1.0}
 PEERS = {
     "Logistic": lambda: make_pipeline(SimpleImputer(), StandardScaler(), LogisticRegression(max_iter=200)),
     "Forest": lambda: make_pipeline(SimpleImputer(), RandomForestClassifier(100, random_state=0)),
+    "Boosting": lambda: HistGradientBoostingClassifier(
+        max_iter=50, max_leaf_nodes=15, early_stopping=False, random_state=0
+    ),
 }
 NEEDS_LABELS = "spam"  # its boundary moves
 
 
-def marks(probabilities, y):
+def marks(probabilities, classes, y):
     """Return a batch's rows, accuracy in percent, log-loss, and confidence less accuracy in points."""
-    right, given = probabilities.argmax(axis=1) == y, probabilities[np.arange(len(y)), y]
+    right = classes[probabilities.argmax(axis=1)] == y
+    given = (probabilities * (classes == y[:, None])).sum(axis=1)
     loss, gap = -np.log(np.maximum(given, 1e-6)).mean(), probabilities.max(axis=1).mean() - right.mean()
     return {"rows": len(y), "accuracy": 100 * right.mean(), "loss": loss, "gap": 100 * gap}
 
@@ -47,23 +51,34 @@ def timed(function, *arguments, **options):
     return function(*arguments, **options), time.process_time() - began
 
 
+def judge(health, accuracy):
+    """Return how well a step's health foretold its accuracy."""
+    held, warned = health["accuracy_low"] <= accuracy <= health["accuracy_high"], health["warning"] != ""
+    return {
+        "The interval held": held,
+        "Its width": health["accuracy_high"] - health["accuracy_low"],
+        "Silently too sure": health["expected_accuracy"] - accuracy > 0.15 and not (held or warned),
+        "False alarms": warned and accuracy > 0.9,
+    }
+
+
 def ours(batches, share, seed):
     classifier, fit = timed(db.DriftClassifier(random_state=seed).fit, *batches[0])
     steps = []
     for (X, y), given in zip(batches[1:], arrivals(batches, share), strict=True):
         probabilities, update = timed(classifier.update, X)
         health = classifier.health_.iloc[-1]  # as the user saw it, before the step's own labels
+        step = marks(probabilities, classifier.classes_, y)
         labels = timed(classifier.add_labels, y[given], rows=given)[1] if len(given) else 0.0
-        step = marks(probabilities, y) | {"fit": fit, "update": update, "labels": labels}
-        covered = health["accuracy_low"] <= step["accuracy"] / 100 <= health["accuracy_high"]
-        steps.append(step | {"warned": health["warning"] != "", "covered": covered})
+        step |= {"fit": fit, "update": update, "labels": labels}
+        steps.append(step | judge(health, step["accuracy"] / 100))
     return pd.DataFrame(steps)
 
 
 def peer(make, batches, share):
     seen, model, steps = [batches[0]], make().fit(*batches[0]), []
     for (X, y), given in zip(batches[1:], arrivals(batches, share), strict=True):
-        steps.append(marks(model.predict_proba(X), y))
+        steps.append(marks(model.predict_proba(X), model.classes_, y))
         if len(given):
             seen.append((X[given], y[given]))
             model = make().fit(*map(np.concatenate, zip(*seen, strict=True)))
@@ -87,12 +102,8 @@ def compare(streams, share, seeds):
         for name, score in scores.items()
     )
     steps = pd.concat(everything)
-    for title, own in {
-        "over 90%": steps[steps["accuracy"] > 90],
-        "under 60%": steps[steps["accuracy"] < 60],
-    }.items():
-        print(f"Warnings on {own['warned'].sum()} of {len(own)} batches with accuracy {title}.")
-    print(f"The 90% interval held the accuracy of {steps['covered'].mean():.0%} of {len(steps)} batches.")
+    health = pd.DataFrame(run.loc[:, "The interval held":].mean() for run in everything).mean()
+    print_table([(100 * health).round(1).to_dict()])
     print("Most CPU seconds:", steps[["fit", "update", "labels"]].max().round(2).to_dict())
 
 
@@ -100,7 +111,7 @@ def queried(batches, choose, labels=5, delay=2):
     classifier, steps, asked = db.DriftClassifier(random_state=0).fit(*batches[0]), [], []
     rng = np.random.default_rng(0)
     for step, (X, y) in enumerate(batches[1:], start=1):
-        steps.append(marks(classifier.update(X), y))
+        steps.append(marks(classifier.update(X), classifier.classes_, y))
         asked.append(classifier.query(X, labels) if choose else rng.choice(len(X), labels, replace=False))
         if step > delay:
             rows = asked[step - delay - 1]

@@ -1,6 +1,5 @@
 """The schema of a ``GPClassifier``, and its migrations."""
 
-from collections.abc import Mapping
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -15,7 +14,7 @@ from driftbayes.models import kernels
 
 from . import kernel
 from .archive import Tree
-from .estimator import COLUMN_ATTRIBUTES, construct, read_columns, write_columns
+from .estimator import COLUMN_ATTRIBUTES, construct, read_columns, write_class_weight, write_columns
 from .fields import BOOL, FLOAT, INT, TEXT, Array, ByName, Many, Maybe, Sizes, Struct, codes
 from .release import trees
 
@@ -70,11 +69,16 @@ class _Form:
 
 def _fit_of(form: kernels.KernelForm) -> Struct:
     projection = Struct(kernels.Projection, centre=Array("feature"), loadings=Array("feature", "component"))
+    ranks = Struct(kernels.Ranks, knots=Array("feature", "knot"), scores=Array("feature", "knot"))
     member = Struct(
         gp.Member,
         name=TEXT,
         prior=Struct(
-            gp.Prior, form=_Form(form), hyperparameters=_HYPERPARAMETERS, projection=Maybe(projection)
+            gp.Prior,
+            form=_Form(form),
+            hyperparameters=_HYPERPARAMETERS,
+            projection=Maybe(projection),
+            ranks=Maybe(ranks),
         ),
         posterior=_POSTERIOR,
         log_evidence=FLOAT,
@@ -115,10 +119,7 @@ def write(classifier: Any, with_code: bool) -> Tree:
         parameters["kernel"] = None
     if not isinstance(classifier.random_state, Integral | None):
         parameters["random_state"] = None
-    if isinstance(weights := parameters.get("class_weight"), Mapping):  # a tree's keys can only be text
-        parameters["class_weight"] = [
-            [label, float(weights[label])] for label in classifier.classes_.tolist() if label in weights
-        ]
+    write_class_weight(parameters, classifier.classes_.tolist())
     return {
         "parameters": parameters,
         "kernel": saved,
@@ -130,8 +131,6 @@ def write(classifier: Any, with_code: bool) -> Tree:
 
 def read(cls: Any, tree: Tree, code: dict[str, Any]) -> Any:
     parameters, width = tree["parameters"], len(tree["fit"]["fill"])
-    if isinstance(parameters.get("class_weight"), list):
-        parameters = parameters | {"class_weight": dict(parameters["class_weight"])}
     classifier = construct(cls, parameters)
     classifier._form = form = kernel.read_form(tree["kernel"], width, code)
     for member in tree["fit"]["pool"]["members"]:
@@ -154,6 +153,9 @@ def migrate(tree: Tree, version: int) -> Tree:
         tree["parameters"] = tree.pop("params") | {"class_weight": None}
         tree["kernel"] = kernel.from_format_1(tree)
         _as_pool_of_one(tree["fit"], tree["parameters"])
+    if version < 3:
+        for member in tree["fit"]["pool"]["members"]:
+            member["prior"]["ranks"] = None
     return tree
 
 

@@ -137,8 +137,8 @@ def load(path: PathLike, **code: Any) -> Any:
         A checkpoint of this version or of any earlier one.
     **code
         A checkpoint holds no code, so that is given again: ``model=`` for a ``ParticleFilter``, and
-        ``kernel=`` for a kernel of your own. With ``update=True`` a filter becomes the posterior of today's
-        ``model``, as by :meth:`ParticleFilter.update`.
+        ``kernel=`` or ``estimator=`` for one of your own. With ``update=True`` a filter becomes the posterior
+        of today's ``model``, as by :meth:`ParticleFilter.update`.
 
     Returns
     -------

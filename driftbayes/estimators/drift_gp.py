@@ -1,6 +1,6 @@
 """The Gaussian-process classifier for streams."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from driftbayes.inference import gp
 from driftbayes.limits import LimitError
+from driftbayes.locks import exclusive
 from driftbayes.models import Rows, drifting_softmax_gp, kernels
 
 from .inputs import Scaling
@@ -113,6 +114,7 @@ class DriftGPClassifier(StreamClassifier[gp.online.GPState]):
         self.random_state = random_state
 
     @property
+    @exclusive
     def drift_(self) -> float:
         """The posterior median of the current drift rate, which may be exactly zero.
 
@@ -127,6 +129,7 @@ class DriftGPClassifier(StreamClassifier[gp.online.GPState]):
         return float(self._records[-1]["drift"])
 
     @property
+    @exclusive
     def relevance_(self) -> NDArray[np.float64]:
         """Inverse length scales of the standardised features, as geometric posterior means.
 
@@ -141,6 +144,7 @@ class DriftGPClassifier(StreamClassifier[gp.online.GPState]):
         return np.exp(self._records[-1]["log_relevance"])
 
     @property
+    @exclusive
     def inducing_points_(self) -> Matrix:
         """The inducing points, of shape (points, features), in the data's units.
 
@@ -159,7 +163,9 @@ class DriftGPClassifier(StreamClassifier[gp.online.GPState]):
         self.__dict__.pop("_prior", None)  # a new stream takes the parameters as they are now
         return super()._fit(X, y, declared)
 
-    def _start(self, X: Matrix, labels: Codes, seed: int) -> Absorbed[gp.online.GPState]:
+    def _start(
+        self, X: Matrix, labels: Codes, seed: int, classes: list[Hashable]
+    ) -> Absorbed[gp.online.GPState]:
         if not hasattr(self, "_prior"):
             drift = None if self.drift is None else float(self.drift)
             form = kernels.KernelForm.of(self.kernel, X.shape[1])
@@ -173,7 +179,7 @@ class DriftGPClassifier(StreamClassifier[gp.online.GPState]):
             return self._absorbed(*gp.online.start(self._prior, settings, X, labels), X)
 
     def _advance(
-        self, state: gp.online.GPState, X: Matrix, labels: Codes, dt: float
+        self, state: gp.online.GPState, X: Matrix, labels: Codes, dt: float, classes: list[Hashable]
     ) -> Absorbed[gp.online.GPState]:
         self._check_size(state.settings, labels)
         with gp.online.one_blas_thread():

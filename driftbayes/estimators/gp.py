@@ -21,6 +21,7 @@ import driftbayes
 from driftbayes.checkpoint import Checkpointable
 from driftbayes.inference import gp
 from driftbayes.limits import LimitError
+from driftbayes.locks import exclusive
 from driftbayes.models import UNLABELLED, kernels, softmax_gp
 
 from .columns import warn
@@ -44,6 +45,8 @@ _FARTHEST = 12.0
 """Standardised values are cut off here, so that one wild row cannot swamp an unbounded kernel."""
 _FARTHEST_RAW = 1e100
 """Other values are cut off here, so that their squares do not overflow."""
+_CLEAR_LEAD = 2.0
+"""Standard errors by which held-out rows must beat the class shares. Pure noise often leads by one."""
 _FEWEST_TO_JUDGE, _FEWEST_IF_WIDE = 20, 10
 """Fewer held-out rows cannot tell a good classifier from a useless one. A wide table is judged sooner, since
 some of its features separate so few rows by chance."""
@@ -79,7 +82,8 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
 
     The model is :func:`driftbayes.models.softmax_gp`. With more than 20 features the default tries three
     priors for it: ``"sparse"`` for a few strong features, ``"dense"`` for many weak ones, and ``"whitened"``
-    for signal in directions of small variance. Cross-validation drops those that are clearly worse, and
+    for signal in directions of small variance. A long table with skewed columns gets
+    ``"ranked"``, a rougher kernel on their ranks. Cross-validation drops those that are clearly worse, and
     weighs and calibrates the others. Any other ``kernel``, ``ard=False`` or ``learn_kernel=False`` fits one
     GP and skips that.
 
@@ -170,6 +174,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         self.class_weight = class_weight
         self.random_state = random_state
 
+    @exclusive
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Learn from a table. If this fails, the classifier stays as it was.
 
@@ -219,6 +224,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
             self._warn_of_no_skill()
         return self
 
+    @exclusive
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
         """Return class probabilities, averaged over the posterior and pooled over the members.
 
@@ -241,6 +247,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         inputs = self._inputs(X)
         return self._fit.pool.probabilities(inputs)
 
+    @exclusive
     def predict(self, X: ArrayLike) -> NDArray[Any]:
         """Return each row's most probable class.
 
@@ -263,6 +270,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
 
+    @exclusive
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Return the accuracy over the rows that have a label.
 
@@ -292,6 +300,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         weights = None if sample_weight is None else np.asarray(sample_weight)[labelled]
         return float(np.average((best == codes)[labelled], weights=weights))
 
+    @exclusive
     def predict_latent(
         self, X: ArrayLike, *, member: str | None = None
     ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -322,6 +331,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         return chosen.posterior.moments(chosen.prior.covariance, chosen.prior.inputs(inputs))
 
     @property
+    @exclusive
     def kernel_(self) -> pm.gp.cov.BaseCovariance:
         """The heaviest member's kernel at the hyperparameters' mode.
 
@@ -337,9 +347,12 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         at, relevance = prior.hyperparameters, np.zeros(prior.form.n_features)
         relevance[at.columns] = at.relevance
         kernel = at.amplitude**2 * kernels.ARD(prior.form.kernel(at.parameters), relevance)
+        if prior.ranks is not None:
+            return kernels.Ranked(kernel, prior.ranks)
         return kernel if prior.projection is None else kernels.Projected(kernel, prior.projection)
 
     @property
+    @exclusive
     def members_(self) -> pd.DataFrame:
         """One row for each prior that was tried, heaviest first.
 
@@ -364,13 +377,14 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         return table.join(_score_table(scores))
 
     @property
+    @exclusive
     def cv_scores_(self) -> pd.DataFrame:
         """Cross-validated ``accuracy`` and ``log_loss`` on so many ``rows``, beside the majority class.
 
         Each of five stratified folds chooses its own features, and the folds stop once enough rows have been
-        predicted. The majority class gives every row the class shares. The default has these scores from
-        ``fit``; any other kernel is cross-validated when they are first asked for. They are NaN if no class
-        has two rows.
+        predicted; a pool on a large table has one larger fold. The majority class gives every row the
+        class shares. The default has these scores from ``fit``; any other kernel is cross-validated when they
+        are first asked for. They are NaN if no class has two rows.
 
         Examples
         --------
@@ -390,6 +404,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         scores = {} if found is None else dict(zip(names, (found.pooled, found.majority), strict=True))
         return _score_table(scores).reindex(names)
 
+    @exclusive
     def to_pymc(self, member: str | None = None) -> pm.Model:
         """Return one member's model over the training rows, which NUTS samples.
 
@@ -401,7 +416,8 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
         Returns
         -------
         pm.Model
-            Its ``feature`` dimension lists the kept features, or the member's principal components.
+            Its ``feature`` dimension lists the kept features, or the member's principal components. The
+            ``"ranked"`` member's rows are the scores of :class:`~driftbayes.models.kernels.Ranks`.
 
         Examples
         --------
@@ -415,7 +431,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
             raise ValueError("One-vs-rest is several models, not one. Fit with multi_class='softmax'.")
         _check_nuts_rows(len(X))
         return softmax_gp(
-            X,
+            X if prior.ranks is None else prior.ranks(X),
             self.classes_[labels.codes],
             prior.form.kernel(),
             ard=fit.options.ard and prior.projection is None,
@@ -427,6 +443,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
             classes=self.classes_.tolist(),
         )
 
+    @exclusive
     def to_datatree(self, member: str | None = None) -> xr.DataTree:
         """Return one member's posterior for ArviZ, with each training row's log likelihood.
 
@@ -605,7 +622,7 @@ class GPClassifier(Checkpointable, ClassifierMixin, BaseEstimator):
 
     def _warn_of_no_skill(self) -> None:
         found = self._fit.pool.validation
-        if found is None or found.lead > 1:
+        if found is None or found.lead > _CLEAR_LEAD:
             return
         if found.pooled.rows >= (_FEWEST_IF_WIDE if len(found.members) > 1 else _FEWEST_TO_JUDGE):
             ours, majority = found.pooled, found.majority

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from driftbayes.estimators.columns import InputWarning
-from driftbayes.estimators.inputs import check_features
+from driftbayes.estimators.inputs import check_features, encoding_of
 from driftbayes.tables import TableError
 
 from .baselines import STANDARDISED, Baselines, Matrix
@@ -19,7 +19,7 @@ from .steps import Clock, TimeStep
 
 BEFORE, AFTER, SEEN = "before update", "after update", "features seen"
 BY_CLASS = "by_class"
-"""A step's right answers and rows in each class, from which :func:`overall` finds balanced accuracy."""
+"""A step's right answers and rows in each class, from which :func:`overall` finds the recalls."""
 SMALLEST_PROBABILITY = 1e-6
 """Log-loss takes this for any smaller probability, so that one certain mistake does not make it infinite."""
 
@@ -81,23 +81,31 @@ def overall(scores: pd.DataFrame, name: str) -> pd.DataFrame:
     summary = []
     for (model, when), own in scores.groupby(["classifier", "scored"], sort=False):
         means = own[["accuracy", "log_loss", "confidence_gap"]].apply(np.average, weights=own["rows"])
-        balanced = _balanced(pd.concat(own[BY_CLASS].tolist()).groupby(level=0, sort=False).sum())
+        by_class = pd.concat(own[BY_CLASS].tolist()).groupby(level=0, sort=False).sum()
         summary.append(
             {
                 "classifier": model,
                 "scored": when,
                 "rows": own["rows"].sum(),
                 **means,
-                "balanced_accuracy": balanced,
+                "balanced_accuracy": _balanced(by_class),
+                BY_CLASS: by_class,
             }
         )
     return pd.DataFrame(summary)
 
 
+def with_recalls(scores: pd.DataFrame) -> pd.DataFrame:
+    """Replace the counts by class with a column ``recall_<class>`` for each."""
+    recalls = pd.DataFrame([(counts["right"] / counts["rows"]).to_dict() for counts in scores[BY_CLASS]])
+    recalls = recalls[sorted(recalls.columns, key=str)].add_prefix("recall_")
+    return scores.drop(columns=BY_CLASS).join(recalls)
+
+
 def _matrix(classifier: Any, frame: pd.DataFrame) -> Matrix:
     """Return the features as the classifier sees them, with categories as indicators."""
     with warnings.catch_warnings(action="ignore", category=InputWarning):  # it has given them already
-        return check_features(classifier, frame)
+        return check_features(classifier, frame)[:, : encoding_of(classifier).width]
 
 
 def _score(probabilities: Matrix, classes: list[Any], labels: Any) -> dict[str, Any]:
