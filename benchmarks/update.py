@@ -126,7 +126,7 @@ def chart(rows, path):
         drawn = axes.barh(places + 0.27 * (k - 1), seconds, 0.25, color=colour, label=label)
         axes.bar_label(drawn, fmt="%.1f", padding=3, fontsize=8)
     axes.set_yticks(places, [row["Model"].strip("`") for row in rows])
-    axes.set(xlabel="CPU seconds (log scale)", xscale="log")
+    axes.set_xlabel("CPU seconds")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(frameon=False, loc="outside upper center", ncols=3)

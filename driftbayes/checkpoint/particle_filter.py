@@ -13,7 +13,7 @@ import joblib
 import numpy as np
 
 import driftbayes
-from driftbayes.filtering import fitting
+from driftbayes.filtering import fitting, updating
 from driftbayes.filtering.freezing import freeze, thaw
 from driftbayes.filtering.knowledge import Knowledge, Source, Stream
 from driftbayes.inference import errors, joint, numerics, smc, state_space
@@ -127,7 +127,7 @@ def _updated(known: Knowledge, tree: Tree, model: Any) -> Knowledge:
             return None
 
     try:
-        return fitting.update_on_loading(known, earlier, model, stream_of)
+        return updating.update_on_loading(known, earlier, model, stream_of)
     except ValueError as error:
         raise CheckpointError(f"The checkpoint cannot be updated. {error}") from error
 
@@ -142,7 +142,7 @@ def _resumed(known: Knowledge, tree: Tree, given: Any) -> Knowledge:
         )
     if known.fit is not None:
         known.density = joint.JointDensity(model, known.threads)
-        if (known.absorbed and known.absorbed.changes(table)) or not fitting.is_fit_of(
+        if (known.absorbed and known.absorbed.changes(table)) or not updating.is_fit_of(
             known.fit, known.density
         ):
             raise CheckpointError(

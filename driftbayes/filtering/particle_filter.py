@@ -17,7 +17,7 @@ from driftbayes.checkpoint import Checkpointable
 from driftbayes.inference import errors, numerics, smc
 from driftbayes.locks import exclusive
 
-from . import fit_results, fitting, results
+from . import fit_results, fitting, results, updating
 from .arguments import check_count, filter_settings, out_of_range
 from .forecasting import forecast
 from .knowledge import Knowledge, Source, Stream
@@ -307,7 +307,7 @@ class ParticleFilter(Checkpointable):
         "1 new step, 1 revised value of 'y'; taken in by tempering from the last posterior."
         """
         with self._progress("Updating", progressbar) as report:
-            fitted, plain, changes = fitting.update(
+            fitted, plain, changes = updating.update(
                 self._known, fitting.Earlier.of(self._known), model, report
             )
             tree = fit_results.table_tree(fitted, plain)

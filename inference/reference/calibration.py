@@ -12,7 +12,7 @@ from scipy import stats
 
 from ..errors import ImpossibleObservationError
 from ..numerics.arrays import Array
-from ..smc.fitting import step_on
+from ..smc.handover import step_on
 from ..smc.sampler import FilterSettings, Sampler
 from ..state_space.observations import restricting_transforms
 

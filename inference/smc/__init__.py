@@ -8,6 +8,7 @@
 ``beliefs``     what a part holds: ``kalman``, ``forward``, ``laplace`` with ``sites``, or ``newton``
 ``path_sampler``  the general route, on the ``gradients`` of whole paths
 ``fitting``     a whole record at once, by ``tempering`` or by chains, and the ``checks`` that use that
+``handover``    from a fit or one sampler to another, and ``identity``, which tells whose a state is
 ``runs``        a pass through the model's own data, and ``predictive`` draws
 """
 

@@ -1,8 +1,7 @@
-"""A filter's posterior given a whole record at once, and a step that may change the route."""
+"""A filter's posterior given a whole record at once."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,32 +11,25 @@ from ..errors import ImpossibleObservationError
 from ..hmc.chains import Sample
 from ..hmc.kernel import Points
 from ..hmc.posterior import Density, finds_more, log_mass, sample
-from ..hmc.tempering import TooFarError
 from ..numerics.arrays import Array, Indices
 from ..numerics.resampling import equal_weight
 from ..numerics.threads import one_blas_thread
 from ..state_space.feeds import StepData
 from ..state_space.space import StateSpace
 from .checks import check_rng, distance
-from .cloud import CloudSampler
 from .fitted_mixture import FittedMixture
-from .inner import Effort
 from .moves import importance_sampled
 from .nested import NestedSampler
 from .nested_draws import NestedState
-from .offline import taken_up
 from .path_sampler import PathSampler, PathState
-from .pilot import general_route, has_gradient
-from .population import Origin, Target
-from .record import Keys, Record
-from .runs import run_filter, sampler_after
-from .sampler import Sampler, SlowRouteError, StepInfo, too_far
+from .population import Target
+from .record import Record
+from .sampler import Sampler, too_far
 from .tempering import tempered
 
 type Report = Callable[[float], None]
 
-_PROBED, _LEAST_TEMPERED = 32, 256  # points, and particles
-_SAME_STATE = 0.4  # a distance of 0.2 SDs, which is three Monte Carlo errors
+_LEAST_TEMPERED = 256  # particles
 _WORN = 0.2  # an ESS, as a share, that is too low to start from
 
 
@@ -179,7 +171,7 @@ def refit(sampler: Sampler[Any], state: Any, threads: int, report: Report) -> Fi
             "This filter keeps no past data, so the steps that were given to it cannot be fitted again. Its "
             "posterior of the latest step is up to date. For whole paths, give update() all the data."
         )
-    chosen, is_worn = _equal_weight(sampler, state), state.weights.ess < _WORN * state.weights.log.size
+    chosen, is_worn = equally_weighted(sampler, state), state.weights.ess < _WORN * state.weights.log.size
     if isinstance(sampler, PathSampler):
         points = None if is_worn else state.points[:, chosen]
         return fit_paths(sampler, state.record, state.recent, points, threads, report)
@@ -203,7 +195,7 @@ def refit(sampler: Sampler[Any], state: Any, threads: int, report: Report) -> Fi
     return Fitted(state, "moving the filter's own particles")
 
 
-def _equal_weight(sampler: Sampler[Any], state: NestedState | PathState) -> Indices:
+def equally_weighted(sampler: Sampler[Any], state: NestedState | PathState) -> Indices:
     if not np.ptp(state.weights.log):
         return np.arange(state.weights.log.size)
     rng = check_rng(sampler.settings, state.steps + 2**41)
@@ -212,7 +204,7 @@ def _equal_weight(sampler: Sampler[Any], state: NestedState | PathState) -> Indi
 
 def whole_paths(sampler: Sampler[Any], state: Any, draws: int) -> tuple[int, list[Array], list[Array]]:
     """Return the first step that is kept, paths from there on in the particles' order, and the segments."""
-    chosen, rng = _equal_weight(sampler, state), sampler.settings.rng(state.steps)
+    chosen, rng = equally_weighted(sampler, state), sampler.settings.rng(state.steps)
     owners = chosen[np.arange(draws) * len(chosen) // draws]
     if isinstance(sampler, PathSampler):
         steps = range(state.steps)
@@ -237,126 +229,10 @@ def whole_paths(sampler: Sampler[Any], state: Any, draws: int) -> tuple[int, lis
     return steps.start, sampler.paths_of(state, steps.start, owners, rng), segments
 
 
-def parameter_draws(sampler: Sampler[Any], state: Any) -> tuple[dict[str, Array], Array]:
-    """Return the static parameters that have particles, by name and of equal weight.
-
-    If the filters are exact, also return :func:`heights_of` them.
-    """
-    if not isinstance(sampler, NestedSampler):
-        return {}, np.empty(0)
-    space, chosen, last = sampler.space, _equal_weight(sampler, state), state.steps - 1
-    theta, states = state.population.theta[:, chosen], np.zeros((space.stage(last).width, len(chosen)))
-    states[sampler.inner.prior.rows] = sampler.inner.values(theta)
-    segment = sampler.inner.segment(state.record, last)
-    draws = {name: space.report(name, last, states, segment) for name in sampler.inner.prior.names}
-    if sampler.inner.is_random or state.origin.first:
-        return draws, np.empty(0)
-    return draws, heights_of(sampler, state.record, draws)
-
-
-def scattered(points: Array) -> Array:
-    """Return some of the points, four times as far from their median."""
-    some = np.nan_to_num(points[:, :: max(points.shape[1] // _PROBED, 1)], posinf=0.0, neginf=0.0)
-    centre = np.median(some, axis=1, keepdims=True)
-    return centre + 4 * (some - centre)
-
-
-def heights_of(sampler: NestedSampler, record: Record, draws: Mapping[str, Array]) -> Array:
-    """Return numbers that tell one posterior given a whole record from another.
-
-    They are the log density at the first few draws, and then whether the model allows each scattered point.
-    """
-    theta = sampler.inner.prior.unconstrain(draws)
-    few, target = min(theta.shape[1], 4), Target(sampler.inner, Origin(), record, Effort(1, False))
-    theta = np.hstack([theta[:, :few], scattered(theta)]) if len(theta) else theta[:, :few]
-    population = target.run(theta, Keys.fresh(theta.shape[1], np.random.default_rng(0)))
-    heights = target.log_prior(theta) + target.log_likelihood(population)
-    return np.r_[heights[:few], heights[few:] > -np.inf]
-
-
-def is_reproduced(sampler: Sampler[Any], state: Any) -> bool:
-    """Whether a few particles, computed again from their parameters and the record, come out the same.
-
-    They do not if the model differs, or if the code lays states out in another way.
-    """
-    if isinstance(sampler, CloudSampler) or not state.steps:
-        return True
-    few = np.argsort(-np.nan_to_num(state.weights.log, nan=-np.inf))[:2]
-    if isinstance(sampler, PathSampler):
-        held = [state.present[:, few]]
-        again = sampler.density.states(
-            state.record, range(state.steps - 1, state.steps), state.points[:, few]
-        )
-    else:
-        assert isinstance(sampler, NestedSampler)
-        if sampler.inner.is_random or state.origin.first:  # their history of efforts and origins is not kept
-            return True
-        some = state.population.take(few)
-        held, again = list(some.inner), list(sampler.target(state).run(some.theta, some.keys).inner)
-    return all(
-        np.allclose(a, b, rtol=1e-6, atol=1e-9, equal_nan=True) for a, b in zip(held, again, strict=True)
-    )
-
-
-def is_past_of(old: Sampler[Any], state: Any, sampler: Sampler[Any]) -> bool:
-    """Whether a nested state suits another sampler, and has absorbed just the first of its own steps."""
-    if not (isinstance(old, NestedSampler) and isinstance(sampler, NestedSampler)) or state.origin.first:
-        return False
-    if (
-        not 0 < state.steps <= sampler.space.steps
-        or old.outline() != sampler.outline()
-        or not sampler.fits(state)
-    ):
-        return False
-    if not all(
-        np.array_equal(old.inner.segment(state.record, step), sampler.space.own_segment(step), equal_nan=True)
-        for step in range(state.steps)
-    ):
-        return False
-    draws, heights = parameter_draws(old, state)
-    return not len(heights) or bool(
-        np.allclose(heights_of(sampler, state.record, draws), heights, 1e-9, 1e-7)
-    )
-
-
-def taking_over(
-    sampler: Sampler[Any], values: Mapping[str, Array], threads: int
-) -> tuple[Sampler[Any], Sequence[Any]]:
-    """Return a sampler and its last states after the model's own data, from draws of the free variables.
-
-    Inner filters draw the state anew, and after a surprise they may not find it. So they take over only if
-    they agree with the draws, and otherwise whole paths do. The evidence may be NaN.
-    """
-    nested = sampler if isinstance(sampler, NestedSampler) and sampler.inner.prior.parameters else None
-    if nested and not nested.inner.is_random:
-        return nested, [taken_up(nested, values, threads)]
-    general = sampler if isinstance(sampler, PathSampler) else general_route(sampler.space, sampler.settings)
-    if general is None or not has_gradient(general):
-        run = run_filter(sampler, draws=1, smooth=False, threads=threads)
-        return sampler_after(sampler, run), run.past
-    settings, (record, recent) = sampler.settings, own_record(sampler.space)
-    points = general.points_of_values(values, record, settings.particles, settings.seed)
-    exact = general.settled(points, record, recent, math.nan)
-    if general is sampler:
-        return general, [exact]
-    with suppress(ImpossibleObservationError):
-        states = (
-            [taken_up(nested, values, threads)]
-            if nested
-            else run_filter(sampler, draws=1, smooth=False, threads=threads).past
-        )
-        if states[-1].weights.ess:
-            drawn = sampler.paths(states, 1, settings.particles, settings.rng(record.last))[0][0]
-            varies = np.ptp(exact.present, axis=1) > 1e-9 * np.abs(exact.present).max(axis=1)
-            if not varies.any() or distance(exact.present[varies], drawn[varies]) <= _SAME_STATE:
-                return sampler, states
-    return general.because("cheaper filters did not find the state that the fit had found"), [exact]
-
-
 def evidence_of(sampler: Sampler[Any], state: Any, threads: int) -> float:
     """Estimate the log evidence of a state's record from its particles."""
     rng = check_rng(sampler.settings, state.steps + 2**41)
-    chosen = _equal_weight(sampler, state)
+    chosen = equally_weighted(sampler, state)
     with one_blas_thread():
         if isinstance(sampler, PathSampler):
             return log_mass(sampler.posterior(state.record, threads), state.points[:, chosen], rng)
@@ -365,29 +241,3 @@ def evidence_of(sampler: Sampler[Any], state: Any, threads: int) -> float:
         if (density := sampler.posterior(state, threads)) is not None:
             return log_mass(density, theta, rng)
         return importance_sampled(sampler.target(state, threads), theta, rng)[1].log_total
-
-
-def step_on(
-    sampler: Sampler[Any], state: Any, data: StepData, threads: int = 1
-) -> tuple[Sampler[Any], Any, StepInfo]:
-    """Absorb one step. Return the sampler that goes on, which is another if this one had to give way."""
-    try:
-        return sampler, *sampler.step(state, data, threads)
-    except SlowRouteError as reason:
-        assert isinstance(sampler, NestedSampler)
-        general, recent = (
-            reason.successor,
-            (*state.recent[-sampler.space.data_memory :], data),
-        )
-        record = sampler.plain_record(state).appended(sampler.space.stage(state.steps).segment(recent))
-        fitted = fit_paths(general, record, recent, None, threads, lambda share: None)
-        assert fitted.chains is not None
-        if not fitted.chains.has_converged:
-            raise too_far(
-                state.steps, TooFarError(f"{reason}, and chains over whole paths do not converge")
-            ) from None
-        evidence = evidence_of(general, fitted.state, threads)
-        info = StepInfo(
-            min(fitted.chains.ess, general.settings.particles), evidence - state.log_evidence, True, False
-        )
-        return general, fitted.state._replace(log_evidence=evidence), info

@@ -12,7 +12,7 @@ from ..state_space.feedback import with_echoes
 from ..state_space.feeds import StepData
 from ..state_space.space import StateSpace
 from .cloud import CloudSampler
-from .fitting import step_on
+from .handover import step_on
 from .nested import NestedSampler
 from .routes import choose_sampler
 from .sampler import Sampler, StepInfo

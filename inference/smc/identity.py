@@ -1,0 +1,100 @@
+"""Tell whether a state is of a given model and its data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..numerics.arrays import Array
+from .cloud import CloudSampler
+from .fitting import equally_weighted
+from .inner import Effort
+from .nested import NestedSampler
+from .path_sampler import PathSampler
+from .population import Origin, Target
+from .record import Keys, Record
+from .sampler import Sampler
+
+_PROBED = 32  # points
+
+
+def parameter_draws(sampler: Sampler[Any], state: Any) -> tuple[dict[str, Array], Array]:
+    """Return the static parameters that have particles, by name and of equal weight.
+
+    If the filters are exact, also return :func:`heights_of` them.
+    """
+    if not isinstance(sampler, NestedSampler):
+        return {}, np.empty(0)
+    space, chosen, last = sampler.space, equally_weighted(sampler, state), state.steps - 1
+    theta, states = state.population.theta[:, chosen], np.zeros((space.stage(last).width, len(chosen)))
+    states[sampler.inner.prior.rows] = sampler.inner.values(theta)
+    segment = sampler.inner.segment(state.record, last)
+    draws = {name: space.report(name, last, states, segment) for name in sampler.inner.prior.names}
+    if sampler.inner.is_random or state.origin.first:
+        return draws, np.empty(0)
+    return draws, heights_of(sampler, state.record, draws)
+
+
+def scattered(points: Array) -> Array:
+    """Return some of the points, four times as far from their median."""
+    some = np.nan_to_num(points[:, :: max(points.shape[1] // _PROBED, 1)], posinf=0.0, neginf=0.0)
+    centre = np.median(some, axis=1, keepdims=True)
+    return centre + 4 * (some - centre)
+
+
+def heights_of(sampler: NestedSampler, record: Record, draws: Mapping[str, Array]) -> Array:
+    """Return numbers that tell one posterior given a whole record from another.
+
+    They are the log density at the first few draws, and then whether the model allows each scattered point.
+    """
+    theta = sampler.inner.prior.unconstrain(draws)
+    few, target = min(theta.shape[1], 4), Target(sampler.inner, Origin(), record, Effort(1, False))
+    theta = np.hstack([theta[:, :few], scattered(theta)]) if len(theta) else theta[:, :few]
+    population = target.run(theta, Keys.fresh(theta.shape[1], np.random.default_rng(0)))
+    heights = target.log_prior(theta) + target.log_likelihood(population)
+    return np.r_[heights[:few], heights[few:] > -np.inf]
+
+
+def is_reproduced(sampler: Sampler[Any], state: Any) -> bool:
+    """Whether a few particles, computed again from their parameters and the record, come out the same.
+
+    They do not if the model differs, or if the code lays states out in another way.
+    """
+    if isinstance(sampler, CloudSampler) or not state.steps:
+        return True
+    few = np.argsort(-np.nan_to_num(state.weights.log, nan=-np.inf))[:2]
+    if isinstance(sampler, PathSampler):
+        held = [state.present[:, few]]
+        again = sampler.density.states(
+            state.record, range(state.steps - 1, state.steps), state.points[:, few]
+        )
+    else:
+        assert isinstance(sampler, NestedSampler)
+        if sampler.inner.is_random or state.origin.first:  # their history of efforts and origins is not kept
+            return True
+        some = state.population.take(few)
+        held, again = list(some.inner), list(sampler.target(state).run(some.theta, some.keys).inner)
+    return all(
+        np.allclose(a, b, rtol=1e-6, atol=1e-9, equal_nan=True) for a, b in zip(held, again, strict=True)
+    )
+
+
+def is_past_of(old: Sampler[Any], state: Any, sampler: Sampler[Any]) -> bool:
+    """Whether a nested state suits another sampler, and has absorbed just the first of its own steps."""
+    if not (isinstance(old, NestedSampler) and isinstance(sampler, NestedSampler)) or state.origin.first:
+        return False
+    if (
+        not 0 < state.steps <= sampler.space.steps
+        or old.outline() != sampler.outline()
+        or not sampler.fits(state)
+    ):
+        return False
+    if not all(
+        np.array_equal(old.inner.segment(state.record, step), sampler.space.own_segment(step), equal_nan=True)
+        for step in range(state.steps)
+    ):
+        return False
+    draws, heights = parameter_draws(old, state)
+    return not len(heights) or bool(
+        np.allclose(heights_of(sampler, state.record, draws), heights, 1e-9, 1e-7)
+    )
