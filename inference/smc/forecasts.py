@@ -24,7 +24,7 @@ from ..state_space.echoes import Echo, has_gap, reads_gap, withheld
 from ..state_space.feedback import with_echoes
 from ..state_space.feeds import StepData
 from ..state_space.space import StateSpace
-from .fitting import step_on
+from .handover import step_on
 from .sampler import Sampler
 
 _MOST_PATHS, _MOST_VALUES = 2**18, 2**25
