@@ -107,6 +107,13 @@ class _Lines:
                 ) from error
             end = text.rfind("\n") + 1 if data else len(text)
             lines, rest = io.StringIO(text[:end]).readlines(), text[end:]
+            # Other formats and encodings have a NUL within their first line.
+            if "\0" in text and (before := self.arrived + text.count("\n", 0, text.index("\0"))):
+                raise TableError(
+                    f"{self._name}, line {before + 1}: there are NUL bytes here, as padding or an "
+                    "interrupted write leaves. Check that no rows are missing, "
+                    "and remove the NULs, as with tr -d '\\000'."
+                )
             if "\0" in text or len(rest) > 16 * _BLOCK_BYTES:
                 raise TableError(
                     f"{self._name} is not a table in plain text. End a file's name in .gz, .parquet or .xlsx "
@@ -163,7 +170,14 @@ def _delimited(name: str, text: _Lines, wanted: Wanted, progress: Callable[[], f
             for row in reader:
                 if ended:
                     raise csv.Error("the file ends inside it")
-                ends.append(done + reader.line_num)
+                first, last = ends[-1] + 1, done + reader.line_num
+                if last > first and _holds_rows(row, delimiter, len(header)):
+                    raise TableError(
+                        f"{name}, lines {first} to {last}: quotes join these lines into one row, "
+                        "but they look like several. Write out any ditto marks and remove stray quotes. "
+                        "If it is one row, put it on one line."
+                    )
+                ends.append(last)
                 rows.append(row)
                 if ends[-1] == text.arrived:
                     break
@@ -189,6 +203,14 @@ def _delimited(name: str, text: _Lines, wanted: Wanted, progress: Callable[[], f
 
 def _split(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def _holds_rows(row: list[str], delimiter: str, width: int) -> bool:
+    """Whether the lines that a row spans look like rows themselves."""
+    full = [line.count(delimiter) == width - 1 for line in delimiter.join(row).split("\n")]
+    # Ditto marks on neighbouring lines leave no inner line, but a cell that begins where one should end.
+    ditto = any("\n" in cell and cell.lstrip(" ").startswith((delimiter, "\n")) for cell in row)
+    return any(full[1:-1]) or (ditto and full[0] and full[-1])
 
 
 def _is_comment(line: str, delimiter: str, width: int) -> bool:

@@ -91,7 +91,7 @@ class TableReader:
                 if empty and not self.columns.features and not self.columns.trained_on:
                     self._refuse_bookkeeping(chunk)
                 empty = False
-                notes.add(chunk.X[:, ~self._is_category], int(chunk.lines[-1]))
+                notes.add(chunk.X[:, ~self._is_category], chunk.lines, chunk.labels)
                 yield chunk
         notes.check_the_end()
         if empty and not self.columns.trained_on:

@@ -62,7 +62,16 @@ def test_a_hash_within_quotes_or_before_a_header_is_no_comment(read):
 
 
 @pytest.mark.parametrize(
-    "closing", ["END DATA", "*** End of report ***", "(30 rows)", "Exported 2025-03-04,,,", "------", "\x1a"]
+    "closing",
+    [
+        "END DATA",
+        "*** End of report ***",
+        "(30 rows)",
+        "Exported 2025-03-04,,,",
+        "------",
+        "\x1a",
+        "Operator: JS,,,",
+    ],
 )
 @pytest.mark.parametrize(("table", "role"), [(TABLE, {}), (TIMED, {"time": "t"}), (NAMED, {"id": "sample"})])
 def test_a_closing_line_is_passed_over_aloud(read, table, role, closing):
@@ -100,6 +109,54 @@ def test_a_row_of_totals_is_refused_by_its_name_or_its_sums(read, monkeypatch, n
 def test_a_summary_that_could_be_no_sample_is_passed_over_aloud(read):
     with pytest.warns(UserWarning, match="line 32 is taken for a summary, 'Mean'"):
         assert len(read(TIMED.to_csv(index=False) + "Mean,10,10,\n", time="t")) == 30
+
+
+@pytest.mark.parametrize("name", ["Min", "Max.", "SD", "Std. Dev.", "Count", "Day total", "Mean (n=30)"])
+def test_a_statistic_among_the_identifiers_is_refused(read, name):
+    for role in {"id": "sample"}, {"ignore": ("sample",)}:
+        with pytest.raises(TableError, match=r"line 32.*looks like a summary"):
+            read(NAMED.to_csv(index=False) + f"{name},1,2,\n" * 2, **role)
+
+
+@pytest.mark.parametrize("block_bytes", [20, 1 << 20])
+@pytest.mark.parametrize("footer", ["sum mean", "mean sum", "sum std max"])
+def test_a_total_is_found_among_other_unnamed_statistics(read, monkeypatch, footer, block_bytes):
+    monkeypatch.setattr(cells, "_BLOCK_BYTES", block_bytes)
+    rows = TABLE[["a", "b"]].agg(footer.split()).round(2)
+    with pytest.raises(TableError, match=f"line {32 + footer.split().index('sum')}: this is the total"):
+        read(pd.concat([TABLE, rows]).to_csv(index=False))
+
+
+def test_a_statistic_among_the_labels_is_refused_but_a_class_is_not(read):
+    text, (a, b) = TABLE.to_csv(index=False), VALUES.mean(axis=0).round(2)
+    for footer in f"{a},{b},Mean\n", f"{a},{b},Average\n", "1,2,Min\n17,18,Max\n":
+        with pytest.raises(TableError, match=r"line 32.*looks like a summary"):
+            read(text + footer)
+    assert len(read(text + "3,15,Average\n")) == len(read(text.replace("x", "Max") + "3,15,Max\n")) == 31
+
+
+def test_a_sample_may_be_named_like_a_remark(read):
+    assert len(read(NAMED.to_csv(index=False).replace("S", "Lot: ") + "Lot: 30,,,\n", id="sample")) == 31
+
+
+@pytest.mark.parametrize("place", [0, 2, 4])
+@pytest.mark.parametrize("second", [11, 20])
+def test_ditto_marks_swallow_no_rows(read, place, second):
+    table = NAMED.copy()
+    table.insert(place, "note", ["@" if row in (10, second) else "" for row in range(30)])
+    text, roles = table.to_csv(index=False), {"id": "sample", "ignore": ("note",)}
+    with pytest.raises(TableError, match=f"lines 12 to {second + 2}: .* ditto"):
+        read(text.replace("@", '"'), **roles)
+    assert len(read(text.replace("@", '"hot,\nwet, dark\nand late"'), **roles)) == 30
+
+
+@pytest.mark.parametrize("block_bytes", [40, 1 << 20])
+def test_padding_with_nuls_is_named(read, monkeypatch, block_bytes):
+    monkeypatch.setattr(cells, "_BLOCK_BYTES", block_bytes)
+    with pytest.raises(TableError, match="line 32: there are NUL bytes"):
+        read(TABLE.to_csv(index=False) + "\0" * 50)
+    with pytest.raises(TableError, match="--encoding"):
+        read(TABLE.to_csv(index=False).encode("utf-16-le"))
 
 
 def test_words_for_a_summary_may_be_ordinary_values(read):
