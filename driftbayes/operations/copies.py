@@ -16,8 +16,13 @@ _SAMPLE = 1_000  # rows from which the chance of an accident is judged
 _LEAST_STRETCH = 4  # fewer rows that come twice are duplicates such as real data has
 
 
-def without_copies(chunks: Iterable[Chunk], name: str) -> Iterator[tuple[Chunk, int]]:
-    """Drop each row that has an earlier one's identifier, time and values. Yield the rest, and that count."""
+def without_copies(
+    chunks: Iterable[Chunk], name: str, unique_ids: bool = False
+) -> Iterator[tuple[Chunk, int]]:
+    """Drop each row that has an earlier one's identifier, time and values. Yield the rest, and that count.
+
+    ``unique_ids`` says that in earlier files each identifier stood for one row.
+    """
     earlier, far = None, list[Rows]()
     for chunk in chunks:
         rows = describe(chunk, by_id=True)
@@ -40,6 +45,12 @@ def without_copies(chunks: Iterable[Chunk], name: str) -> Iterator[tuple[Chunk, 
                 f"{name}, line {lines[1]}: the rows from here on repeat those from line {lines[0]} on, and "
                 "would count twice. Remove the copies. If they are all new readings, give --exact-repeats."
             )
+        if lines := _namesakes(rows, unique_ids):
+            raise TableError(
+                f"{name}, line {lines[1]}: this has the identifier of line {lines[0]} but rounded or other "
+                "values, so one sample would count twice. Keep one. If both are new readings, give "
+                "--exact-repeats."
+            )
         left, earlier = np.split(rows, [-_LOOK_BACK])
         far = [np.concatenate([*far, left[left["position"] % 8192 < 32]])]
         yield chunk, int(copies[start:].sum())
@@ -55,6 +66,25 @@ def _originals(rows: Rows) -> Keys:
     names = names[named & (first == own)]
     # One that stands for many rows at once, such as a sensor's name, proves no copy.
     return first if len(pd.unique(names)) > max(NEARLY_ALL * len(names), 2) else own
+
+
+def _namesakes(rows: Rows, unique_ids: bool) -> list[int]:
+    """Return the lines of two rows that share an identifier and a time, where only one should."""
+    rows = rows[rows["id"] != 0]
+    names = rows["id"] + digest_numbers(rows["time"][:, None])
+    if (distinct := len(pd.unique(names))) == len(rows):
+        return []
+    first = _firsts(names)
+    later = np.flatnonzero(first < np.arange(len(rows)))
+    one, other = rows["values"][first[later]], rows["values"][later]
+    rounded = later[agree(one, other, last_digits(one), last_digits(other)).all(axis=1)]
+    most = max(NEARLY_ALL * (len(rows) - len(rounded)), 2)
+    if unique_ids or len(pd.unique(rows["id"])) > most:
+        return rows["position"][[first[later[0]], later[0]]].tolist()
+    # An identifier that comes back, such as a place in a tray, may have two readings at one time.
+    if len(rounded) and distinct > most:
+        return rows["position"][[first[rounded[0]], rounded[0]]].tolist()
+    return []
 
 
 def _pasted(rows: Rows, timed: bool) -> list[int]:

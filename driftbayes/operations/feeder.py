@@ -20,6 +20,7 @@ from .repeats import LONG_AGO, NEW, DoubtfulRows, find_repeats
 from .seen import Rows, Seen, describe, id_keys, keys_of, label_keys
 from .steps import Clock, Schedule, TimeStep
 
+_ENOUGH_IDS = 20  # fewer that all differ could be the names of sensors
 _MOST_HELD = 100_000  # rows of past steps that are matched at once
 
 
@@ -118,7 +119,9 @@ class Feeder:
         self._relabel(rows, positions[~repeated].reindex(keys, fill_value=LONG_AGO).to_numpy(), name)
 
     def _once(self, chunks: Iterable[Chunk], name: str) -> Iterator[Chunk]:
-        for chunk, copies in without_copies(chunks, name):
+        ids = self.seen.recent["id"]
+        unique_ids = len(ids) >= _ENOUGH_IDS and bool(ids.all()) and self.seen.ids_are_unique
+        for chunk, copies in without_copies(chunks, name, unique_ids):
             self.repeated_rows += copies
             if len(chunk):
                 yield chunk

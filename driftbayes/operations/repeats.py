@@ -91,7 +91,8 @@ def _by_id(rows: Rows, seen: Seen, later: NDArray[np.bool_], timed: bool) -> Mat
         unchanged = agreed[~later[here]].sum(axis=0) >= NEARLY_ALL * np.sum(~later[here])
         own_times = unchanged[-1] and comparison.rates[-1] < 1 / _ENOUGH
         varying = unchanged[:-1][comparison.rates[:-1] < 1]
-        if 2 * varying.sum() < len(varying) and not own_times:
+        # Any number of columns may be fixed for a place in a tray, so those that agree outvote no other.
+        if not varying.all() and not own_times:
             raise DoubtfulRows("the identifiers of rows that were absorbed before, but other values")
     return found
 

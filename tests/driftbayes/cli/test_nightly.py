@@ -72,7 +72,7 @@ CHANGES = {
 UNCLEAR = {
     "id and time": {"in lower case"},
     "time": {"recalibrated", "all recalibrated"},
-    "id": {"in lower case", "all recalibrated"},
+    "id": {"in lower case", "recalibrated", "all recalibrated"},
     "neither": {"recalibrated", "all recalibrated"},
 }
 
@@ -107,6 +107,24 @@ def test_a_night_pasted_twice_without_identifiers_is_refused(feed, way, in_order
 def test_a_night_pasted_again_in_another_form_is_refused(feed, way, change):
     feed(night(0), options=WAYS[way])
     assert "would count twice" in feed(night(1), CHANGES[change](night(1)), options=WAYS[way], status=1)
+
+
+@pytest.mark.parametrize("way", ["id and time", "id"])
+def test_a_sample_that_one_file_holds_in_two_forms_is_refused(feed, way):
+    feed(night(0), options=WAYS[way])
+    before = files()
+    for change in "rounded", "digits cut off", "all recalibrated":
+        said = feed(night(1), CHANGES[change](night(1))[10:], night(2), options=WAYS[way], status=1)
+        assert "line 32: this has the identifier of line 12" in said
+    assert files() == before
+
+
+@pytest.mark.parametrize("way", ["id and time", "id"])
+@pytest.mark.parametrize("fixed", ["b", "bcd"])
+def test_fixed_columns_do_not_prove_that_a_tray_came_before(feed, way, fixed):
+    layout = {"when": "2025-10-20", "sample": range(ROWS)} | dict.fromkeys(fixed, [10, 20, 50] * 10)
+    feed(night(0).assign(**layout), options=WAYS[way])
+    assert "but other values" in feed(night(1).assign(**layout), options=WAYS[way], status=1)
 
 
 @pytest.mark.parametrize("hours", [6, 24])

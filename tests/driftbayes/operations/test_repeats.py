@@ -75,8 +75,8 @@ def test_a_corrected_row_among_repeated_ones_is_not_taken_for_new():
         search(X, again, timed=True)
 
 
-def in_one_file(X, times=None):
-    rows = Chunk((), np.arange(len(X)), X, np.full(len(X), None), times=times)
+def in_one_file(X, times=None, ids=None):
+    rows = Chunk((), np.arange(len(X)), X, np.full(len(X), None), ids=ids, times=times)
     chunks = (rows[start : start + 10_000] for start in range(0, len(X), 10_000))
     return sum(len(chunk) for chunk, _ in without_copies(chunks, "in.csv"))
 
@@ -87,6 +87,19 @@ def test_rows_that_are_equal_by_accident_are_no_copies(sensor):
     for rows in [6, 40, 400, 4000] * 3:
         X = SENSORS[sensor](rng, rows)
         assert in_one_file(X) == in_one_file(X, np.zeros(rows)) == in_one_file(X, np.arange(rows) / 2) == rows
+
+
+def test_a_first_file_tells_copies_from_replicates():
+    X = np.random.default_rng(6).normal(size=(60, 2)).round(4)
+    ids, again = np.arange(60).astype(str).astype(object), np.r_[:30, :60]
+    rounded = np.vstack([X[:30], X[:30].round(2), X[30:]])
+    for names in ids, np.tile(ids[:30], 2):
+        with pytest.raises(TableError, match="line 30: this has the identifier of line 0"):
+            in_one_file(rounded, again // 30.0, names[again])
+    with pytest.raises(TableError, match="line 59: this has the identifier of line 3"):
+        in_one_file(X, ids=ids[np.r_[:59, 3]])
+    assert in_one_file(X, ids=np.repeat(ids[:30], 2)) == 60
+    assert in_one_file(X, np.r_[:59, 58.0], np.full(60, "sensor", dtype=object)) == 60
 
 
 def test_a_copy_is_found_however_far_down_it_begins():
