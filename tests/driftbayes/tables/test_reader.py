@@ -204,6 +204,10 @@ def test_any_table_comes_back_exactly_in_blocks_of_any_size(
     frame.to_csv(path, index=False, sep=marks[0], decimal=marks[1], encoding=encoding)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cells, "_BLOCK_BYTES", block)
+        if any(line.count(marks[0]) == 1 for line in label.split("\n")[1:-1]):  # which could be a row
+            with pytest.raises(TableError, match="quotes join these lines"):
+                read_table(path, Columns())
+            return
         table = read_table(path, Columns())
     np.testing.assert_array_equal(table.X[:, 0], frame["a"])
     assert set(table.labels) == {label}
