@@ -28,7 +28,7 @@ _FALL = 0.1  # below the first batch's accuracy, that earns a warning
 _RECENT_ROWS = 30  # smaller batches are averaged over about so many rows before they can earn one
 _CHECK_LABELS = 10  # so many labels are half a check of a batch's accuracy
 _PRIOR_CHECKS = 1.5  # that are taken to have shown no swing
-_SWING_MEMORY = 0.9  # the share of past checks that outlasts a new one
+_SWING_MEMORY = 0.9  # the share of past checks that outlasts a new one, or a full batch with no labels
 _TRIAL_VARIANCE = 0.25  # of one label's outcome, at most
 _RISE = 0.5  # a doubt leaves this much as much room above the estimate as below it
 
@@ -54,12 +54,19 @@ class Audit(NamedTuple):
         return cls(confidence - excess, confidence - excess, excess=excess / confidence)
 
     def after(
-        self, confidence: float, rows: int, claimed: Vector, right: NDArray[np.bool], doubt: float = 0.0
+        self,
+        confidence: float,
+        rows: int,
+        claimed: Vector,
+        right: NDArray[np.bool],
+        doubt: float = 0.0,
+        least_doubt: float = 0.0,
     ) -> tuple["Audit", dict[str, float]]:
         """Return the audit after a batch, and its entries for ``health_``.
 
         ``confidence`` is the mean over the batch's ``rows``. ``claimed`` is that of each labelled one, and
-        ``right`` says whether its answer was. ``doubt`` is a standard deviation of accuracy.
+        ``right`` says whether its answer was. ``doubt`` is a standard deviation of accuracy, which
+        recent checks by labels reduce, but not below ``least_doubt``.
         """
         belief, quantiles, swing, checks = self.belief, _PRIOR_QUANTILES, self.swing, self.checks
         confidence *= 1 - self.excess
@@ -72,7 +79,9 @@ class Audit(NamedTuple):
             quantiles = _quantiles(belief)
         low, expected, high = (_corrected(confidence, correction) for correction in quantiles)
         noise = expected * (1 - expected) / max(rows, 1)
-        doubt /= 1 + checks
+        if not len(right):
+            checks *= _SWING_MEMORY ** min(rows / _FULL_BATCH, 1)
+        doubt = max(doubt / (1 + checks), least_doubt)
         # The step's own labels leave less room for a swing.
         fall, rise = (
             variance / (1 + len(right) * variance / _TRIAL_VARIANCE)

@@ -34,22 +34,20 @@ class Gauges(NamedTuple):
             resting = np.where(ties.max(axis=0) > max(_RESTING_SHARE * len(X), 1), commonest, np.nan)
         return cls(limit, resting, np.full(X.shape[1], np.nan), np.zeros(X.shape[1]))
 
-    def after(self, X: NDArray[np.float64]) -> Self:
-        """Take the next batch."""
+    def after(self, X: NDArray[np.float64]) -> tuple[Self, NDArray[np.int64]]:
+        """Take the next batch. Return also the columns that were frozen at any of its rows."""
         if not len(X):
-            return self
+            return self, np.flatnonzero((self.run >= self.limit) & (self.last != self.resting))
         run = np.ones(X.shape[1])
-        repeating = X[-1] == (X[-2] if len(X) > 1 else self.last)
-        if repeating.any():
-            same = (X[::-1] == X[-1])[:, repeating]
-            earlier = np.where(X[-1] == self.last, self.run, 0)[repeating]
-            run[repeating] = np.where(same.all(axis=0), len(X) + earlier, same.argmin(axis=0))
-        return type(self)(self.limit, self.resting, X[-1].copy(), run)
-
-    @property
-    def frozen(self) -> NDArray[np.int64]:
-        """The columns that have frozen."""
-        return np.flatnonzero((self.run >= self.limit) & (self.last != self.resting))
+        at = np.flatnonzero((X[0] == self.last) | (X[1:] == X[:-1]).any(axis=0))
+        frozen = at
+        if len(at):
+            values = X[:, at]
+            unbroken = np.logical_and.accumulate(values == self.last[at], axis=0)
+            runs = _runs(values) + unbroken * self.run[at]
+            run[at] = runs[-1]
+            frozen = at[((runs >= self.limit[at]) & (values != self.resting[at])).any(axis=0)]
+        return type(self)(self.limit, self.resting, X[-1].copy(), run), frozen
 
 
 def _runs(X: NDArray[np.float64]) -> NDArray[np.int64]:

@@ -604,10 +604,10 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
         names, measured = [classes[slot] for slot in slots], X[:, : encoding_of(self).width]
         if previous is None:
             found = self._start(X, codes, self._seed, names)
-            gauges = Gauges.of(measured)
+            gauges, frozen = Gauges.of(measured), np.empty(0, dtype=np.int64)
         else:
             found = self._advance(previous.state, X, codes, dt, names)
-            gauges = previous.gauges.after(measured)
+            gauges, frozen = previous.gauges.after(measured)
         index, time = (0, 0.0) if previous is None else (previous.index + 1, previous.time + dt)
         record: Record = {"step": index, "time": time, "rows": len(X), "labelled": labelled, "class": slots}
         record |= summarise_probabilities(found.probabilities)
@@ -638,7 +638,7 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
             unmoved = _decide(first - self._hedge(self._static.state) / first.shape[1], weights)[0]
             static = np.mean(self._static.slots[unmoved] == labels[known])
 
-        audit, doubt, frozen = Audit(confidence, confidence), found.doubt, gauges.frozen
+        audit, least_doubt = Audit(confidence, confidence), 0.0
         if previous is not None:
             audit = previous.audit
         elif found.held_out is not None and len(found.held_out[0]):
@@ -650,8 +650,8 @@ class StreamClassifier[State](Checkpointable, ClassifierMixin, BaseEstimator):
                     first=min(audit.first, confidence), recent=min(audit.first, confidence)
                 )
         if len(frozen):  # rows that are all alike are no ground for more confidence
-            confidence, doubt = min(confidence, audit.recent), max(doubt, _FROZEN_DOUBT)
-        audit, entries = audit.after(confidence, len(X), claimed, right, doubt)
+            confidence, least_doubt = min(confidence, audit.recent), _FROZEN_DOUBT
+        audit, entries = audit.after(confidence, len(X), claimed, right, found.doubt, least_doubt)
         step = KeptBatch(index, time, dt, X, labels, found.state, slots, audit, gauges, counts)
         if previous is None:
             self._static: KeptBatch[State] = replace(step, X=X[:0].copy(), labels=labels[:0].copy())

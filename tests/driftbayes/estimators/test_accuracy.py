@@ -87,3 +87,15 @@ def test_a_column_that_only_counts_up_is_named_once(kind, rows_a_day):
             classifier.partial_fit(pd.DataFrame({"a": X[:, 0], "day": day, "b": X[:, 1]}), y)
     (message,) = [str(one.message) for one in caught if one.category is db.InputWarning]
     assert "'day' only counts up" in message
+
+
+def test_old_labels_stop_reducing_a_doubt():
+    fresh = checked = Audit(0.9, 0.9)
+    none = np.empty(0), np.empty(0, dtype=bool)
+    for _ in range(20):
+        checked = checked.after(0.9, 100, np.full(100, 0.9), np.arange(100) < 90)[0]
+    low = fresh.after(0.9, 100, *none, 0.2)[1]["accuracy_low"]
+    assert checked.after(0.9, 100, *none, 0.2)[1]["accuracy_low"] > low + 0.1
+    for _ in range(60):
+        checked = checked.after(0.9, 100, *none)[0]
+    assert checked.after(0.9, 100, *none, 0.2)[1]["accuracy_low"] == pytest.approx(low, abs=0.01)
