@@ -248,6 +248,8 @@ class DriftClassifier(StreamClassifier[DriftState]):
         self._validate_params()
         self._template = None if self.estimator is None else clone(self.estimator)
         probabilities = super()._fit(X, y, declared)
+        if own := self._own_estimator(self._classes):
+            own.check_categories(X, self._steps[-1].X)
         if isinstance(self.class_weight, Mapping):
             check_class_names(self.class_weight, self._classes)
         return probabilities

@@ -58,6 +58,8 @@ def start(
         pool = pools.start(tracker, X, labels, fit is not None, rng)
         learners, by_forest = pool.learners.smoothed()
         pool = pool._replace(learners=learners)
+        if fit is not None:  # later failures are excused, but one on these rows is the user's to correct
+            learners.estimator(fit)(learners.memory.x)
         answers, truth = held_out.answers(pool.blend.weights, learners, by_forest, view, pins, fit, rng)
         if len(truth):
             scores = pool.scores.with_held_out(answers, truth, tracker.rigid)

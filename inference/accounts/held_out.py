@@ -13,6 +13,7 @@ from . import members
 from .boundary import Boundary
 from .learners import Fit, Learners
 from .memory import Frame, Memory
+from .weighing import given
 
 # The classifier that each account comes to while nothing has drifted.
 _CLASSIFIER_OF = {
@@ -36,7 +37,8 @@ def answers(
     """Return probabilities of shape (row, class) by cross-validation, and those rows' labels.
 
     The trees need no folds: ``by_forest`` has their answers for the rows that each left out. A class of one
-    row is never held out.
+    row is never held out. A frozen estimator may have been trained on these very rows, so if it beats every
+    other account it is given the answers of the best of them.
     """
     X, labels = learners.memory.x, learners.memory.label
     x, order = view.standardise(X), rng.permutation(len(X))
@@ -54,5 +56,15 @@ def answers(
             fitted = members.fit_filter(name, pins, memory.x, memory.label)
             found[name][held] = members.reweighted(mixture.answers(fitted, x[held], 0.0), memory.ratios)
         if fit is not None:
-            found["estimator"][held] = fit(X[rest], labels[rest])(X[held])
-    return {account: found[name][order] for account, name in classifiers.items()}, labels[order]
+            try:
+                found["estimator"][held] = fit(X[rest], labels[rest])(X[held])
+            except ValueError as error:
+                fit.excuse(error)
+                found["estimator"][held] = by_forest[held]
+    votes, truth = {account: found[name][order] for account, name in classifiers.items()}, labels[order]
+    if fit is not None and fit.frozen and len(truth):
+        scores = {account: np.log(given(vote, truth)).mean() for account, vote in votes.items()}
+        rival = max((account for account in votes if account != "estimator"), key=scores.__getitem__)
+        if scores["estimator"] > scores[rival]:
+            votes["estimator"] = votes[rival]
+    return votes, truth

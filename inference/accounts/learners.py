@@ -4,8 +4,9 @@ Each is a function of the remembered rows alone, and is fitted when it is first 
 only those rows.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 
@@ -22,8 +23,24 @@ ACCOUNTS = ("forest", "rescaled_forest", "estimator")
 
 type Classify = Callable[[Array], Array]
 """From rows to probabilities of shape (row, class)."""
-type Fit = Callable[[Array, Codes], Classify]
-"""The user's classifier: from rows in the data's units, and labels of every class, to a fitted one."""
+
+
+class Fit(Protocol):
+    """The user's classifier. It, and what it returns, raise ``ValueError`` for rows that they cannot take."""
+
+    @property
+    def frozen(self) -> bool:
+        """Whether it was fitted beforehand, to rows that are not known, and learns nothing here."""
+
+    @property
+    def version(self) -> Hashable:
+        """A value that changes whenever the same rows would give another fit."""
+
+    def __call__(self, X: Array, codes: Codes) -> Classify:
+        """Fit to rows in the data's units, with labels of every class."""
+
+    def excuse(self, error: ValueError) -> None:
+        """Tell the user that it has failed, and that the forest answers in its place."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +51,7 @@ class Learners:
     memory: Memory
     key: int  # of the trees' random choices
     least: int = 2  # rows that a node needs to be split
-    _fitted: dict[str, Classify] = field(default_factory=dict, init=False, compare=False, repr=False)
+    _fitted: dict[Hashable, Classify] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @classmethod
     def empty(cls, X: Array, view: View, key: int) -> "Learners":
@@ -59,14 +76,28 @@ class Learners:
     def votes(self, accounts: Collection[str], frame: Frame, X: Array, fit: Fit | None) -> dict[str, Array]:
         """Return the probabilities, of shape (row, class), for rows of a batch in this ``frame``."""
         x = self.standardise(X)
-        seen = {"forest": x, "rescaled_forest": frame.into(x), "estimator": X}
         found = {}
         for name in (name for name in ACCOUNTS if name in accounts):
-            if name not in self._fitted:
-                self._fitted[name] = self._fit(name, fit)
-            odds = self._fitted[name](seen[name]) * self.memory.ratios
+            if name == "estimator":
+                assert fit is not None
+                try:
+                    odds = self.estimator(fit)(X) * (1.0 if fit.frozen else self.memory.ratios)
+                except ValueError as error:
+                    fit.excuse(error)
+                    odds = self._forest_odds("forest", x)
+            else:
+                odds = self._forest_odds(name, x if name == "forest" else frame.into(x))
             found[name] = odds / odds.sum(axis=1, keepdims=True)
         return found
+
+    def estimator(self, fit: Fit) -> Classify:
+        """Return the user's classifier, fitted to the remembered rows."""
+        key = ("estimator", fit.version)
+        if key not in self._fitted:
+            for outdated in self._fitted.keys() - set(ACCOUNTS):
+                del self._fitted[outdated]
+            self._fitted[key] = fit(self.memory.x, self.memory.label)
+        return self._fitted[key]
 
     def grow(self, rescaled: bool = False) -> Forest:
         """Grow a forest on the remembered rows, if ``rescaled`` each in the frame of its own batch."""
@@ -87,11 +118,10 @@ class Learners:
             trials.append((loss, learners, answers))
         return min(trials, key=lambda trial: trial[0])[1:]
 
-    def _fit(self, name: str, fit: Fit | None) -> Classify:
-        if name != "estimator":
-            return self.grow(name == "rescaled_forest").probabilities
-        assert fit is not None
-        return fit(self.memory.x, self.memory.label)
+    def _forest_odds(self, name: str, x: Array) -> Array:
+        if name not in self._fitted:
+            self._fitted[name] = self.grow(name == "rescaled_forest").probabilities
+        return self._fitted[name](x) * self.memory.ratios
 
 
 def _recency(ages: Array) -> Array:

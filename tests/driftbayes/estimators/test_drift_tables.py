@@ -184,7 +184,8 @@ def test_it_is_as_good_as_a_users_better_model_which_a_checkpoint_asks_for_again
     X, y = stripes(rng)
     assert classifier.partial_fit(X).score(X, y) > 0.95
     classifier.add_labels(y).save(tmp_path / "saved")
-    assert classifier.health_["weight_estimator"].min() > 0.9
+    # A frozen model may have seen the first batch, so only later labels can show that it is better.
+    assert classifier.health_["weight_estimator"].iloc[int(frozen) :].min() > 0.9
     for twin in db.load(tmp_path / "saved", estimator=own), pickle.loads(pickle.dumps(classifier)):
         np.testing.assert_array_equal(twin.predict_proba(X), classifier.predict_proba(X))
     with pytest.raises(db.CheckpointError, match="Pass it again"):
