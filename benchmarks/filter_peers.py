@@ -58,13 +58,13 @@ def beside_particles(python):
 
     import driftbayes as db
     from driftbayes.inference import reference, smc
-    from driftbayes.inference.smc import moves, nested
+    from driftbayes.inference.smc import effort, moves, nested
 
     with pm.Model(coords={"time": range(STEPS)}) as model:
         mean, scale = pm.Normal("mean", -1, 1), pm.math.exp(pm.Normal("log_scale", -1.5, 0.5))
         h = pm.AR("h", [PERSISTENCE], sigma=scale, init_dist=pm.Normal.dist(), dims="time")
         pm.Normal("y", 0, pm.math.exp((mean + h) / 2), observed=np.array(simulate(STEPS)), dims="time")
-    moves.MOST_PARTICLES, sweeps = INNER, []
+    effort.MOST_PARTICLES, sweeps = INNER, []
 
     def counted(*given):
         moved = moves.rejuvenate(*given)
@@ -76,7 +76,7 @@ def beside_particles(python):
     pf.run()
     seconds = [timed(lambda: pf.run(predictive=False))[1]]
     each, space = int(np.mean(sweeps)), pf._known.stream.sampler.space  # rounded in the peer's favour
-    chains = reference.Chains.tuned(space, STEPS, "pmmh", INNER, 0, 1, lambda _: None)
+    chains = reference.Chains.tuned(space, STEPS, INNER, 0, 1, lambda _: None)
     assert isinstance(chains.sampler, smc.NestedSampler)
     chains.sample(0, tune=1, draws=10, thin=1, threads=1)
     seconds.append(timed(lambda: chains.sample(0, tune=200, draws=ITERATIONS - 200, thin=1, threads=1))[1])

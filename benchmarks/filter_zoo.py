@@ -72,7 +72,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     zoo = runpy.run_path(str(options.folder / "zoo.py"))
     references = json.loads((options.folder / "references.json").read_text())
-    db.ParticleFilter(zoo["ricker"](), particles=50).run(smooth=True)  # loads or compiles the machine
+    db.ParticleFilter(zoo["ricker"](), particles=50).run(smooth=True)  # loads or compiles the loops
     print_table(
         row(name, zoo[name], references[name], options.seeds) for name in options.models or references
     )

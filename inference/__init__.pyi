@@ -1,5 +1,6 @@
 from . import accounts as accounts
 from . import errors as errors
+from . import filters as filters
 from . import gp as gp
 from . import graph as graph
 from . import hmc as hmc

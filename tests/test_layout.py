@@ -94,6 +94,7 @@ LAYERS = [
     "hmc",
     "state_space",
     "joint",
+    "filters",
     "smc",
     "reference",
     "mixture",
@@ -137,5 +138,5 @@ def test_each_layer_of_inference_imports_only_from_those_above_it(path):
     if parts[1] != "__init__":
         layers = {name[2] for name in names if name[:2] == ["driftbayes", "inference"]}
         assert layers <= set(LAYERS[: LAYERS.index(parts[1]) + 1])
-    if parts[1] in ("numerics", "smc"):
+    if parts[1] in ("numerics", "filters", "smc"):
         assert not {"pymc", "pytensor"} & {name[0] for name in names}

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from driftbayes.filtering.knowledge import JointFit
-from driftbayes.inference import joint, smc, state_space
+from driftbayes.inference import filters, joint, smc, state_space
 
 from .archive import Tree
 from .fields import BOOL, FLOAT, INT, TEXT, Array, ByName, Many, Maybe, SchemaError, Sizes, Struct, codes
@@ -22,18 +22,18 @@ class _Numbers:
 
 
 class _Record:
-    def write(self, record: smc.Record) -> Tree:
+    def write(self, record: filters.Record) -> Tree:
         starts = record.starts(record.first, record.last + 1)
         return {"first": record.first, "values": record.values[: record.size], "lengths": np.diff(starts)}
 
-    def read(self, stored: Tree, sizes: Sizes) -> smc.Record:
+    def read(self, stored: Tree, sizes: Sizes) -> filters.Record:
         values, lengths = (
             Array(None).read(stored["values"], sizes),
             codes(None).read(stored["lengths"], sizes),
         )
         if lengths.sum() != values.size or (lengths < 0).any():
             raise SchemaError("the record's steps do not add up to its values")
-        return smc.Record.of(INT.read(stored["first"], sizes), np.split(values, lengths.cumsum())[:-1])
+        return filters.Record.of(INT.read(stored["first"], sizes), np.split(values, lengths.cumsum())[:-1])
 
 
 class _Dropped:
@@ -103,7 +103,7 @@ STATES = {
             latest=Array("filters"),
             inner=_INNER,
             marks=_Marks(),
-            keys=Struct(smc.Keys, firsts=Many(INT), table=codes(None, None)),
+            keys=Struct(filters.Keys, firsts=Many(INT), table=codes(None, None)),
         ),
         record=_Record(),
         origin=Struct(
@@ -124,7 +124,7 @@ STATES = {
                 )
             ),
         ),
-        effort=Struct(smc.Effort, particles=INT, guided=BOOL),
+        effort=Struct(filters.Effort, particles=INT, guided=BOOL, approximated=INT),
         found=_Dropped(),
     ),
     "paths": Struct(

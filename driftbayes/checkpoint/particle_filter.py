@@ -16,7 +16,7 @@ import driftbayes
 from driftbayes.filtering import fitting, updating
 from driftbayes.filtering.freezing import freeze, thaw
 from driftbayes.filtering.knowledge import Knowledge, Source, Stream
-from driftbayes.inference import errors, joint, numerics, smc, state_space
+from driftbayes.inference import errors, filters, joint, numerics, smc, state_space
 from driftbayes.limits import check_limit
 
 from .archive import CheckpointError, Tree
@@ -61,7 +61,7 @@ def write(saved: Any, with_code: bool) -> Tree:
 def _stream_tree(stream: Stream) -> Tree:
     sampler, states = stream
     space = sampler.space
-    kind = {smc.NestedSampler: "nested", smc.PathSampler: "paths"}.get(type(sampler), "cloud")
+    kind = {smc.NestedState: "nested", smc.PathState: "paths", smc.CloudState: "cloud"}[type(states[-1])]
     sites = sampler.inner.laplace if isinstance(sampler, smc.NestedSampler) else None
     return {
         "sampler": kind,
@@ -248,7 +248,7 @@ def _rebuilt(tree: Tree, space: state_space.StateSpace, known: Knowledge) -> Str
         return None
     stages = [replace(space.stages[0], reads=reads) for reads in READS.read(layout["reads"], {})]
     sites = [layout["sites"][min(now, len(stages) - 1)] for now in range(saved.steps)]
-    record = smc.Record.of(0, [saved.record.segment(now)[size:] for now, size in enumerate(sites)])
+    record = filters.Record.of(0, [saved.record.segment(now)[size:] for now, size in enumerate(sites)])
     sampler = smc.choose_sampler(space, known.settings)
     state = sampler.start()
     for data in record.step_data(stages, saved.recent):
@@ -275,6 +275,7 @@ def migrate(tree: Tree, version: int) -> Tree:
     if version <= 2:  # nothing was held by name, and it is not known which steps came from the model
         for state in tree["states"]:
             state["found"] = None
+            state.get("effort", {})["approximated"] = 0
         steps = tree["states"][-1]["steps"]
         tree |= {"fit": None, "labels": None, "absorbed": None, "steps": steps, "given_steps": steps}
         tree |= {"draws": {}, "heights": np.empty(0), "layout": None}

@@ -1,7 +1,8 @@
 """The posterior of a whole table, by the quickest exact way, and from yesterday's where there is one.
 
-Where filters sum the state out exactly, only the parameters are sampled. Otherwise Hamiltonian chains sample
-the joint density. What has no gradient, or defeats the chains, goes through the filter step by step.
+Where filters sum the state out exactly, or a few Gaussian paths nearly do, only the parameters are
+sampled. Otherwise Hamiltonian chains sample the joint density.
+What has no gradient, or defeats the chains, goes through the filter step by step.
 """
 
 from collections.abc import Callable
@@ -71,6 +72,10 @@ def fit_table(known: Knowledge, model: pm.Model, earlier: Earlier | None, report
         if sampler.inner.marginal and set(sampler.space.free) <= set(sampler.inner.prior.names):
             return by_joint_density(known, model, earlier, report)  # there is nothing to sum out
         return _exactly(known, earlier, report)
+    if isinstance(sampler, smc.NestedSampler) and sampler.inner.approximations:
+        own = smc.own_record(sampler.space)
+        if walks := smc.fit_approximated(sampler, *own, known.threads, report):
+            return of_state(replace(known, held=Stream.at(sampler, walks.state)), walks.method)
     is_smooth = known.settings.is_free and not joint.discrete_unknowns(model)
     if sampler is None or isinstance(sampler, smc.PathSampler):
         return by_joint_density(known, model, earlier, report)

@@ -150,6 +150,16 @@ class Knowledge:
         assert self.source is not None
         return joint.JointDensity(self.source.model(), self.threads)
 
+    @cached_property
+    def _likelihoods(self) -> dict[frozenset[str], smc.OwnLikelihood]:
+        return {}
+
+    def log_likelihood(self, values: Values) -> numerics.Array:
+        """Return that of the model's own data. The filters are kept for the next call."""
+        if (names := frozenset(values)) not in self._likelihoods:
+            self._likelihoods[names] = smc.OwnLikelihood(self.stream.sampler.space, self.settings, names)
+        return self._likelihoods[names](values, self.threads)
+
     def log_evidence(self) -> float:
         """A fit by chains has none until it is asked for, since that takes about as long again."""
         if (fit := self.fit) is not None:

@@ -22,7 +22,7 @@ from .arguments import check_count, filter_settings, out_of_range
 from .forecasting import forecast
 from .knowledge import Knowledge, Source, Stream
 from .parameter_values import batch_of_values, posterior_draws
-from .running import progress, run_replicates, warn_of_trouble
+from .running import StepProgress, progress, run_replicates, warn_of_trouble
 
 _LARGEST_SHIFT = 0.4  # posterior SDs
 
@@ -333,7 +333,7 @@ class ParticleFilter(Checkpointable):
 
     @exclusive
     def step(self, /, **data: Any) -> smc.StepInfo:
-        """Absorb one time step.
+        """Absorb one time step. On a terminal, one that takes over two seconds shows that it is at work.
 
         Parameters
         ----------
@@ -368,7 +368,8 @@ class ParticleFilter(Checkpointable):
         """
         known = self._known
         try:
-            sampler, state, info = known.stepped(data)
+            with StepProgress():
+                sampler, state, info = known.stepped(data)
         except IndexError as error:
             raise out_of_range(known.stream.sampler.space, error) from error
         if state.trouble:
@@ -478,7 +479,7 @@ class ParticleFilter(Checkpointable):
         """
         known, space = self._known, self._known.stream.sampler.space
         batch, flat = batch_of_values(space, values)
-        return smc.log_likelihood(space, known.settings, flat, known.threads).reshape(batch)[()]
+        return known.log_likelihood(flat).reshape(batch)[()]
 
     # The posterior now
 

@@ -5,11 +5,11 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from driftbayes.inference import errors, smc
+from driftbayes.inference import errors, numerics, smc
 from driftbayes.limits import LimitError
 from driftbayes.parallel import map_in_order
 
@@ -68,7 +68,9 @@ def _check_size(sampler: smc.Sampler[Any], draws: int, smooth: bool) -> None:
 
 
 @contextmanager
-def progress(title: str, total: int, show: bool | None) -> Iterator[Callable[..., None]]:
+def progress(
+    title: str, total: int | None, show: bool | None, patience: float = _PATIENCE
+) -> Iterator[Callable[..., None]]:
     """Yield a function to call with the work done. By default, a terminal gets a bar if that is slow."""
     from rich.console import Console
     from rich.progress import Progress
@@ -85,7 +87,7 @@ def progress(title: str, total: int, show: bool | None) -> Iterator[Callable[...
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    task, due = bar.add_task(title, total=total), time.monotonic() + _PATIENCE * (show is None)
+    task, due = bar.add_task(title, total=total), time.monotonic() + (patience if show is None else 0.0)
 
     def report(done: int, start: int = 0) -> None:
         nonlocal due
@@ -94,12 +96,33 @@ def progress(title: str, total: int, show: bool | None) -> Iterator[Callable[...
             bar.update(task, completed=start + done, refresh=True)
             due = time.monotonic() + 0.2
 
+    token = numerics.on_progress.set(lambda: report(int(bar.tasks[0].completed)))
     try:
         yield report
         bar.update(task, completed=total)
     finally:
+        numerics.on_progress.reset(token)
         if bar.live.is_started:
             bar.stop()
+
+
+class StepProgress:
+    """A context in which long work gets a bar with no end. It costs next to nothing until then."""
+
+    def __enter__(self) -> None:
+        self._began = time.monotonic()
+        self._bar: ExitStack | None = None
+        self._token = numerics.on_progress.set(self._show)
+
+    def _show(self) -> None:
+        if time.monotonic() - self._began >= _PATIENCE:
+            self._bar = ExitStack()
+            self._bar.enter_context(progress("Moving the particles", None, None, patience=0.0))(0)
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        numerics.on_progress.reset(self._token)
 
 
 def warn_of_trouble(runs: list[smc.Run], stacklevel: int = 3) -> None:

@@ -4,6 +4,7 @@
 ``tracing``      runs it on ``scalars`` instead, which writes it out in the compiler's ``operations``
 ``algebra``      finds what form such a formula has
 ``program``      turns formulas into instructions for the ``machine``; a ``staged`` one calls on arrays too
+``linking``      gives instructions their native ``kernels``, which are written on ``vectors``
 """
 
 import lazy_loader

@@ -1,6 +1,6 @@
 """The compiler's scalar operations. To teach it one, add a line here.
 
-Each has a formula in its operands ``a``, ``b`` and ``c``. The machine's loop for it, and the folding of
+Each has a formula in its operands ``a``, ``b`` and ``c``. Its kernel, and the folding of
 constants, both come from that formula. All values are floats: truth is 1 or 0, and integers are whole.
 """
 
@@ -60,19 +60,20 @@ FORMULAS = {
 }
 
 DRAWS = {
-    "Gamma": "gamma(key, a)",
-    "Beta": "beta(key, a, b)",
-    "Poisson": "poisson(key, a)",
-    "Binomial": "binomial(key, a, b)",
+    "Gamma": "gammas(key, a, out)",
+    "Beta": "betas(key, a, b, out)",
+    "Poisson": "poissons(key, a, out)",
+    "Binomial": "binomials(key, a, b, out)",
 }
-"""Random operations, which also take a stream. ``Normal`` and ``Uniform`` are written into the machine."""
+"""Random operations, which also take a stream, and fill all the lanes. So do ``Normal`` and ``Uniform``."""
 
 RANDOM = {"Normal", "Uniform", *DRAWS}
 
 
-def operands(formula: str) -> list[str]:
+@cache
+def operands(formula: str) -> tuple[str, ...]:
     """Return the names of the operands that a formula uses."""
-    return [name for name in "abc" if name in compile(formula, "", "eval").co_names]
+    return tuple(name for name in "abc" if name in compile(formula, "", "eval").co_names)
 
 
 def erfcx(x: float) -> float:

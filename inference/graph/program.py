@@ -4,6 +4,7 @@ Each value is computed as seldom as it can be: once for all steps if it depends 
 for all lanes if it is the same in each, and outside the loop over rows if it is the same for every row.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,13 +16,13 @@ import numpy as np
 from ..numerics.arrays import Array, Indices
 from ..numerics.threads import LEAST_SHARED, share
 from . import machine
+from .linking import Line, Listing
 from .operations import DRAWS, RANDOM
 from .scalars import Fold, Scalar, support
 
 type Lanes = Literal["particles", "filter", "filters"]
 
 _NORMALS = {"particles": "Normal", "filter": "AntitheticNormal", "filters": "OwnNormal"}
-_CACHED_VALUES = 2**15  # registers times lanes: half of a small second-level cache
 _COSTS = dict.fromkeys(["Exp", "Log", "Log1p", "Sigmoid", "Normal", "Uniform"], 8) | dict.fromkeys(DRAWS, 200)
 NO_KEYS, ONE_STEP = np.empty(0, np.int64), np.zeros(1, np.int64)
 
@@ -54,11 +55,29 @@ class Program:
         lanes: Lanes = "particles",
     ) -> None:
         writer = _Writer(parameters, inputs, data, outputs, lanes)
-        self.code = writer.assemble()
-        self.outputs, self.width = len(outputs), int(self.code[0, 4])
+        self.outputs = len(outputs)
         self.draws = any(line.operation.endswith(tuple(RANDOM)) for line in writer.step)
         self.cost = sum(_COSTS.get(line.operation, 1) for line in writer.step if line.wide) + len(inputs) + 1
         """A rough count of the arithmetic for one lane and one row."""
+        # Lanes that share a key draw by their place in a block, so then the blocks must keep their width.
+        self._listing = writer.assemble(keeps_width=self.draws and lanes != "filters")
+        self._link()
+
+    def _link(self) -> None:
+        self._code = self._listing.link(fused=False)
+        self._until_fused = self._listing.worth_fusing_after
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._link()  # the addresses were another process's
+
+    def code(self, work: int) -> Indices:
+        """Return the instructions, for a caller that is about to run them on ``work`` lanes in all."""
+        self._until_fused -= work
+        if self._until_fused < 0:
+            self._until_fused = math.inf
+            self._code = self._listing.link(fused=True)
+        return self._code
 
     def __call__(
         self,
@@ -72,9 +91,9 @@ class Program:
     ) -> Array:
         """Return the outputs, of shape (outputs, lanes); see :func:`.machine.run_lanes`."""
         lanes = inputs.shape[1]
-        outputs, blocks = np.empty((self.outputs, lanes)), -(-lanes // self.width)
-        given = machine.address(), self.code, theta, inputs, outputs, values, starts, keys, step
-        if threads == 1 or self.cost * lanes * starts.size < LEAST_SHARED:
+        outputs, code = np.empty((self.outputs, lanes)), self.code(lanes * starts.size)
+        given, blocks = (code, theta, inputs, outputs, values, starts, keys, step), -(-lanes // code.item(4))
+        if self.cost * lanes * starts.size < LEAST_SHARED:
             machine.run_lanes(*given, 0, blocks)
         else:
             share(partial(machine.run_lanes, *given), blocks, threads, self.cost * lanes * starts.size)
@@ -83,8 +102,16 @@ class Program:
     def each_step(self, inputs: Array, values: Array, starts: Indices, keys: Indices) -> Array:
         """Run on ``inputs`` of shape (steps, rows, lanes), each step with its own data and key."""
         outputs = np.empty((len(inputs), self.outputs, inputs.shape[2]))
-        machine.run_steps(machine.address(), self.code, inputs, outputs, values, starts, keys)
+        machine.run_steps(self.code(len(inputs) * inputs.shape[2]), inputs, outputs, values, starts, keys)
         return outputs
+
+    def on_table(
+        self, theta: Array, table: Array, places: Indices, values: Array, starts: Indices, steps: Indices
+    ) -> None:
+        """Run through ``steps`` in turn; see :func:`.machine.run_on_table`."""
+        machine.run_on_table(
+            self.code(steps.size * table.shape[1]), theta, table, places, values, starts, steps
+        )
 
 
 @dataclass(slots=True)
@@ -209,7 +236,7 @@ class _Writer:
         # With no rows the body is skipped, so what it spread is not there afterwards.
         self._spread = before | {x: r for x, r in self._spread.items() if self._section(x) is self.setup}
 
-    def assemble(self) -> Indices:
+    def assemble(self, keeps_width: bool) -> Listing:
         """Give each value a register, which is free again after the value's last use."""
         lines = [*self.setup, *self.step]
         last_use, born, top = dict[Any, int](), dict[Any, int](), 0
@@ -228,24 +255,17 @@ class _Writer:
                 expiring.setdefault(place, []).append(x)
 
         registers, free, count = dict(self._fixed), list[int](), sum(self._counts)
-        code = np.zeros((len(lines) + 1, 6), np.int64)
-        rows, literal = [], []
+        listed = []
         for place, line in enumerate(lines):
             if line.result is not None and line.result not in registers:
                 count += not free
                 registers[line.result] = free.pop() if free else count - 1
             used = [registers.get(line.result, 0), *[registers[x] for x in line.operands], 0, 0, 0][:4]
-            rows.append([machine.CODES[line.operation], *used, line.wide])
-            literal += [(place + 1, column, number) for column, number in line.numbers.items()]
-            # Only now, because the loops vectorise only if the result lies apart from the operands.
+            needed_until = len(lines) if line.result in self._fixed else last_use[line.result]
+            listed.append(Line(line.operation, used, line.numbers, line.wide, needed_until))
+            # Only now, because a kernel of draws writes its result before it has read all its operands.
             free += [registers[x] for x in expiring.get(place, ())]
-        width = int(np.clip(_CACHED_VALUES // max(count, 1) // 16 * 16, 32, 256))
-        code[1:] = np.reshape(rows, (-1, 6))
-        code[1:, 1:5] *= width + 8
-        for place, column, number in literal:
-            code[place, column] = number
-        code[0] = *self._counts, count, width, len(self.setup) + 1
-        return code
+        return Listing(listed, *self._counts, count, len(self.setup), keeps_width)
 
 
 def _operands(scalar: Scalar) -> tuple[Scalar, ...]:

@@ -13,6 +13,7 @@ from .resampling import multinomial as multinomial
 from .resampling import residual as residual
 from .resampling import stratified as stratified
 from .resampling import systematic as systematic
+from .threads import on_progress as on_progress
 from .threads import one_blas_thread as one_blas_thread
 from .vector_math import vector_exp as vector_exp
 from .vector_math import vector_log as vector_log

@@ -11,12 +11,13 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from .vector_math import inlined, log_of_normal_float, polynomial
+from .vector_math import float_of, inlined, log_of_normal_float, polynomial
 
 BLOCK = 1024
 """Particles are moved in blocks of this many, which fit the cache and are shared among threads."""
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_BITS_OF_ONE = np.float64(1.0).view(np.uint64)
 _SINE_SERIES = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(7, -1, -1))
 _COSINE_SERIES = tuple((-1) ** k / math.factorial(2 * k) for k in range(8, -1, -1))
 
@@ -31,9 +32,9 @@ def random_bits(key: int, position: int) -> np.uint64:
 
 
 @inlined
-def open_unit(bits: np.uint64) -> np.float64:
+def open_unit(bits: np.uint64) -> float:
     """Turn random bits into a number strictly between 0 and 1."""
-    return (np.int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52
+    return float_of(bits >> np.uint64(12) | _BITS_OF_ONE) - (1.0 - 2.0**-53)
 
 
 @njit(cache=True, nogil=True)

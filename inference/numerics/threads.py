@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -13,6 +14,10 @@ import numba
 from threadpoolctl import ThreadpoolController
 
 LEAST_SHARED = 2e6  # operations; waking a thread takes about as long as a tenth of these
+_LONGEST_RANGE = 2e8  # operations, which take about a tenth of a second
+
+on_progress: ContextVar[Callable[[], None]] = ContextVar("on_progress", default=lambda: None)
+"""What :func:`share` calls, in its caller's thread, after each piece of work."""
 
 
 def share(work: Callable[[int, int], None], size: int, threads: int, operations: float) -> None:
@@ -20,21 +25,26 @@ def share(work: Callable[[int, int], None], size: int, threads: int, operations:
 
     Threads take ranges as they come free, so that one with no core to run on holds nothing up. They belong
     to one pool that outlasts the call. The caller works too, so calls may nest and may come from many
-    threads.
+    threads. Compiled code cannot be interrupted, so a range is short, and an error abandons the rest.
     """
-    threads = min(threads, size, int(2 * operations / LEAST_SHARED))
-    if threads < 2:
-        return work(0, size)
-    count = min(4 * threads, size)
-    ranges: deque[tuple[int, int] | None] = deque(pairwise(size * part // count for part in range(count + 1)))
+    threads = max(min(threads, size, int(2 * operations / LEAST_SHARED)), 1)
+    count = min(max(4 * threads if threads > 1 else 1, int(operations / _LONGEST_RANGE)), size)
+    ranges: deque[tuple[int, int] | None] = deque(
+        pairwise(size * part // max(count, 1) for part in range(count + 1))
+    )
     ranges.extend([None] * threads)  # each thread stops at one of these
 
     def take_ranges() -> None:
         while bounds := ranges.popleft():
             work(*bounds)
+            on_progress.get()()
 
     others = [_pool(os.getpid()).submit(take_ranges) for _ in range(threads - 1)]
-    take_ranges()
+    try:
+        take_ranges()
+    except BaseException:
+        ranges.extendleft([None] * threads)
+        raise
     for other in others:
         if not other.cancel():
             other.result()

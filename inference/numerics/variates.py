@@ -2,12 +2,18 @@
 
 import math
 
+import numpy as np
 from numba import njit
 
+from .arrays import Array, Indices
 from .counter_rng import derive_key, normal_pair, open_unit, random_bits
+from .vector_math import vector_exp, vector_log1p
+
+__all__ = ["betas", "binomials", "gammas", "poissons", "stream_keys"]
 
 _compiled = njit(cache=True, nogil=True, error_model="numpy")
-_SMALL_MEAN = 30.0  # below this, searching the distribution function beats rejection
+_SMALL_MEAN = 60.0  # below this, searching the distribution function beats rejection
+_SEARCHED_TOGETHER = 32  # lanes; the search goes on until the largest of their counts
 
 
 @_compiled
@@ -52,17 +58,10 @@ def beta(key: int, a: float, b: float) -> float:
 
 
 @_compiled
-def poisson(key: int, mean: float) -> float:
-    """Draw by inversion, or for a large mean by Hörmann's (1993) transformed rejection."""
+def _large_poisson(key: int, mean: float) -> float:
+    """Draw by Hörmann's (1993) transformed rejection."""
     if not 0 <= mean < 1e15:
         return math.nan
-    if mean < _SMALL_MEAN:
-        count, mass, left = 0.0, math.exp(-mean), _uniform(key, 0)
-        while left > mass > 0:
-            left -= mass
-            count += 1
-            mass *= mean / count
-        return count
     b = 0.931 + 2.53 * math.sqrt(mean)
     a, attempt = 0.02483 * b - 0.059, 0
     while True:
@@ -78,34 +77,99 @@ def poisson(key: int, mean: float) -> float:
 
 
 @_compiled
-def binomial(key: int, trials: float, chance: float) -> float:
-    """Draw by inversion, or for a large mean by Hörmann's (1993) transformed rejection."""
-    if not (0 <= trials < 1e15 and 0 <= chance <= 1):
-        return math.nan
-    rare = min(chance, 1 - chance)
-    count, mean, odds = 0.0, trials * rare, rare / (1 - rare)
-    if 0 < mean < _SMALL_MEAN:
-        mass, left = math.exp(trials * math.log1p(-rare)), _uniform(key, 0)
-        while left > mass > 0 and count < trials:
-            left -= mass
-            count += 1
-            mass *= odds * (trials - count + 1) / count
-    elif mean > 0:
-        sd, mode = math.sqrt(mean * (1 - rare)), float(math.floor((trials + 1) * rare))
-        b = 1.15 + 2.53 * sd
-        a, attempt = 0.0248 * b + 0.01 * rare - 0.0873, 0
-        while True:
-            u, v = _uniform(key, 2 * attempt) - 0.5, _uniform(key, 2 * attempt + 1)
-            edge, attempt = 0.5 - abs(u), attempt + 1
-            count = float(math.floor((2 * a / edge + b) * u + mean + 0.5))
-            if not 0 <= count <= trials:
-                continue
-            if edge >= 0.07 and v <= 0.92 - 4.2 / b:
-                break
-            log_ratio = (
-                math.lgamma(mode + 1) + math.lgamma(trials - mode + 1) + (count - mode) * math.log(odds)
-            )
-            log_ratio -= math.lgamma(count + 1) + math.lgamma(trials - count + 1)
-            if math.log(v * (2.83 + 5.1 / b) * sd / (a / edge**2 + b)) <= log_ratio:
-                break
-    return count if chance <= 0.5 else trials - count
+def _large_binomial(key: int, trials: float, chance: float) -> float:
+    """Draw by Hörmann's (1993) transformed rejection, for a chance of at most a half."""
+    mean, odds = trials * chance, chance / (1 - chance)
+    sd, mode = math.sqrt(mean * (1 - chance)), float(math.floor((trials + 1) * chance))
+    b = 1.15 + 2.53 * sd
+    a, attempt = 0.0248 * b + 0.01 * chance - 0.0873, 0
+    while True:
+        u, v = _uniform(key, 2 * attempt) - 0.5, _uniform(key, 2 * attempt + 1)
+        edge, attempt = 0.5 - abs(u), attempt + 1
+        count = float(math.floor((2 * a / edge + b) * u + mean + 0.5))
+        if not 0 <= count <= trials:
+            continue
+        if edge >= 0.07 and v <= 0.92 - 4.2 / b:
+            return count
+        log_ratio = math.lgamma(mode + 1) + math.lgamma(trials - mode + 1) + (count - mode) * math.log(odds)
+        log_ratio -= math.lgamma(count + 1) + math.lgamma(trials - count + 1)
+        if math.log(v * (2.83 + 5.1 / b) * sd / (a / edge**2 + b)) <= log_ratio:
+            return count
+
+
+@_compiled
+def _invert(keys: Indices, mass: Array, rate: Array, fall: Array, counts: Array) -> None:
+    """Search distribution functions side by side, in SIMD lanes.
+
+    Each has ``p(0) = mass``, which is used up, and ``p(k + 1) = p(k) (rate - k fall) / (k + 1)``.
+    """
+    left = np.empty(keys.size)
+    for i in range(keys.size):
+        left[i] = open_unit(random_bits(keys[i], 0))
+        counts[i] = 0.0
+    for low in range(0, keys.size, _SEARCHED_TOGETHER):
+        first, last = np.uint64(low), np.uint64(min(low + _SEARCHED_TOGETHER, keys.size))
+        k, going = 0.0, 1
+        while going:
+            going, inverse = 0, 1.0 / (k + 1.0)
+            for i in range(first, last):
+                here, rest = mass[i], left[i] - mass[i]
+                following = here * (rate[i] - k * fall[i]) * inverse
+                goes_on = (rest > 0.0) & (following > 0.0)
+                counts[i] += 1.0 if goes_on else 0.0
+                left[i] = rest
+                mass[i] = following if goes_on else 0.0
+                going += goes_on
+            k += 1.0
+
+
+@_compiled
+def stream_keys(keys: Indices, stream: int) -> Indices:
+    """Return each lane's key for one draw of a step."""
+    own = np.empty_like(keys)
+    for i in range(keys.size):
+        own[i] = np.int64(random_bits(keys[i], 2 * stream))
+    return own
+
+
+@_compiled
+def gammas(keys: Indices, shapes: Array, out: Array) -> None:
+    """Fill ``out`` with a draw for each of ``keys``, as the next three do too."""
+    for i in range(keys.size):
+        out[i] = gamma(keys[i], shapes[i])
+
+
+@_compiled
+def betas(keys: Indices, a: Array, b: Array, out: Array) -> None:
+    for i in range(keys.size):
+        out[i] = beta(keys[i], a[i], b[i])
+
+
+@_compiled
+def poissons(keys: Indices, means: Array, out: Array) -> None:
+    mass = np.empty(keys.size)
+    for i in range(keys.size):
+        mass[i] = vector_exp(-means[i]) if (means[i] >= 0) & (means[i] < _SMALL_MEAN) else 0.0
+    _invert(keys, mass, means, np.zeros(keys.size), out)
+    for i in range(keys.size):
+        if not 0 <= means[i] < _SMALL_MEAN:
+            out[i] = _large_poisson(keys[i], means[i])
+
+
+@_compiled
+def binomials(keys: Indices, trials: Array, chances: Array, out: Array) -> None:
+    mass, rate, odds = np.empty(keys.size), np.empty(keys.size), np.empty(keys.size)
+    for i in range(keys.size):
+        rare = min(chances[i], 1 - chances[i])
+        odds[i] = rare / (1 - rare)
+        rate[i] = trials[i] * odds[i]
+        is_small = (rare >= 0) & (trials[i] >= 0) & (trials[i] * rare < _SMALL_MEAN)
+        mass[i] = vector_exp(trials[i] * vector_log1p(-rare)) if is_small else 0.0
+    _invert(keys, mass, rate, odds, out)
+    for i in range(keys.size):
+        rare, count = min(chances[i], 1 - chances[i]), out[i]
+        if not (0 <= trials[i] < 1e15 and 0 <= chances[i] <= 1):
+            count = math.nan
+        elif trials[i] * rare >= _SMALL_MEAN:
+            count = _large_binomial(keys[i], trials[i], rare)
+        out[i] = count if chances[i] <= 0.5 else trials[i] - count

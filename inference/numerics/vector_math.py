@@ -32,7 +32,7 @@ def bits_of(_: Any, value: Any) -> Any:
 
 @intrinsic
 def float_of(_: Any, bits: Any) -> Any:
-    return types.float64(types.int64), _reinterpret
+    return types.float64(bits), _reinterpret
 
 
 def _reinterpret(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

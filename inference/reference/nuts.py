@@ -98,6 +98,9 @@ def sample_nuts(
             cores=1, save_warmup=False, progress_bar=False,
         )  # fmt: skip
         seconds = time.perf_counter() - began
+        drawn = sampled["posterior"].get("point")
+        if drawn is None or drawn.shape[:2] != (chains, length) or drawn.isnull().any():
+            raise KeyboardInterrupt  # which nutpie has caught, to return the draws so far
         tree = _label(model, sampled, shapes)
         tree.attrs.update(sampler="NUTS", sampling_time=seconds)
         tree.attrs.update(diagnose(tree, [variable.name for variable in model.free_RVs]).items())

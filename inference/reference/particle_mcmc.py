@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import UnfilterableModelError
+from ..filters.inner import Effort
 from ..numerics.arrays import Array
 from ..numerics.threads import one_blas_thread
-from ..smc.nested import NestedSampler, nested_sampler
+from ..smc.nested import NestedSampler
 from ..smc.nested_draws import NestedState
+from ..smc.routes import nested_sampler
 from ..smc.runs import path_values
 from ..smc.sampler import MOVE, FilterSettings
 from ..state_space.space import StateSpace
@@ -56,9 +58,8 @@ class Chains:
                 else state
             )
         if sampler.inner.sampled:  # a chain has no other particles to make up for a noisy estimate
-            state = state._replace(
-                effort=state.effort._replace(particles=particles or 2 * state.effort.particles)
-            )
+            effort = state.effort._replace(particles=2 * state.effort.particles)
+            state = state._replace(effort=Effort(particles, effort.guided) if particles else effort)
         # The chains run filters of their own, and need not carry the pilot's to other processes.
         return cls(sampler, state._replace(population=state.population._replace(inner=())))
 

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..filters.record import Keys
 from ..numerics.arrays import Array
 from ..smc.fitted_mixture import FittedMixture
 from ..smc.moves import new_keys
 from ..smc.nested import NestedSampler
 from ..smc.nested_draws import NestedState
-from ..smc.record import Keys
 
 _BLOCK = 64
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..filters.record import Keys
 from ..hmc.chains import Sample, count_chains, gradients_within
 from ..hmc.kernel import Points
 from ..hmc.posterior import Density, log_mass, sample
@@ -17,7 +18,6 @@ from ..numerics.arrays import Array
 from .fitted_mixture import FittedMixture
 from .loop import Weights
 from .population import Population, Target
-from .record import Keys
 from .sampler import FilterSettings
 from .tempering import tempered
 

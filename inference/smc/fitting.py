@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ..errors import ImpossibleObservationError
+from ..filters.record import Record
 from ..hmc.chains import Sample
 from ..hmc.kernel import Points
 from ..hmc.posterior import Density, finds_more, log_mass, sample
@@ -17,13 +19,14 @@ from ..numerics.threads import one_blas_thread
 from ..state_space.feeds import StepData
 from ..state_space.space import StateSpace
 from .checks import check_rng, distance
+from .effort import can_approximate, choose_effort
 from .fitted_mixture import FittedMixture
+from .loop import Weights
 from .moves import importance_sampled
 from .nested import NestedSampler
 from .nested_draws import NestedState
 from .path_sampler import PathSampler, PathState
-from .population import Target
-from .record import Record
+from .population import Origin, Target
 from .sampler import Sampler, too_far
 from .tempering import tempered
 
@@ -107,8 +110,37 @@ def _by_tempering(
         start = (
             start.joined(FittedMixture.fit(scouts, rng)) if distance(earlier, scouts) > 1 else start
         ).with_tails()
-    population, evidence = tempered(target, start, enough := max(count, _LEAST_TEMPERED), rng, report=report)
+    population, evidence = tempered(
+        target.lean(), start, enough := max(count, _LEAST_TEMPERED), rng, report=report
+    )
     return population.theta[:, np.arange(count) * enough // count], evidence, method
+
+
+def fit_approximated(
+    sampler: NestedSampler, record: Record, recent: Sequence[StepData], threads: int, report: Report
+) -> Fitted | None:
+    """Fit the parameters of Gaussian walks by tempering, if a few paths estimate their likelihood well."""
+    inner, count = sampler.inner, sampler.filters
+    if not (inner.sampled and inner.prior.parameters and sampler.settings.proposal == "auto"):
+        return None
+    rng, target = check_rng(sampler.settings, record.last + 2**40), sampler.whole_target(record, threads)
+    with one_blas_thread(), suppress(ArithmeticError):
+        if not can_approximate(target, inner.typical, rng):
+            return None
+        rough = replace(target, effort=target.effort._replace(approximated=record.last), marks=())
+        scouts = tempered(rough, None, _LEAST_TEMPERED, rng, is_rough=True, report=report)[0].theta
+        effort, _ = choose_effort(target, scouts, True, rng)
+        if effort.approximated:
+            start, enough = FittedMixture.fit(scouts, rng).with_tails(), max(count, _LEAST_TEMPERED)
+            population, evidence = tempered(replace(target, effort=effort), start, enough, rng)
+            population = population.take(np.arange(count) * enough // count)
+            population = population._replace(keys=population.keys.branching(record.last, rng))
+            weights = Weights.equal(count)
+            state = NestedState(
+                record.last, evidence, tuple(recent), population, weights, record, Origin(), effort
+            )
+            return Fitted(state, "tempering from the prior, with paths of a Gaussian for the state")
+    return None
 
 
 def by_chains(
@@ -178,8 +210,13 @@ def refit(sampler: Sampler[Any], state: Any, threads: int, report: Report) -> Fi
     if is_exact(sampler) and not state.origin.first:
         theta = None if is_worn else state.population.theta[:, chosen]
         return fit_exact(sampler, state.record, state.recent, theta, threads, report)
+    if not state.origin.first and (
+        fitted := fit_approximated(sampler, state.record, state.recent, threads, report)
+    ):
+        return fitted
+    steady = sampler.with_general(None)
     if is_worn and not state.origin.first:
-        steady, steps = NestedSampler(sampler.inner, sampler.settings), state.steps
+        steps = state.steps
         past, state = (
             sampler.plain_record(state).step_data(sampler.space.stages, state.recent),
             steady.start(),
@@ -190,7 +227,6 @@ def refit(sampler: Sampler[Any], state: Any, threads: int, report: Report) -> Fi
         return Fitted(state, "filtering step by step")
     if sampler.filters > 1:
         with one_blas_thread():
-            steady = NestedSampler(sampler.inner, sampler.settings)
             state = steady.moved(state, 1.0, check_rng(sampler.settings, state.steps), threads)
     return Fitted(state, "moving the filter's own particles")
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from ..filters.inner import Effort
+from ..filters.record import Keys, Record
 from ..numerics.arrays import Array
 from .cloud import CloudSampler
 from .fitting import equally_weighted
-from .inner import Effort
 from .nested import NestedSampler
 from .path_sampler import PathSampler
 from .population import Origin, Target
-from .record import Keys, Record
 from .sampler import Sampler
 
 _PROBED = 32  # points

@@ -4,27 +4,16 @@ The likelihood may be an unbiased estimate, and the moves are then pseudo-margin
 takes its proposals from the other half, so that no particle's proposal depends on itself.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.stats import rankdata
 
+from ..filters.record import Keys
 from ..numerics.arrays import Array
-from ..numerics.resampling import equal_weight
 from .fitted_mixture import FittedMixture
-from .inner import Effort
 from .loop import Weights
 from .population import Population, Target
-from .record import Keys
-
-LEAST_PARTICLES, MOST_PARTICLES = 64, 2**14
-"""In an inner filter."""
-
-_STATE_VALUES = 2**26  # in all the inner filters together
-_VARIANCE_SOUGHT, _VARIANCE_BORNE = 0.9, 1.8  # of the log likelihood's estimate
-_PROBES = 48
-_TEST_PATHS, _NEGLIGIBLE = 96, 5.0  # a path is wasted if its log weight is so far below a particle's
 
 
 class Moved(NamedTuple):
@@ -37,6 +26,9 @@ def rejuvenate(
     target: Target, population: Population, rng: np.random.Generator, most: int | None = None
 ) -> Moved:
     """Move equally weighted particles until they have forgotten where they began, or that seems hopeless."""
+    if (lean := target.lean()) is not target:
+        moved_lean = rejuvenate(lean, lean.run(population.theta, population.keys), rng, most)
+        return moved_lean._replace(population=target.run(moved_lean.population.theta, population.keys))
     (size, count), steps = population.theta.shape, target.record.last - target.origin.first
     # Where a sweep takes seconds, settle for particles that remember more.
     enough = float(
@@ -136,53 +128,11 @@ class _Proposal:
         self._scale *= 1.4 if rate > 0.4 else 0.75 if rate < 0.1 and self._scale > 0.1 else 1.0
 
 
-def choose_effort(
-    target: Target, draws: Array, may_switch: bool, rng: np.random.Generator
-) -> tuple[Effort, float]:
-    """Return the cheapest effort with a log likelihood variance near 1 at ``draws``, and that variance."""
-    inner, effort, count = target.inner, target.effort, draws.shape[1]
-    theta = np.repeat(draws[:, rng.choice(count, _PROBES)], 2, axis=1)
-    slots = sum(part.size(len(part.rows) - 1) + 1 for part in inner.parts if part.sampled)
-    most = int(np.clip(_STATE_VALUES // (count * slots), LEAST_PARTICLES, MOST_PARTICLES))
-
-    def variance_of(tried: Effort) -> float:
-        probe = replace(target, effort=tried, marks=(), power=1.0)
-        estimates = probe.log_likelihood(probe.run(theta, Keys.fresh(2 * _PROBES, rng)))
-        with np.errstate(invalid="ignore"):
-            gaps = np.nan_to_num(np.abs(estimates[::2] - estimates[1::2]), nan=0.0, posinf=1e3)
-        # Particles that the latest step is about to rule out may have any variance.
-        gaps = gaps[
-            np.argsort(np.maximum(estimates[::2], estimates[1::2]))[_PROBES // 2 * (target.power < 1) :]
-        ]
-        return float(np.minimum(gaps, 4 * np.median(gaps) + 1).mean() ** 2 * np.pi / 4)
-
-    def sufficient(tried: Effort, variance: float, ceiling: int) -> tuple[Effort, float]:
-        """With few particles the variance falls faster than in proportion, so grow in steps."""
-        while variance > _VARIANCE_BORNE and tried.particles < ceiling:
-            growth = min(variance / _VARIANCE_SOUGHT, 4.0)
-            tried = tried._replace(particles=min(int(tried.particles * growth / 32 + 1) * 32, ceiling))
-            variance = variance_of(tried) if growth == 4.0 else variance / growth
-        return tried, variance
-
-    variance = variance_of(effort)
-    needed = effort._replace(particles=int(min(effort.particles * variance / _VARIANCE_SOUGHT, most)))
-    # A long series needs many particles whatever their proposal. Needing many more is a sign of a sharp step.
-    is_sharp = needed.particles > 16 * (target.record.last - target.origin.first) + 256
-    if may_switch and variance > _VARIANCE_BORNE and (effort.guided or is_sharp) and inner.guided_parts:
-        other = Effort(LEAST_PARTICLES, not effort.guided)
-        affordable = min(int(0.5 * inner.cost(needed) / inner.cost(other) * LEAST_PARTICLES), most)
-        if affordable >= LEAST_PARTICLES:
-            other, other_variance = sufficient(other, variance_of(other), affordable)
-            if other_variance <= max(_VARIANCE_BORNE, 0.25 * variance * effort.particles / needed.particles):
-                return other, other_variance
-    return sufficient(effort, variance, most)
-
-
 def refiltered(target: Target, theta: Array, firsts: tuple[int, ...], rng: np.random.Generator) -> Population:
     """Give posterior draws new inner filters.
 
-    A particle's filter should be drawn in proportion to its own estimate. One of two is chosen so, and the
-    moves that follow do the rest.
+    A particle's filter should be drawn in proportion to its own estimate, and one of two is chosen so. That
+    keeps the draws as they are. :func:`.tempering.exchanged` is exact, and replaces them.
     """
     first = target.run(theta, Keys.fresh(theta.shape[1], rng, firsts))
     if not target.inner.is_random:
@@ -194,34 +144,14 @@ def refiltered(target: Target, theta: Array, firsts: tuple[int, ...], rng: np.ra
     return first.replacing(better, second.take(better))
 
 
-def importance_sampled(target: Target, draws: Array, rng: np.random.Generator) -> tuple[Population, Weights]:
+def importance_sampled(
+    target: Target, draws: Array, rng: np.random.Generator, epochs: tuple[int, ...] = (0,)
+) -> tuple[Population, Weights]:
     """Draw new particles from a mixture fitted to ``draws``. The weights' total is the record's evidence."""
     count, theta, proposed = draws.shape[1], draws, np.zeros(1)
     if len(draws):
         mixture = FittedMixture.fit(draws, rng).with_tails()
         proposed = mixture.log_density(theta := mixture.draw(count, rng))
-    population = target.run(theta, Keys.fresh(count, rng))
+    population = target.run(theta, Keys.fresh(count, rng, epochs))
     heights = target.log_prior(theta) + target.log_likelihood(population)
     return population, Weights.equal(count).times(heights - proposed)
-
-
-def wasted_paths(target: Target, population: Population, weights: Weights, rng: np.random.Generator) -> float:
-    """Return the share of fresh paths from the sites that weigh nothing beside the particles' own.
-
-    Resampling has removed such paths, so the ESS cannot show them. But where a path is slow to forget, the
-    next step's weights need them, and the evidence loses about that share at every step.
-    """
-    few = population.take(equal_weight(weights.normalised, _TEST_PATHS, rng))
-    fresh = target.run(few.theta, Keys.fresh(len(few.latest), rng, few.keys.firsts))
-    return float(np.mean(~(fresh.inner[0][-1] > few.inner[0][-1] - _NEGLIGIBLE)))
-
-
-def with_better_sites(
-    target: Target, population: Population, rng: np.random.Generator
-) -> tuple[Target, Population]:
-    """Fit the sites again to equally weighted particles, and keep them if they steady the weights."""
-    laplace, better = target.inner.laplace, target.with_better_sites(population, rng)
-    assert laplace is not None
-    new = refiltered(better, population.theta, population.keys.firsts, rng)
-    is_better = laplace.ratio_spread(new.inner[0]) < 0.7 * laplace.ratio_spread(population.inner[0])
-    return (better, new) if is_better else (target, population)

@@ -1,21 +1,22 @@
 """A nested filter's state, and the draws of the model's variables that it stands for."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
 
+from ..filters.inner import MOST_PARTICLES, Effort, InnerFilter, take
+from ..filters.record import Keys, Record
 from ..numerics.arrays import Array, Indices
 from ..numerics.counter_rng import generator
 from ..numerics.resampling import equal_weight
 from ..state_space.feeds import StepData
 from .fitted_mixture import FittedMixture
-from .inner import Effort, InnerFilter, take
 from .loop import Weights
 from .population import Origin, Population, Target
-from .record import Keys, Record
 from .sampler import EXPORT, FilterSettings
 
 MOST_SAMPLED_FILTERS = 2000
@@ -47,6 +48,44 @@ class NestedDraws:
             self.filters = min(self.filters, MOST_SAMPLED_FILTERS)
         self._owners = np.arange(settings.particles) * self.filters // settings.particles
         self._shares = 1 / np.bincount(self._owners)[self._owners]
+
+    def memory(self, steps_back: int) -> int:
+        return 1
+
+    def outline(self) -> str:
+        sizes = [(part.sampled, [part.size(k) for k in range(len(part.rows))]) for part in self.inner.parts]
+        kinds = Counter(f"{'sampled' if sampled else 'exact'} slots {slots}" for sampled, slots in sizes)
+        return f"parameters {self.inner.prior.names}, and " + ", ".join(
+            f"{n} of {kind}" for kind, n in kinds.items()
+        )
+
+    def fits(self, state: Any) -> bool:
+        if not isinstance(state, NestedState):
+            return False
+        population, origin, record, keys = state.population, state.origin, state.record, state.population.keys
+        inners = [
+            (state.steps, population.inner, self.filters),
+            *((k, x, self.filters) for k, x in population.marks.items()),
+        ]
+        return (
+            population.theta.shape == (len(self.inner.prior.rows), self.filters)
+            and keys.table.shape
+            == (len(keys.firsts), state.weights.log.size)
+            == (len(keys.firsts) or 1, self.filters)
+            and 0 <= record.first <= origin.first <= origin.scored_from <= record.last == state.steps
+            and all(origin.first < steps <= state.steps for steps in population.marks)
+            and all(self.inner.fits(*x) for x in inners)
+            and (self.inner.fits(origin.first, origin.state, 1) if origin.state else origin.first == 0)
+            and (origin.slopes is None or len(origin.slopes) == len(origin.state[0] if origin.state else ()))
+            and self.inner.reads_within(record)
+            and 0
+            <= state.effort.approximated
+            <= (state.steps if state.effort.approximated and self.inner.approximations else 0)
+            and 1 <= state.effort.particles <= max(self.settings.particles, MOST_PARTICLES)
+        )
+
+    def footprint(self, state: NestedState) -> int:
+        return sum(slots.size for slots in state.population.inner)
 
     def target(self, state: NestedState, threads: int = 1) -> Target:
         return Target(

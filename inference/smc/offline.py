@@ -1,21 +1,21 @@
 """Inner filters over the model's own data at parameter values from elsewhere."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
 from scipy.special import logsumexp
 
+from ..filters.inner import Effort, InnerFilter
+from ..filters.record import Keys, Record
 from ..numerics.arrays import Array
 from ..numerics.threads import one_blas_thread
 from ..state_space.space import StateSpace
-from .inner import Effort, InnerFilter
 from .moves import importance_sampled
 from .nested import NestedSampler
 from .nested_draws import NestedState
 from .population import Origin, Target
-from .record import Keys, Record
 from .sampler import GUIDE, MOVE, FilterSettings
 
 _BATCH_PARTICLES = 2**21
@@ -40,41 +40,48 @@ def _own_record(inner: InnerFilter, theta: Array, rng: np.random.Generator) -> R
     return record
 
 
-def log_likelihood(
-    space: StateSpace, settings: FilterSettings, values: Mapping[str, Array], threads: int
-) -> Array:
-    """Return the log likelihood of each of a batch of parameter values, which is their last axis.
+class OwnLikelihood:
+    """The log likelihood of a model's own data, given the parameters with these ``names``.
 
     Raises
     ------
     ValueError
-        If a parameter that has no value cannot be integrated out.
+        If another parameter cannot be integrated out.
     """
-    inner, rng = InnerFilter(space, values, marginalise=settings.proposal == "auto"), settings.rng(0, MOVE)
-    if missing := [name for name in inner.prior.names if name not in values]:
-        raise ValueError(f"The likelihood needs values for {missing} too, which cannot be integrated out.")
-    theta, effort = inner.prior.unconstrain(values), Effort(settings.particles, settings.proposal == "guided")
 
-    def run(columns: Array, record: Record) -> Array:
-        target = Target(inner, Origin(), record, effort, threads=threads)
-        found = target.log_likelihood(target.run(columns, Keys.fresh(columns.shape[1], rng)))
-        return np.where(np.isnan(columns).any(axis=0), -np.inf, found)
+    def __init__(self, space: StateSpace, settings: FilterSettings, names: Collection[str]) -> None:
+        self._inner = InnerFilter(space, names, marginalise=settings.proposal == "auto").lean
+        self._settings = settings
+        self._effort = Effort(settings.particles, settings.proposal == "guided")
+        if missing := [name for name in self._inner.prior.names if name not in names]:
+            raise ValueError(
+                f"The likelihood needs values for {missing} too, which cannot be integrated out."
+            )
+        self._record = Record.of(0, [space.own_segment(step) for step in range(space.steps)])
 
-    with one_blas_thread():
+    def __call__(self, values: Mapping[str, Array], threads: int) -> Array:
+        """Return it for each of a batch of values, which is their last axis."""
+        inner, particles, rng = self._inner, self._effort.particles, self._settings.rng(0, MOVE)
+        theta = inner.prior.unconstrain(values)
+
+        def run(columns: Array, record: Record) -> Array:
+            target = Target(inner, Origin(), record, self._effort, threads=threads)
+            found = target.log_likelihood(target.run(columns, Keys.fresh(columns.shape[1], rng)))
+            return np.where(np.isnan(columns).any(axis=0), -np.inf, found)
+
         if inner.is_random and not inner.sampled:  # each filter is a single path, so average many
-            singles = [theta[:, [column]] for column in range(theta.shape[1])]
-            paths = [
-                run(
-                    np.repeat(x, effort.particles, axis=1),
-                    _own_record(inner, np.repeat(x, _PILOTS, axis=1), rng),
-                )
-                for x in singles
-            ]
-            return logsumexp(paths, axis=1) - np.log(effort.particles)
-        record = _own_record(inner, theta, rng)
-        batches = -(-theta.shape[1] * (effort.particles if inner.sampled else 100) // _BATCH_PARTICLES)
+            with one_blas_thread():
+                paths = [
+                    run(
+                        np.repeat(x, particles, axis=1),
+                        _own_record(inner, np.repeat(x, _PILOTS, axis=1), rng),
+                    )
+                    for x in theta.T[:, :, None]
+                ]
+            return logsumexp(paths, axis=1) - np.log(particles)
+        size = max(_BATCH_PARTICLES // (particles if inner.sampled else 100), 1)
         return np.concatenate(
-            [run(part, record) for part in np.array_split(theta, min(batches, theta.shape[1]), axis=1)]
+            [run(theta[:, low : low + size], self._record) for low in range(0, theta.shape[1], size)]
         )
 
 
@@ -99,7 +106,7 @@ def from_posterior(
     inner, rng = sampler.inner, sampler.settings.rng(sampler.space.steps, MOVE)
     if not np.isfinite(inner.prior.log_density(inner.prior.unconstrain(values))).all():
         raise ValueError(f"The trace has values of {inner.prior.names} that the model's prior rules out.")
-    sampler = NestedSampler(inner, sampler.settings)  # which will not give way
+    sampler = sampler.with_general(None)
     state = taken_up(sampler, values, threads)
     if not state.weights.ess:
         raise ValueError("No draw in the trace can explain the model's data. Fit the trace to this model.")

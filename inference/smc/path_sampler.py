@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import ImpossibleObservationError
+from ..filters.gradients import PathDensity, RecordedDensity
+from ..filters.record import Record
 from ..hmc.tempering import TooFarError, temper
 from ..numerics.arrays import Array
 from ..numerics.resampling import equal_weight
@@ -19,9 +21,7 @@ from ..numerics.threads import one_blas_thread
 from ..state_space.feeds import StepData
 from ..state_space.space import StateSpace
 from .checks import better_draws, check_rng, is_check_due
-from .gradients import PathDensity, RecordedDensity
 from .loop import Weights
-from .record import Record
 from .sampler import MOVE, REJUVENATE, FilterSettings, StepInfo, collapse, impossible, too_far
 
 LEAST_PARTICLES = 64

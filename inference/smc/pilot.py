@@ -3,10 +3,10 @@
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
+from ..filters.record import Record
 from ..numerics.weights import normalise
 from ..state_space.space import StateSpace
 from .path_sampler import LEAST_PARTICLES, PathSampler
-from .record import Record
 from .sampler import FilterSettings
 
 MOST_COUPLED = 8

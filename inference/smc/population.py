@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..filters.inner import Effort, InnerFilter, InnerState, take
+from ..filters.record import Keys, Record
 from ..numerics.arrays import Array, Indices
 from .fitted_mixture import FittedMixture
-from .inner import Effort, InnerFilter, InnerState, take
-from .record import Keys, Record
 
 
 class Population(NamedTuple):
@@ -77,6 +77,12 @@ class Target:
     threads: int = 1
     is_whole: bool = False
     start: FittedMixture | None = None
+
+    def lean(self) -> "Target":
+        """Return the same posterior, with filters that keep only what the likelihood reads."""
+        if self.origin.first or self.inner.lean is self.inner:
+            return self
+        return replace(self, inner=self.inner.lean, marks=())
 
     def log_prior(self, theta: Array) -> Array:
         density = self._log_prior(theta)

@@ -4,16 +4,25 @@ from collections import Counter
 from typing import Any
 
 from ..errors import UnfilterableModelError
+from ..filters.inner import FEW_PARAMETERS, InnerFilter
 from ..graph.scalars import support
 from ..graph.tracing import trace
 from ..state_space.space import StateSpace
 from ..state_space.structure import Structure, Unit
 from .cloud import CloudSampler
-from .inner import FEW_PARAMETERS
-from .nested import NestedSampler, nested_sampler
+from .inner_particles import InnerParticleSampler
+from .inner_sites import SiteSampler
+from .nested import NestedSampler
 from .path_sampler import PathSampler
 from .pilot import MOST_COUPLED, bootstrap_serves, coupled_entries, general_route, has_gradient
 from .sampler import FilterSettings, Sampler
+
+
+def nested_sampler(space: StateSpace, settings: FilterSettings, exact_steps: int = 0) -> NestedSampler:
+    """Asking for a proposal by name is asking for particles, so then nothing is marginalised."""
+    inner = InnerFilter(space, marginalise=settings.proposal == "auto")
+    kind = InnerParticleSampler if inner.sampled else SiteSampler if inner.laplace else NestedSampler
+    return kind(inner, settings, exact_steps)
 
 
 def choose_sampler(
@@ -40,7 +49,7 @@ def choose_sampler(
         return general.because(f"{count} entries of each step are not Gaussian, and depend on each other")
     nested = nested_sampler(space, settings)
     if general and nested.inner.is_random and has_gradient(general):
-        nested = NestedSampler(nested.inner, settings, general=general)
+        nested = nested.with_general(general)
     structure, size = nested.inner.structure, len(nested.inner.prior.rows)
     if may_start_with_paths and nested.general and size > FEW_PARAMETERS:
         return nested.general.because(f"there are {size} parameters, and the state cannot be marginalised")
@@ -76,15 +85,20 @@ def describe(sampler: Sampler[Any], state: Any) -> str:
         )
     inner, theta = sampler.inner, sampler.inner.prior.names
     absorbed = [name for name in names if name not in theta]
-    method = "SMC²" if inner.sampled or inner.laplace else "IBIS"
-    moves = " and Hamiltonian moves" * (inner.marginal is not None)
-    window = f" and a window of {sampler.window} steps" * inner.is_random
-    parameters = [f"{theta} are exact, by {method} with {sampler.filters} particles{moves}{window}."]
-    parameters = parameters * bool(theta) + [f"{absorbed} are integrated out with the state."] * bool(
-        absorbed
-    )
+    parameters = [f"{absorbed} are integrated out with the state."] if absorbed else []
     sampling = f"{state.effort.particles} {'guided' if state.effort.guided else 'bootstrap'} particles"
-    sampling += " so far" * bool(theta)
+    if theta:
+        method = f"{'SMC²' if inner.sampled or inner.laplace else 'IBIS'} with {sampler.filters} particles"
+        if inner.marginal is not None:
+            method += " and Hamiltonian moves"
+        if inner.is_random:
+            method += f" and a window of {sampler.window(state)} steps"
+        parameters.insert(0, f"{theta} are exact, by {method}.")
+        sampling += " so far"
+    if state.effort.approximated:
+        sampling += (
+            f", after paths of a Gaussian with exact weights up to step {state.effort.approximated - 1}"
+        )
     if inner.structure is None:
         found = [f"sampled by {sampling}." if inner.sampled else "determined by the parameters and the data."]
         return _lines(
@@ -96,7 +110,8 @@ def describe(sampler: Sampler[Any], state: Any) -> str:
     found = [
         text if count == 1 else f"{count} independent units, each: {text}" for text, count in units.items()
     ]
-    found += [f"Nothing is marginalised, because {inner.obstacle}."] * bool(inner.obstacle)
+    if inner.obstacle:
+        found.append(f"Nothing is marginalised, because {inner.obstacle}.")
     return _lines(
         " ".join(parameters) or "none.", found or ["none: the likelihood has a closed form."], "every step."
     )
@@ -121,7 +136,7 @@ def _describe_unit(structure: Structure, unit: Unit, sampling: str) -> str:
         )
     if linear:
         size = f"{len(linear)} dimension{'s' * (len(linear) > 1)}"
-        given = " given the rest" * unit.sampled
+        given = " given the rest" if unit.sampled else ""
         how = (
             f"is a Gaussian walk under another likelihood, so a Kalman filter of {size} proposes its "
             "paths, with exact weights"

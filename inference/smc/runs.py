@@ -15,9 +15,10 @@ from ..state_space.space import StateSpace
 from .checks import is_final_check_due
 from .cloud import CloudSampler
 from .fitted_mixture import FittedMixture
-from .nested import NestedSampler, nested_sampler
+from .nested import NestedSampler
 from .nested_draws import NestedState
 from .predictive import predict_steps
+from .routes import nested_sampler
 from .sampler import Sampler, SlowRouteError, StepInfo
 
 PREDICTIVE_VALUES = 2**24

@@ -93,6 +93,16 @@ def find_structure(space: StateSpace, given: Collection[str] = (), *, marginalis
     )
 
 
+def as_walks(structure: Structure) -> list[Unit] | None:
+    """Return the sampled units as Gaussian walks under other likelihoods, if that is what they all are."""
+    equations, units = structure.equations, [unit for unit in structure.units if unit.sampled]
+    if not units or any(unit.linear or unit.chain for unit in units):
+        return None
+    linear = find_linear(equations, with_likelihood=False)
+    walks = [_marginalised(equations, unit, linear) for unit in units]
+    return walks if all(walk.approximated and not walk.sampled for walk in walks) else None
+
+
 def _kind(space: StateSpace, parameter: Parameter) -> str | None:
     tape = scalars.Tape()
     noise = [tape.draw("Normal") for _ in range(parameter.noise_size)]

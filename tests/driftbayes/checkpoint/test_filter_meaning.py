@@ -5,7 +5,7 @@ import pymc as pm
 import pytest
 
 import driftbayes as db
-from driftbayes.inference.smc import parts
+from driftbayes.inference.filters import parts
 
 Y = np.random.default_rng(0).normal(size=(10, 2)) + np.array([5, -5])
 

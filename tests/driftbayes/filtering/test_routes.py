@@ -15,7 +15,8 @@ from scipy import special, stats
 
 import driftbayes as db
 from driftbayes.filtering.knowledge import Stream
-from driftbayes.inference.smc import laplace, nested, routes
+from driftbayes.inference.filters import laplace
+from driftbayes.inference.smc import nested, routes
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Scan return signature"),

@@ -1,5 +1,7 @@
 """The interpreter and the compiled machine, against PyTensor's and PyMC's own compiled code."""
 
+import pickle
+
 import numpy as np
 import pymc as pm
 import pytensor
@@ -9,10 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import driftbayes as db
+from driftbayes.inference.graph.derivatives import PARTIALS
 from driftbayes.inference.graph.interpreter import BatchedFunction
+from driftbayes.inference.graph.kernels import FUSIBLE
 from driftbayes.inference.graph.operations import FORMULAS, on_numbers, operands
 from driftbayes.inference.graph.program import DataInputs, Program
 from driftbayes.inference.graph.scalars import Tape
+from driftbayes.inference.graph.tangents import tangents
 from driftbayes.inference.graph.tracing import trace
 from driftbayes.inference.state_space import StateSpace
 
@@ -40,6 +45,48 @@ def test_the_machine_computes_each_formula(operation):
         found[np.isfinite(expected)], expected[np.isfinite(expected)], rtol=1e-11, atol=1e-13
     )
     assert not np.isfinite(found[~np.isfinite(expected)]).any()
+
+
+@pytest.mark.parametrize("lanes", ["particles", "filters"])
+@settings(max_examples=15, deadline=None, derandomize=True)
+@given(seed=st.integers(0, 2**32), count=st.integers(1, 600), rows=st.integers(0, 3))
+def test_fused_kernels_give_the_same_bits(lanes, seed, count, rows):
+    rng, tape = np.random.default_rng(seed), Tape()
+    theta, inputs, datum, row = tape.vector(2), tape.vector(3), tape.input(), tape.vector(1)
+    names = sorted(FUSIBLE & FORMULAS.keys() | {"Tanh"})
+
+    def grown(pool, steps):
+        for name in rng.choice(names, steps):
+            pool = [*pool, tape.apply(name, *rng.choice(pool, len(operands(FORMULAS[name]))))]
+        return pool
+
+    pool = grown([*theta, *inputs, datum, tape.constant(0.5), tape.draw("Normal"), tape.draw("Uniform")], 40)
+    (total,) = tape.fold(
+        row, [inputs[0]], lambda carried: [carried[0] + grown([*pool, *row], 8)[-1] * row[0]]
+    )
+    program = Program(theta, inputs, DataInputs([datum], [row]), grown([*pool, total], 12)[-20:], lanes)
+    keys = rng.integers(2**62, size=count if lanes == "filters" else 1)
+    arguments = rng.normal(size=(2, count)), rng.normal(size=(3, count)), np.r_[0.7, 2, rows, 1.0, -2.0, 3.0]
+    before, instructions = program(*arguments, keys=keys), len(program.code(0))
+    assert len(program.code(10**9)) < instructions
+    np.testing.assert_array_equal(program(*arguments, keys=keys), before)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(program))(*arguments, keys=keys), before)
+
+
+@pytest.mark.parametrize("operation", sorted({*PARTIALS, "Mul", "Sqr", "Sub"} - {"Cosh", "GammaLn", "Mod"}))
+def test_a_tangent_is_the_slope_of_its_formula(operation):
+    tape = Tape()
+    inputs = tape.vector(len(operands(FORMULAS[operation])))
+    value, points = (
+        tape.apply(operation, *inputs),
+        np.random.default_rng(0).uniform(0.2, 1.2, (len(inputs), 50)),
+    )
+    program = Program([], inputs, DataInputs(), [value, *(tangents([value], x)[0] for x in inputs)])
+    for nudge, slope in zip(
+        1e-6 * np.eye(len(inputs))[..., None], program(points, points, NO_DATA)[1:], strict=True
+    ):
+        up, down = (program(x, x, NO_DATA)[0] for x in (points + nudge, points - nudge))
+        np.testing.assert_allclose(slope, (up - down) / 2e-6, rtol=1e-6, atol=1e-8)
 
 
 def matrix(x):

@@ -6,7 +6,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 
-from driftbayes.inference import errors, joint, smc, state_space
+from driftbayes.inference import errors, filters, joint, smc, state_space
 
 RNG = np.random.default_rng(0)
 Y, X, GROUP = RNG.normal(size=8), RNG.normal(size=(8, 3)), RNG.integers(3, size=8)
@@ -110,12 +110,15 @@ def test_the_gradient_of_kalman_filters_is_that_of_their_likelihood():
         with pytest.warns(pm.exceptions.ImputationWarning):
             pm.Normal("y", level.T[pm.Data("day", DAYS)], noise, observed=y)
     space = state_space.StateSpace.from_model(model)
-    inner, record = smc.InnerFilter(space), smc.own_record(space)[0]
+    inner, record = filters.InnerFilter(space), smc.own_record(space)[0]
     sampler = smc.NestedSampler(inner, smc.FilterSettings(64, "auto", "systematic", 0.5, 0))
     target = sampler.target(sampler.start()._replace(record=record))
 
     def exact(theta):
-        return target.log_prior(theta) + target.run(theta, smc.Keys.fresh(theta.shape[1], RNG)).log_likelihood
+        return (
+            target.log_prior(theta)
+            + target.run(theta, filters.Keys.fresh(theta.shape[1], RNG)).log_likelihood
+        )
 
     theta, nudges = np.random.default_rng(0).normal(size=(14, 1)), 1e-5 * np.eye(14)
     height, gradient = inner.marginal.posterior(record, 1)(theta)

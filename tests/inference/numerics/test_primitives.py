@@ -1,5 +1,8 @@
 """The compiled primitives against NumPy and SciPy."""
 
+import threading
+import time
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 from driftbayes.inference import numerics
+from driftbayes.inference.numerics.threads import share
 
 quick = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 schemes = pytest.mark.parametrize("scheme", numerics.SCHEMES)
@@ -65,3 +69,20 @@ def test_normal_draws_are_normal_and_streams_independent():
     for first, second in pairs:
         assert stats.pearsonr(first, second).pvalue > 1e-3
         assert stats.pearsonr(first**2, second**2).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_long_work_comes_in_pieces_and_an_interrupt_abandons_the_rest(threads):
+    done = []
+
+    def work(start, stop):
+        if done and threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt
+        time.sleep(0.005)
+        done.append(stop - start)
+
+    with pytest.raises(KeyboardInterrupt):
+        share(work, 1000, threads, 1e11)
+    time.sleep(0.05)
+    assert max(done) == 2
+    assert len(done) < 100

@@ -221,8 +221,8 @@ class GaussianBelief(Belief):
 
     def step(self, stage: int) -> tuple[list[Scalar], Scalar]:
         step, moved = self.equations.steps[stage], self.moved(stage)
-        belief = self._predicted(stage, [step.state[row] for row in self.linear[stage]])
-        variances = belief.variances[: len(self.core[stage])]
+        formulas = [step.state[row] for row in self.linear[stage]]
+        belief = self._predicted(stage, formulas)
         fixed, *by_row = self.terms(stage, moved)
         belief = self._absorb(stage, fixed, belief.flat)
         for term, row in zip(by_row, step.data.rows, strict=True):
@@ -233,7 +233,9 @@ class GaussianBelief(Belief):
                 belief = self._form.of(flat, len(belief.mean))
         belief = self.finish(stage, belief)
         kept = [*self._draws[stage], *[self.tape.zero] * (len(self._kept) - len(self._draws[stage]))]
-        checked = [*moved.values(), self.tape.sum([*variances, *belief.mean[: len(variances)]])]
+        forms = affine(formulas[: len(self.core[stage])], self.unit.linear)
+        coefficients = dict.fromkeys(x for form in forms for x in (form.offset, *form.slopes.values()))
+        checked = [*moved.values(), self.tape.sum(x * x for x in coefficients)]
         return [*moved.values(), *belief.slots, *kept], guarded(belief.log_mass, checked)
 
     def finish(self, stage: int, belief: Any) -> Moments:

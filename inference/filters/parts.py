@@ -4,13 +4,13 @@ A part's state has shape (slots, filters, particles). An exact part has one part
 one has many, and their weights as a last slot.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from ..graph import machine
 from ..graph.program import NO_KEYS, DataInputs, Lanes, Program
 from ..graph.scalars import Scalar, support
 from ..graph.staged import StagedProgram, program_for
@@ -21,6 +21,7 @@ from .beliefs import Belief, Rows
 from .compiled_filters import follow_parents, pick_particles, run_filters
 from .record import Keys, Record
 
+_WORTH_PRUNING = 0.6  # the share of the slots that is left; the whole state then costs one more pass
 _NO_TRAIL, _NO_PARENTS = np.empty((0, 0, 0, 0)), np.empty((0, 0, 0), np.int32)
 
 
@@ -54,12 +55,38 @@ class ExactPart:
             self.live.append(int((~unread).sum()))
         self.program, self.drawer, self.back = cache(self._program), cache(self._drawer), cache(self._back)
 
+    @cached_property
+    def lean(self) -> "ExactPart":
+        """This part, with only the slots that a likelihood will ever read. It cannot draw states."""
+        needed: list[list[int]] = [[] for _ in range(self.stages)]
+        slots = [[slot for belief in self.beliefs for slot in belief.slots(k)] for k in range(self.stages)]
+        while True:
+            before = needed.copy()
+            for stage in reversed(range(self.stages)):
+                following = self.equations.layout(stage) + 1
+                later, log_weight = self._steps[following]
+                read = support([log_weight, *(later[place] for place in needed[following])])
+                needed[stage] = [place for place, slot in enumerate(slots[stage]) if slot.support & read]
+            if needed == before:
+                break
+        if sum(map(len, needed)) > _WORTH_PRUNING * sum(self.live):
+            return self
+        lean = copy.copy(self)
+        lean._order = [np.array(places, np.int64) for places in needed]
+        lean.live = [len(places) for places in needed]
+        lean.program, lean.lean = cache(lean._program), lean
+        return lean
+
     def stage(self, step: int) -> int:
         return min(step, self.stages - 1)
 
     def size(self, stage: int) -> int:
         """Return how many slots there are after a stage."""
         return len(self._order[stage])
+
+    def order(self, stage: int) -> Indices:
+        """Return where each of the state's slots stands among those of the beliefs."""
+        return self._order[stage]
 
     def by_belief(self, stage: int, slots: Any) -> list[Any]:
         """Split slots that are in the state's order into those of each belief, in its own."""
@@ -191,6 +218,8 @@ class ExactPart:
         uniforms: Array,
     ) -> list[Array]:
         """Run the steps, and return the slots of a particle's ancestors, from the state before them on."""
+        if not any(map(len, self._order)):
+            return [np.empty((0, len(owners)))] * (last - first + 1)
         states = [state]
         for step in range(first, last):
             states.append(ExactPart.advance(self, theta, states[-1], record, step, step + 1, keys, 1)[0])
@@ -209,6 +238,11 @@ class ExactPart:
         self, theta: Array, trail: list[Array], record: Record, first: int, noise: Callable[[int, int], Array]
     ) -> list[Array]:
         """Draw the rows backwards along a :meth:`trail`. ``noise(step, size)`` gives standard normals."""
+        if all(
+            type(belief).draw_back is Belief.draw_back for belief in self.beliefs
+        ):  # the slots are the rows
+            places = [np.argsort(order) for order in self._order]
+            return [slots[places[self.stage(step)]] for step, slots in enumerate(trail[1:], start=first)]
         last = first + len(trail) - 2
         later_noise = noise(last, self.noise_size(last))
         rows, path = self.draw(last, trail[-1][None], later_noise[None])[0], []
@@ -231,7 +265,7 @@ class SampledPart(ExactPart):
 
     def __init__(self, belief: Belief, number: int) -> None:
         super().__init__([belief])
-        self._number = number
+        self.number = number
 
     def initial(self, filters: int, particles: int) -> Array:
         return np.full((1, filters, particles), 1 / particles)
@@ -261,10 +295,11 @@ class SampledPart(ExactPart):
         threads: int,
     ) -> Array:
         after, starts = np.empty((program.outputs, *state.shape[1:])), record.starts(first, last)
-        keys = derive_keys(keys, self._number)  # each unit has its own
-        given = program.code, theta, state, after, total, record.values, starts, keys, first, trail, parents
+        keys = derive_keys(keys, self.number)  # each unit has its own
+        code = program.code(after[0].size * len(starts))
+        given = code, theta, state, after, total, record.values, starts, keys, first, trail, parents
         operations = (program.cost + 20) * after[0].size * len(starts)
-        share(partial(run_filters, machine.address(), *given), state.shape[1], threads, operations)
+        share(partial(run_filters, *given), state.shape[1], threads, operations)
         return after
 
     def pick(self, state: Array, owners: Indices, uniforms: Array) -> Array:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numba import njit
 
-from ..graph.machine import copy, execute, fill_keys, header
+from ..graph.machine import copy, execute, fill_keys, header, new_registers
 from ..numerics.arrays import Array, Indices
 from ..numerics.counter_rng import derive_key, open_unit, random_bits
 from ..numerics.resampling import systematic
@@ -43,7 +43,6 @@ def _sum_of_squares(weights: Array) -> float:
 
 @njit(cache=True, nogil=True, error_model="numpy")
 def run_filters(
-    machine: int,
     code: Indices,
     theta: Array,
     before: Array,
@@ -65,7 +64,7 @@ def run_filters(
     """
     parameters, reads, writes, registers, width, setup, end = header(code)
     count, slots, written = before.shape[2], writes - 1, parameters + reads
-    r, own = np.empty((registers, width + 8)), np.empty(width, np.int64)
+    r, own = new_registers(registers, width), np.empty(width, np.int64)
     old, new = np.empty((max(reads, slots), count)), np.empty((max(reads, slots), count))
     weights, log_factors, uniforms, unmoved = (
         np.empty(count),
@@ -76,7 +75,7 @@ def run_filters(
     for which in range(first, last):
         for row in range(parameters):
             r[row, 0] = theta[row, which]
-        execute(machine, code, 1, setup, r, width, values, own)
+        execute(code, 1, setup, r, width, values, 0, own)
         for row in range(reads):
             copy(old[row], before[row, which], count)
         copy(weights, before[-1, which], count)
@@ -98,7 +97,7 @@ def run_filters(
                     else:
                         copy(target, source[low:], lanes)
                 fill_keys(own, key, low)
-                execute(machine, code, setup, end, r, lanes, values[starts[now] :], own)
+                execute(code, setup, end, r, lanes, values, starts[now], own)
                 for row in range(slots):
                     copy(new[row, low:], r[written + row], lanes)
                 copy(log_factors[low:], r[written + slots], lanes)

@@ -1,5 +1,6 @@
 """The filter that each parameter value carries. It gives that value's likelihood, exactly or without bias."""
 
+import copy
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -8,7 +9,8 @@ import numpy as np
 
 from ..numerics.arrays import Array, Indices
 from ..state_space.space import StateSpace
-from ..state_space.structure import Structure, Unit, find_structure
+from ..state_space.structure import Structure, Unit, as_walks, find_structure
+from .approximation import ApproximatedPart, GaussianApproximation
 from .beliefs import Belief
 from .forward import RegimeBelief
 from .gradients import MarginalDensity
@@ -21,20 +23,24 @@ from .record import Keys, Record
 
 _TRAIL_VALUES = 2**24  # held at once while paths are drawn
 
-type Part = ExactPart | InterpretedPart
+type Part = ExactPart | InterpretedPart | ApproximatedPart
 
 type InnerState = tuple[Array, ...]
 """For each part, an array of shape (slots, filters, particles)."""
+
+LEAST_PARTICLES, MOST_PARTICLES = 64, 2**14
+"""In an inner filter."""
 
 FEW_PARAMETERS = 12
 """Up to this many move well without gradients, by proposals from a fitted mixture."""
 
 
 class Effort(NamedTuple):
-    """How hard the sampled parts work."""
+    """How the sampled parts estimate their likelihood."""
 
     particles: int
     guided: bool
+    approximated: int = 0  # how many of the first steps take paths of a Gaussian in place of particles
 
 
 class InnerFilter:
@@ -81,7 +87,7 @@ class InnerFilter:
         (part, *_), prior = self.parts, self.prior
         if self.is_random or len(prior.rows) <= FEW_PARAMETERS or prior.discrete.any():
             return None
-        return MarginalDensity(prior, part) if isinstance(part, ExactPart) else None
+        return MarginalDensity(prior, part.lean) if isinstance(part, ExactPart) else None
 
     @cached_property
     def guided_parts(self) -> Sequence[Part] | None:
@@ -94,15 +100,47 @@ class InnerFilter:
                     parts[place] = SampledPart(guided, place)
         return None if parts == list(self.parts) else parts
 
+    @cached_property
+    def typical(self) -> Array:
+        """The prior's median, of shape (rows, 1)."""
+        draws, _ = self.prior.draw_valid(255, np.random.default_rng(0))
+        return np.median(draws, axis=1, keepdims=True)
+
+    @cached_property
+    def approximations(self) -> list[GaussianApproximation]:
+        """One for each sampled part if they are all Gaussian walks, and otherwise none."""
+        parts = [part for part in self.parts if isinstance(part, SampledPart)]
+        try:
+            walks = as_walks(self.structure) if self.structure else None
+            pairs = zip(parts, walks, strict=True) if walks else ()
+            return [GaussianApproximation(part, walk, self.typical) for part, walk in pairs]
+        except NotImplementedError:
+            return []
+
+    @cached_property
+    def lean(self) -> "InnerFilter":
+        """These filters for their likelihood alone, if they are exact and it reads little of their state."""
+        (part, *_) = self.parts
+        if self.is_random or not isinstance(part, ExactPart) or part.lean is part:
+            return self
+        lean = copy.copy(self)
+        lean.parts, lean.lean = [part.lean], lean
+        return lean
+
     def _parts(self, effort: Effort) -> Sequence[Part]:
-        return (effort.guided and self.guided_parts) or self.parts
+        parts = (effort.guided and self.guided_parts) or self.parts
+        if not effort.approximated:
+            return parts
+        exact, *sampled = parts
+        pairs = zip(sampled, self.approximations, strict=True)
+        return [exact, *(ApproximatedPart(part, one, effort.approximated) for part, one in pairs)]  # type: ignore[arg-type]
 
     def cost(self, effort: Effort) -> float:
         """Return a rough count of the arithmetic in one filter's step."""
         return sum(
             (part.program(part.stages - 1, True).cost + 20 if isinstance(part, ExactPart) else 500)
             * (effort.particles if part.sampled else 3 if part is self.laplace else 1)
-            for part in self._parts(effort)
+            for part in self._parts(effort._replace(approximated=0))
         )
 
     def values(self, theta: Array) -> Array:
@@ -190,48 +228,39 @@ class InnerFilter:
 
         ``start(filters)`` gives their state before those steps. The result has each step's (width, paths).
         """
-        theta, filters = self.values(theta), np.unique(owners)
-        size = max(
-            max(part.size(part.stage(steps[-1])), 1) * (effort.particles if part.sampled else 1)
-            for part in self.parts
-        )
-        batch = max(_TRAIL_VALUES // (size * len(steps)), 1)
-        trails: list[list[list[Array]]] = [[] for _ in self.parts]
-        for part, place, trail in zip(self._parts(effort), range(len(self.parts)), trails, strict=True):
-            rows: list[list[Array]] = []
-            for some in np.array_split(filters, -(-len(filters) // batch)):
-                own = np.searchsorted(some, owners[np.isin(owners, some)])
-                given = (
-                    theta.take(some, axis=1),
-                    start(some)[place],
-                    record,
-                    steps.start,
-                    steps.stop,
-                    keys.take(some),
+        theta = self.values(theta)
+        by_part = []
+        for place, part in enumerate(self._parts(effort)):
+            held = max(part.size(part.stage(steps[-1])), 1)  # numbers, for each filter
+            particle_steps = max(steps.stop - max(steps.start, effort.approximated), 1)
+            held *= effort.particles * particle_steps if part.sampled else len(steps)
+            filters = np.unique(owners)
+            batches = np.array_split(filters, min(-(-len(filters) * held // _TRAIL_VALUES), len(filters)))
+            # Particles' ancestors are small, so they wait to be smoothed together. Covariances are not.
+            rows = []
+            for group in [batches] if part.sampled else [[some] for some in batches]:
+                trails = []
+                for some in group:
+                    own = np.searchsorted(some, owners[np.isin(owners, some)])
+                    given = theta.take(some, axis=1), start(some)[place], record, steps.start, steps.stop
+                    trails.append(part.trail(*given, keys.take(some), own, rng.random(len(own))))
+                mine = owners[np.isin(owners, np.concatenate(group))]
+                noise = self._path_noise(keys.take(mine), rng)
+                rows.append(
+                    part.smooth(theta.take(mine, axis=1), _joined(trails), record, steps.start, noise)
                 )
-                trail.append(part.trail(*given, own, rng.random(len(own))))
-                # Particles' ancestors are small, so they wait to be smoothed together. Covariances are not.
-                if not part.sampled or some[-1] == filters[-1]:
-                    done = sum(x[0].shape[1] for x in rows)
-                    joined = (
-                        trail[0]
-                        if len(trail) == 1
-                        else [np.hstack(step) for step in zip(*trail, strict=True)]
-                    )
-                    mine = owners[done : done + joined[-1].shape[1]]
-                    noise = self._path_noise(keys.take(mine), rng)
-                    rows.append(part.smooth(theta.take(mine, axis=1), joined, record, steps.start, noise))
-                    trail.clear()
-            trail.append([np.hstack(step) for step in zip(*rows, strict=True)])
+            by_part.append(_joined(rows))
         own_theta = theta[:, owners]
-        return [
-            self.assemble(step, own_theta, [trail[0][k] for trail in trails]) for k, step in enumerate(steps)
-        ]
+        return [self.assemble(step, own_theta, rows) for step, *rows in zip(steps, *by_part, strict=True)]
 
     def _path_noise(self, keys: Keys, rng: np.random.Generator) -> Callable[[int, int], Array]:
         if (laplace := self.laplace) is not None:  # its weights belong to the path that its keys give
             return lambda step, size: laplace.keyed_noise(keys.at(step), step, size)
         return lambda _, size: rng.standard_normal((size, keys.table.shape[1]))
+
+
+def _joined(batches: list[list[Array]]) -> list[Array]:
+    return batches[0] if len(batches) == 1 else [np.hstack(step) for step in zip(*batches, strict=True)]
 
 
 def take(state: InnerState, filters: Indices) -> InnerState:

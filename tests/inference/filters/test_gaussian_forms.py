@@ -6,11 +6,11 @@ import pytest
 from scipy import stats
 
 import driftbayes as db
+from driftbayes.inference.filters import kalman
+from driftbayes.inference.filters.factored import FactoredGaussian
+from driftbayes.inference.filters.sites import fit_site
 from driftbayes.inference.graph import scalars
 from driftbayes.inference.numerics.gaussian_draws import draw_in_turn
-from driftbayes.inference.smc import kalman
-from driftbayes.inference.smc.factored import FactoredGaussian
-from driftbayes.inference.smc.sites import fit_site
 
 
 def covariance_of(gaussian):

@@ -76,19 +76,22 @@ class SiteBelief(GaussianBelief):
             [m + x for m, x in zip(belief.mean, pulled, strict=True)], belief.lower, belief.log_mass + gained
         )
 
-    def log_likelihood(self, stage: int, rows: Rows) -> Scalar:
-        """Return the terms that the site stands for."""
-        step = self.equations.steps[stage]
-        values = {step.present[row]: x for row, x in rows.items()}
-        return summed_over_rows(
-            [self.tape.sum(replace(term, values)) for term in self._curved[stage]], step.data
-        )
+    def curved_terms(self, stage: int, rows: Rows) -> list[Scalar]:
+        """Return what the site stands for: the terms that have no rows, and then one row of each set."""
+        values = {self.equations.steps[stage].present[row]: x for row, x in rows.items()}
+        return [self.tape.sum(replace(term, values)) for term in self._curved[stage]]
 
-    def log_ratio(self, stage: int, rows: Rows) -> Scalar:
+    def log_likelihood(self, stage: int, rows: Rows) -> Scalar:
+        return summed_over_rows(self.curved_terms(stage, rows), self.equations.steps[stage].data)
+
+    def log_site(self, stage: int, rows: Rows) -> Scalar:
         tape, (centre, slope, root) = self.tape, self._site(stage)
         offsets = [rows[row] - c for row, c in zip(self.signals[stage], centre, strict=True)]
         white = [tape.dot(line, offsets[first:]) for first, line in enumerate(root)]
-        return self.log_likelihood(stage, rows) - tape.dot(slope, offsets) + 0.5 * tape.dot(white, white)
+        return tape.dot(slope, offsets) - 0.5 * tape.dot(white, white)
+
+    def log_ratio(self, stage: int, rows: Rows) -> Scalar:
+        return self.log_likelihood(stage, rows) - self.log_site(stage, rows)
 
 
 class LaplacePart(ExactPart):
