@@ -17,7 +17,7 @@ from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-COSTLY = ("01_", "02_", "03_", "05_")  # these run NUTS, or a paper's experiments in full
+COSTLY = ("01_", "02_", "05_", "06_", "08_")  # these run NUTS, many fits, or a paper's experiments in full
 NOTEBOOKS = [
     pytest.param(path, marks=pytest.mark.exhaustive if path.name.startswith(COSTLY) else ())
     for path in sorted((ROOT / "notebooks").glob("*.ipynb"))
