@@ -31,7 +31,8 @@ _CONVERGED = 0.1  # the misfits of a whole path; they then add under 0.1 to the 
 _MOST_ITERATIONS, _MOST_FROM_THE_PRIOR = 8, 200
 _MOST_SHORTENINGS = 16  # of a step of Newton's method, each to a quarter
 _OPERATIONS = 400  # roughly, for one filter and step
-_PROBED_FILTERS = 32
+_PROBED_FILTERS, _PROBED_BATCHES = 32, 4
+_WIDENING = 1.9  # paths count by their squares, which makes the typical one 1.6 SDs from the mode
 
 
 class _Table:
@@ -144,6 +145,34 @@ class GaussianApproximation:
         gap = (2 * near + far) / 3 - middle
         rounding = 0.02 * np.abs(far - near) + 1e-9 * np.abs(middle)
         return not (np.isfinite(middle) & (gap > 0.05 + rounding)).any()
+
+    @np.errstate(all="ignore")
+    def lost_curvature(self, theta: Array, record: Record, steps: int, rng: np.random.Generator) -> float:
+        """Return the largest share of a step's curvature that is gone about 3 SDs from the mode.
+
+        Where a likelihood levels off, as over a run of zero counts, the posterior has a tail that the paths
+        never reach. Past a half, the weights' variance may be infinite, which no sample of them would show
+        (Koopman, Shephard and Creal, 2009). It is infinite if the likelihood ends within the paths' reach.
+        """
+        passes = self._passes_for_paths
+        lost, assumed = np.zeros((2, steps))
+        for _ in range(_PROBED_BATCHES):
+            table = self._table(
+                passes, theta[:, rng.integers(theta.shape[1], size=_PROBED_FILTERS)], record, steps
+            )
+            table.find_modes(_MOST_ITERATIONS)
+            noise, _ = table.set_noise(rng.integers(2**63, size=_PROBED_FILTERS))
+            for factor in (_WIDENING, -1.0):  # both sides of the mode
+                noise *= factor
+                table.backwards("whole")
+                table.forwards(passes.error)
+                errors = table.by_step(passes.verdicts)[:, 0].copy()
+                if not np.isfinite(errors).all():
+                    return np.inf
+                table.forwards(passes.curvature)
+                lost += errors.sum(axis=1, where=errors > 0)
+                assumed += table.by_step(passes.verdicts)[:, 0].sum(axis=1, where=errors > 0)
+        return float(np.max(lost / (assumed + 1e-4)))  # a step with no curvature has only rounding errors
 
     def estimate(
         self, theta: Array, record: Record, steps: int, keys: Indices, threads: int

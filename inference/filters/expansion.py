@@ -74,6 +74,12 @@ class ExpandedBelief(SiteBelief):
         error = self.log_likelihood(stage, rows) - at_points - expected
         return error, (-1.0 - 0.5 * self.tape.apply("Abs", expected)).below(error)
 
+    def curvature(self, stage: int, rows: dict[int, Scalar]) -> Scalar:
+        """Return ``(x - c)'H(x - c) / 2``."""
+        centre, slope, _ = self._site(stage)
+        offsets = [rows[row] - c for row, c in zip(self.signals[stage], centre, strict=True)]
+        return self.tape.dot(slope, offsets) - self.log_site(stage, rows)
+
 
 def _added(terms: list[Scalar], totals: list[Scalar]) -> list[Scalar]:
     return [total + term for total, term in zip(totals, terms, strict=True)]
@@ -125,6 +131,8 @@ class Passes:
         self.backward = cache(self._backward)
         self.trust = cache(self._trust)
         self.height = cache(self._height)
+        self.error = cache(self._error)
+        self.curvature = cache(self._curvature)
 
     def _forward(self, stage: int) -> Pass:
         """The Kalman filter. Its log likelihood is added to the first total."""
@@ -148,7 +156,7 @@ class Passes:
         """Take paths one step back.
 
         The "mean" has no noise: it stores its signals, and totals its misfits. The "weighed" paths total
-        their log ratios. The one "whole" path is stored.
+        their log ratios. The one "whole" path is stored, with its signals.
         """
         belief, tape = self._belief, self._tape
         slots = tape.vector(len(belief.slots(stage)))
@@ -161,11 +169,11 @@ class Passes:
             reads |= _lasting([*rows.values()], self.states[number]) | _lasting([total], self.totals[number:])
             later, earlier = belief.draw_back(stage, slots, rows, noise, earlier_noise)
             writes += self._stored(stage - 1, earlier, self.states[number]) if stage else []
+            if kind != "weighed":
+                signals = [rows[row] for row in belief.signals[stage]]
+                writes += zip(signals, self._places(self.means), strict=False)
             if kind == "mean":
                 error, is_trusted = belief.misfit(stage, rows)
-                writes += zip(
-                    (rows[row] for row in belief.signals[stage]), self._places(self.means), strict=False
-                )
                 writes += [
                     (is_trusted, self._places(self.verdicts)[0]),
                     (total + tape.apply("Abs", error), reads[total]),
@@ -185,6 +193,14 @@ class Passes:
     def _height(self, stage: int) -> Pass:
         """Give each step's log likelihood at its ``means``."""
         return self._of_means(stage, partial(self._belief.log_likelihood, stage))
+
+    def _error(self, stage: int) -> Pass:
+        """Give how far each step's log likelihood lies above its expansion, at its ``means``."""
+        return self._of_means(stage, lambda rows: self._belief.misfit(stage, rows)[0])
+
+    def _curvature(self, stage: int) -> Pass:
+        """Give the quadratic part of each step's expansion, at its ``means``."""
+        return self._of_means(stage, partial(self._belief.curvature, stage))
 
     def _of_means(self, stage: int, formula: Callable[[dict[int, Scalar]], Scalar]) -> Pass:
         rows = {row: self._tape.input() for row in self._belief.signals[stage]}

@@ -77,9 +77,9 @@ class InnerFilter:
     @cached_property
     def is_random(self) -> bool:
         """Whether a filter's state may depend on its keys."""
-        exact = [part for part in self.parts if isinstance(part, ExactPart) and not part.sampled]
-        draws = any(part.program(stage, True).draws for part in exact for stage in range(part.stages))
-        return self.sampled or self.laplace is not None or draws
+        if self.sampled or self.laplace is not None:
+            return True
+        return any(part.draws for part in self.parts if isinstance(part, ExactPart))
 
     @cached_property
     def marginal(self) -> MarginalDensity | None:

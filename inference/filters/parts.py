@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..graph.program import NO_KEYS, DataInputs, Lanes, Program
+from ..graph.program import NO_KEYS, DataInputs, Lanes, Program, draws_anything
 from ..graph.scalars import Scalar, support
 from ..graph.staged import StagedProgram, program_for
 from ..numerics.arrays import Array, Indices
@@ -76,6 +76,11 @@ class ExactPart:
         lean.live = [len(places) for places in needed]
         lean.program, lean.lean = cache(lean._program), lean
         return lean
+
+    @property
+    def draws(self) -> bool:
+        """Whether a step draws anything, as it does in place of a missing value that is read back."""
+        return draws_anything([x for slots, log_weight in self._steps for x in (*slots, log_weight)])
 
     def stage(self, step: int) -> int:
         return min(step, self.stages - 1)

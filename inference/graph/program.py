@@ -268,6 +268,11 @@ class _Writer:
         return Listing(listed, *self._counts, count, len(self.setup), keeps_width)
 
 
+def draws_anything(outputs: Sequence[Scalar]) -> bool:
+    """Whether a program for these would, which is quicker to say than to write it."""
+    return any(scalar.operation in RANDOM for scalar in _needs(outputs)[0])
+
+
 def _operands(scalar: Scalar) -> tuple[Scalar, ...]:
     """Return those that the machine reads."""
     if scalar.operation == "Choice":

@@ -13,6 +13,8 @@ __all__ = ["betas", "binomials", "gammas", "poissons", "stream_keys"]
 
 _compiled = njit(cache=True, nogil=True, error_model="numpy")
 _SMALL_MEAN = 60.0  # below this, searching the distribution function beats rejection
+# Past this variance, or below this chance, a limit is closer than a difference of lgammas would be.
+_NEARLY_NORMAL, _NEARLY_POISSON = 1e7, 1e-5
 _SEARCHED_TOGETHER = 32  # lanes; the search goes on until the largest of their counts
 
 
@@ -62,6 +64,8 @@ def _large_poisson(key: int, mean: float) -> float:
     """Draw by Hörmann's (1993) transformed rejection."""
     if not 0 <= mean < 1e15:
         return math.nan
+    if mean > _NEARLY_NORMAL:
+        return np.rint(mean + math.sqrt(mean) * normal_pair(key, 0)[0])
     b = 0.931 + 2.53 * math.sqrt(mean)
     a, attempt = 0.02483 * b - 0.059, 0
     while True:
@@ -81,6 +85,10 @@ def _large_binomial(key: int, trials: float, chance: float) -> float:
     """Draw by Hörmann's (1993) transformed rejection, for a chance of at most a half."""
     mean, odds = trials * chance, chance / (1 - chance)
     sd, mode = math.sqrt(mean * (1 - chance)), float(math.floor((trials + 1) * chance))
+    if sd * sd > _NEARLY_NORMAL:
+        return np.rint(mean + sd * normal_pair(key, 0)[0])
+    if chance < _NEARLY_POISSON:
+        return _large_poisson(key, mean)
     b = 1.15 + 2.53 * sd
     a, attempt = 0.0248 * b + 0.01 * chance - 0.0873, 0
     while True:

@@ -30,6 +30,7 @@ SUSPECT = 0.6
 _SCOUTS = 256  # particles or draws in the fit
 _SHIFT, _RATIO = 0.5, 1.5  # of a mean in SDs, and of an SD: several Monte Carlo errors of either side
 _ASTRAY = 1.5  # a shift that earlier steps must have shared
+_KURTOSIS = 12.0  # past this, under a twelfth of the draws carry the variance
 _SEEDS = 0.15  # of the particles
 _CHECK_OPERATIONS, _CHECK_GRADIENTS = 1.2e10, 40_000  # after which chains give no verdict
 
@@ -60,22 +61,29 @@ def distance(ours: Array, theirs: Array) -> float:
 
 def lost_mass(
     target: Target, draws: Array, rng: np.random.Generator
-) -> tuple[Population, float, FittedMixture] | None:
+) -> tuple[Population, float, FittedMixture | None] | None:
     """Check ``draws`` of a few parameters. If they are wrong, return right ones and the evidence.
 
-    The mixture that comes last covers where they went wrong.
+    The mixture that comes last covers where they went wrong. Draws whose spread rests on a small, far mode
+    are renewed in any case: the scouts are too few to check its mass, which steps can leave far out.
     """
     try:
         scouts = tempered(replace(target, marks=()), None, _SCOUTS, rng, is_rough=True)[0].theta
-        if distance(draws, scouts) <= 1:
+        is_fragile = _rests_on_few(draws) or _rests_on_few(scouts)
+        if distance(draws, scouts) <= 1 and not is_fragile:
             return None
         both = FittedMixture.fit(draws, rng).joined(FittedMixture.fit(scouts, rng)).with_tails()
         population, log_evidence = tempered(target, both, draws.shape[1], rng)
     except ArithmeticError:  # a fit that fails says nothing of the filter
         return None
     if distance(draws, population.theta) <= 0.5:
-        return None
+        return (population, log_evidence, None) if is_fragile else None
     return population, log_evidence, FittedMixture.fit(population.theta, rng).with_tails()
+
+
+def _rests_on_few(draws: Array) -> bool:
+    squares = (draws - draws.mean(axis=1, keepdims=True)) ** 2
+    return bool(((squares**2).mean(axis=1) > _KURTOSIS * squares.mean(axis=1) ** 2).any())
 
 
 def seeded(

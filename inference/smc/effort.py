@@ -20,6 +20,7 @@ FEWEST_APPROXIMATED = 16
 
 _STATE_VALUES = 2**26  # in all the inner filters together
 _VARIANCE_SOUGHT, _VARIANCE_BORNE = 0.9, 1.8
+_MOST_LOST_CURVATURE = 0.45  # a half is where the weights' variance may become infinite
 _PROBES = 48  # pairs of filters
 
 
@@ -42,20 +43,23 @@ def choose_effort(
 
 
 def approximation_serves(target: Target, draws: Array, rng: np.random.Generator) -> bool:
-    """Whether a Gaussian approximation can take the whole record, with a variance that moves can bear."""
+    """Whether a Gaussian approximation can take the whole record, with weights that moves can bear."""
+    if not can_approximate(target, draws, rng, _MOST_LOST_CURVATURE):
+        return False
     whole = replace(target, effort=Effort(PATHS, False, target.record.last))
-    return (
-        can_approximate(target, draws, rng) and _variance(whole, _probes(draws, rng), rng) <= _VARIANCE_SOUGHT
-    )
+    return _variance(whole, _probes(draws, rng), rng) <= _VARIANCE_SOUGHT
 
 
-def can_approximate(target: Target, draws: Array, rng: np.random.Generator) -> bool:
-    """Whether the record is whole and long, and the state is a Gaussian walk with one mode at ``draws``."""
+def can_approximate(
+    target: Target, draws: Array, rng: np.random.Generator, most_lost: float = math.inf
+) -> bool:
+    """Whether the record is whole and long, and the state a Gaussian walk with one mode and no walls."""
     inner, record = target.inner, target.record
     if target.origin.first or record.last < FEWEST_APPROXIMATED or not inner.approximations:
         return False
+    given = inner.values(draws), record, record.last, rng
     return all(
-        one.is_log_concave(inner.values(draws), record, record.last, rng) for one in inner.approximations
+        one.is_log_concave(*given) and one.lost_curvature(*given) < most_lost for one in inner.approximations
     )
 
 

@@ -133,6 +133,8 @@ def fit_approximated(
         if effort.approximated:
             start, enough = FittedMixture.fit(scouts, rng).with_tails(), max(count, _LEAST_TEMPERED)
             population, evidence = tempered(replace(target, effort=effort), start, enough, rng)
+            if np.unique(population.theta[0]).size < enough / 2:  # the moves were stuck
+                return None
             population = population.take(np.arange(count) * enough // count)
             population = population._replace(keys=population.keys.branching(record.last, rng))
             weights = Weights.equal(count)

@@ -67,7 +67,7 @@ class EstimatingSampler(NestedSampler):
             ):
                 effort = state.effort._replace(approximated=min([state.steps, *state.population.marks]))
                 better = self._with_lost_mass(state._replace(effort=effort), ours, rng, threads)
-                return better if better.found else state
+                return state if better.population is state.population else better
             if self.general and state.steps * self.space.chart(state.steps).size <= _MOST_CHECKED:
                 self._check_by_paths(state, ours, rng, threads)
         return state

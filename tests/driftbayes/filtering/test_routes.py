@@ -283,6 +283,7 @@ def test_the_likelihood_takes_an_integrated_parameter_if_given_and_names_what_is
 
 
 @every_route
+@pytest.mark.slow
 def test_checkpoints_pickles_threads_and_looking_change_nothing(declare, tmp_path, monkeypatch):
     for module in "numerics.threads", "graph.program":
         monkeypatch.setattr(f"driftbayes.inference.{module}.LEAST_SHARED", 1.0)

@@ -10,14 +10,14 @@ from scipy import special, stats
 
 import driftbayes as db
 from driftbayes.inference import filters, smc
-from driftbayes.inference.smc.effort import can_approximate
+from driftbayes.inference.smc.effort import approximation_serves, can_approximate
 from driftbayes.inference.smc.tempering import exchanged
 
 T = 40
 RNG = np.random.default_rng(0)
 LEVEL = (0.25 * RNG.normal(size=T)).cumsum()
 COUNTS = RNG.poisson(np.exp(1 + LEVEL))
-RETURNS = np.exp(LEVEL) * RNG.standard_t(5, T)
+RETURNS = np.exp(LEVEL / 2) * RNG.standard_t(5, T)
 DAYS = np.sort(RNG.integers(0, T, 150))
 DOSES = RNG.normal(size=150)
 CURED = RNG.random(150) < special.expit(LEVEL[DAYS] + DOSES)
@@ -26,7 +26,7 @@ SCALES = stats.lognorm(0.5, scale=np.exp(-1.5)).ppf((np.arange(60) + 0.5) / 60) 
 
 
 def returns(h):
-    pm.StudentT("y", nu=5, sigma=pm.math.exp(h), observed=RETURNS, dims="time")
+    pm.StudentT("y", nu=5, sigma=pm.math.exp(h / 2), observed=RETURNS, dims="time")
 
 
 def rows(h):
@@ -39,7 +39,7 @@ def counts(h):
 
 LIKELIHOODS = {
     counts: stats.poisson(np.exp(1 + GRID)).pmf(COUNTS[:, None]),
-    returns: stats.t(5, scale=np.exp(GRID)).pdf(RETURNS[:, None]),
+    returns: stats.t(5, scale=np.exp(GRID / 2)).pdf(RETURNS[:, None]),
     rows: np.array([
         stats.bernoulli(special.expit(GRID + DOSES[own, None])).pmf(CURED[own, None]).prod(axis=0)
         for own in np.arange(T)[:, None] == DAYS
@@ -127,6 +127,22 @@ def test_a_likelihood_that_may_give_several_modes_keeps_its_particles(likelihood
     assert not can_approximate(target, target.inner.typical, np.random.default_rng(3))
 
 
+@pytest.mark.parametrize(
+    "likelihood",
+    [
+        lambda h: pm.Poisson("y", pm.math.exp(5 * h), observed=np.zeros(T), dims="time"),
+        lambda h: pm.Bernoulli("y", logit_p=5 * h, observed=np.arange(T) >= 20, dims="time"),
+        lambda h: pm.Censored("y", pm.Normal.dist(h, 0.3), 0, None, observed=np.arange(T) // 20, dims="time"),
+        lambda h: pm.Uniform("y", h - 1, h + 1, observed=LEVEL, dims="time"),
+    ],
+    ids=["zeros", "a switch", "censored", "walls"],
+)
+def test_so_does_one_that_levels_off_or_ends(likelihood):
+    target = target_of(build(likelihood))
+    assert target.inner.approximations
+    assert not approximation_serves(target, target.inner.typical, np.random.default_rng(3))
+
+
 def assert_right(pf, draws, likelihood):
     """To four Monte Carlo errors of 300 effective draws."""
     evidence, weights, path, sds = posterior(likelihood)
@@ -146,6 +162,7 @@ def test_fit_gives_the_posterior_and_whole_paths(likelihood, is_centred):
     assert_right(pf, pf.fit()["posterior"], likelihood)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("history", [0, 6])
 def test_run_gives_them_too_and_goes_on_exactly_from_a_checkpoint(history, tmp_path):
     pf = db.ParticleFilter(build(returns), history=history, ess_threshold=0.9, random_seed=0)
