@@ -100,6 +100,7 @@ def test_a_step_that_few_parents_can_reach_keeps_its_particles_and_says_so():
 
 
 @pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+@pytest.mark.slow
 def test_kalman_with_correlated_series_and_missing_entries():
     y, steps, noise = series(2, 2), np.array([[0.25, 0.1], [0.1, 0.3]]), np.array([[1.0, -0.4], [-0.4, 1.2]])
     y[3, 0] = y[7] = y[-1, 1] = np.nan
@@ -131,6 +132,7 @@ def test_fixed_lag_smoothing_and_forecasts():
 
 
 @pytest.mark.parametrize("centred", [True, False])
+@pytest.mark.slow
 def test_a_drift_scale_is_learned_and_stays_diverse(centred):
     y, scales = series(4), np.exp(np.linspace(-3, 1.5, 60))
     log_joint = [kalman(y, 1.0, s**2, 1.0)[3] + stats.norm(-1, 0.5).logpdf(np.log(s)) for s in scales]
@@ -159,6 +161,7 @@ def test_smoothed_paths_average_over_a_learned_scale():
 
 @pytest.mark.parametrize("proposal", ["bootstrap", "guided"])
 @pytest.mark.parametrize("family", ["volatility", "counts"])
+@pytest.mark.slow
 def test_grid_filter(family, proposal):
     rng, grid = np.random.default_rng(5), np.linspace(-6, 6, 1201)
     given = (
