@@ -6,7 +6,7 @@ Kalman filter gives the approximate likelihood G(θ), and draws paths x¹ … x�
     G(θ) (1 / M) Σₘ Πₜ p(yₜ | xₜᵐ, θ) / exp qₜ(xₜᵐ)
 
 is unbiased for p(y | θ), wherever the expansions were made (Shephard and Pitt, 1997; Durbin and Koopman,
-1997). Each path has seen all the data, so four of them do the work of many thousands of particles.
+1997). Each path has seen all the data, so four of them do the work of a thousand particles or more.
 """
 
 import threading

@@ -4,7 +4,7 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,9 +56,13 @@ class GrowingDensity(ABC):
     """
 
     def __init__(self, prior: Prior) -> None:
-        self._prior, self._tape, self._lock = prior, Recording(), threading.Lock()
+        self._prior, self._lock = prior, threading.Lock()
         self._steps: list[_Step] = []
         self._recorder = cache(lambda function: Recorder(self._tape, function.stable_outputs))
+
+    @cached_property
+    def _tape(self) -> Recording:
+        return Recording()
 
     def posterior(self, record: Record, threads: int, tempered_from: int = 0) -> RecordedDensity:
         """Return the posterior, whose second term is the likelihood of the steps from ``tempered_from``."""

@@ -150,9 +150,10 @@ def run_steps(
 ) -> None:
     """Run a program with no parameters on each step's own ``inputs``, of shape (steps, rows, lanes)."""
     blocks = -(-outputs.shape[2] // code[0, 4])
+    zero = np.int64(0)  # a literal would have the loop compiled a second time
     for now in range(starts.size):
         given, key = inputs[now], keys[now : now + 1]
-        run_lanes(code, given, given, outputs[now], values, starts[now : now + 1], key, 0, 0, blocks)
+        run_lanes(code, given, given, outputs[now], values, starts[now : now + 1], key, zero, zero, blocks)
 
 
 @compiled

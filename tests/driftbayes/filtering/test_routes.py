@@ -451,7 +451,7 @@ def test_sites_are_right_for_a_state_that_never_forgets_a_vague_start():
     heights += stats.norm(0, 5).logpdf(draws).sum(axis=1)
     pf = db.ParticleFilter(model, particles=400, random_seed=0)
     assert "proposes its paths" in pf.describe()
-    tree = pf.run(replicates=6, predictive=False)
+    tree = pf.run(replicates=16, predictive=False)
     assert_agrees(tree["posterior"]["h"].mean("draw").values[..., 0], special.softmax(heights) @ draws)
     errors = tree["filter_stats"]["log_evidence"].values - special.logsumexp(heights, b=1 / len(draws))
     assert_agrees(np.exp(errors), 1.0)

@@ -165,7 +165,7 @@ def test_fit_gives_the_posterior_and_whole_paths(likelihood, is_centred):
 @pytest.mark.slow
 @pytest.mark.parametrize("history", [0, 6])
 def test_run_gives_them_too_and_goes_on_exactly_from_a_checkpoint(history, tmp_path):
-    pf = db.ParticleFilter(build(returns), history=history, ess_threshold=0.9, random_seed=0)
+    pf = db.ParticleFilter(build(returns), history=history, ess_threshold=1.0, random_seed=0)
     assert_right(pf, pf.run(smooth=True, draws=1000)["posterior"], returns)
     _, _, path, sds = posterior(returns)
     assert abs(pf.mean("h", lag=history) - path[-1 - history]) < 0.23 * sds[-1 - history]
