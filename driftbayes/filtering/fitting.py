@@ -76,6 +76,9 @@ def fit_table(known: Knowledge, model: pm.Model, earlier: Earlier | None, report
         own = smc.own_record(sampler.space)
         if walks := smc.fit_approximated(sampler, *own, known.threads, report):
             return of_state(replace(known, held=Stream.at(sampler, walks.state)), walks.method)
+    if isinstance(sampler, smc.PathSampler) and sampler.density.chains:
+        paths = smc.fit_paths(sampler, *smc.own_record(sampler.space), None, known.threads, report)
+        return of_state(replace(known, held=Stream.at(sampler, paths.state)), paths.method, paths.chains)
     is_smooth = known.settings.is_free and not joint.discrete_unknowns(model)
     if sampler is None or isinstance(sampler, smc.PathSampler):
         return by_joint_density(known, model, earlier, report)

@@ -56,7 +56,7 @@ class GrowingDensity(ABC):
     """
 
     def __init__(self, prior: Prior) -> None:
-        self._prior, self._lock = prior, threading.Lock()
+        self.prior, self._lock = prior, threading.Lock()
         self._steps: list[_Step] = []
         self._recorder = cache(lambda function: Recorder(self._tape, function.stable_outputs))
 
@@ -91,7 +91,7 @@ class GrowingDensity(ABC):
         return self._steps[: record.last + 1]
 
     def _start(self) -> _Step:
-        tape, prior = self._tape, self._prior
+        tape, prior = self._tape, self.prior
         tape.inputs, statics = 0, tape.lift(np.zeros(prior.width))
         self._theta = tape.input((len(prior.rows),))
         statics.numbers[prior.rows] = self._theta.numbers
@@ -127,8 +127,11 @@ class MarginalDensity(GrowingDensity):
 class PathDensity(GrowingDensity):
     """Over the static parameters and then each step's coordinates, in the model's own form."""
 
-    def __init__(self, space: StateSpace) -> None:
-        super().__init__(space.prior)
+    chains = 0
+    """How many finite chains are summed out."""
+
+    def __init__(self, space: StateSpace, prior: Prior | None = None) -> None:
+        super().__init__(prior or space.prior)
         self._space = space
 
     def _advance(self, now: int, carried: Symbols, segment: Array) -> tuple[Symbols, Any, Symbols]:
@@ -138,8 +141,20 @@ class PathDensity(GrowingDensity):
         terms = [self._call(term, state, *arguments)[0] for term in stage.terms.values()]
         return state, log_prior, sum(terms[1:], terms[0])
 
+    def determined(self, step: int) -> list[int]:
+        """Return the rows of a step's state that a point fixes. Any others are drawn given it."""
+        return list(range(self._space.stage(step).width))
+
+    def latest(self, record: Record, points: Array, drawn: Array) -> tuple[Array, Array]:
+        """Return the last step's states and log likelihoods, where the prior drew the states ``drawn``."""
+        now = record.last - 1
+        return drawn, self._space.stage(now).interpreted_likelihood(drawn, record.segment(now))
+
     def states(self, record: Record, steps: range, points: Array) -> list[Array]:
         """Return the model's state at each of those steps, of shape (width, particles)."""
+        return self._carried(record, steps, points)
+
+    def _carried(self, record: Record, steps: range, points: Array) -> list[Array]:
         with self._lock:
             carried = [step.carried for step in self._recorded(record)[steps.start + 1 : steps.stop + 1]]
             sweeps = Sweeps(self._tape, carried)

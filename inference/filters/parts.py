@@ -119,10 +119,10 @@ class ExactPart:
             self.equations.theta, self._before(stage), self.data(stage), [*outputs, log_weight], self._lanes
         )
 
-    def formulas(self, stage: int) -> tuple[list[Scalar], DataInputs, list[Scalar]]:
+    def formulas(self, stage: int, whole: bool = False) -> tuple[list[Scalar], DataInputs, list[Scalar]]:
         """Return the parameters and slots that a step reads, its data, and its new slots and log weight."""
         slots, log_weight = self._steps[stage]
-        outputs = [slots[place] for place in self._order[stage][: self.live[stage]]]
+        outputs = [slots[place] for place in self._order[stage][: None if whole else self.live[stage]]]
         return [*self.equations.theta, *self._before(stage)], self.data(stage), [*outputs, log_weight]
 
     def _split(self, flat: Sequence[Scalar], size: Callable[[Belief], int]) -> list[Sequence[Scalar]]:
@@ -256,10 +256,16 @@ class ExactPart:
             # The stage that repeats reads the slots that the one before it left, in the same order.
             before = trail[step - first][: self.live[stage - 1] if stage else 0]
             inputs = np.concatenate([before, trail[step - first + 1], rows, later_noise, earlier_noise])
-            both = self.back(stage)(theta, inputs, record.values, record.starts(step, step + 1))
+            both = self.back(stage)(
+                self.theta_at(theta, step), inputs, record.values, record.starts(step, step + 1)
+            )
             path.append(both[: len(rows)])
             rows, later_noise = both[len(rows) :], earlier_noise
         return path[::-1]
+
+    def theta_at(self, theta: Array, step: int) -> Array:
+        """Return what a backward step takes for its parameters."""
+        return theta
 
 
 class SampledPart(ExactPart):

@@ -9,9 +9,9 @@ from ..filters.inner import Effort
 from ..filters.record import Keys, Record
 from ..numerics.arrays import Array
 from .cloud import CloudSampler
-from .fitting import equally_weighted
+from .fitting import equally_weighted, own_record
 from .nested import NestedSampler
-from .path_sampler import PathSampler
+from .path_sampler import PathSampler, PathState
 from .population import Origin, Target
 from .sampler import Sampler
 
@@ -64,10 +64,10 @@ def is_reproduced(sampler: Sampler[Any], state: Any) -> bool:
         return True
     few = np.argsort(-np.nan_to_num(state.weights.log, nan=-np.inf))[:2]
     if isinstance(sampler, PathSampler):
-        held = [state.present[:, few]]
-        again = sampler.density.states(
-            state.record, range(state.steps - 1, state.steps), state.points[:, few]
-        )
+        last = state.steps - 1
+        (present,) = sampler.density.states(state.record, range(last, last + 1), state.points[:, few])
+        rows = sampler.density.determined(last)
+        held, again = [state.present[rows][:, few]], [present[rows]]
     else:
         assert isinstance(sampler, NestedSampler)
         if sampler.inner.is_random or state.origin.first:  # their history of efforts and origins is not kept
@@ -80,7 +80,14 @@ def is_reproduced(sampler: Sampler[Any], state: Any) -> bool:
 
 
 def is_past_of(old: Sampler[Any], state: Any, sampler: Sampler[Any]) -> bool:
-    """Whether a nested state suits another sampler, and has absorbed just the first of its own steps."""
+    """Whether a state suits another sampler, and has absorbed just the first of its own steps.
+
+    Whole paths must have absorbed them all, since a fit costs them no more than steps.
+    """
+    if isinstance(old, PathSampler) and isinstance(sampler, PathSampler) and sampler.fits(state):
+        own = own_record(sampler.space)[0]
+        values = (record.values[: record.size] for record in (state.record, own))
+        return np.array_equal(*values, equal_nan=True) and _is_same_density(old, sampler, state)
     if not (isinstance(old, NestedSampler) and isinstance(sampler, NestedSampler)) or state.origin.first:
         return False
     if (
@@ -98,3 +105,9 @@ def is_past_of(old: Sampler[Any], state: Any, sampler: Sampler[Any]) -> bool:
     return not len(heights) or bool(
         np.allclose(heights_of(sampler, state.record, draws), heights, 1e-9, 1e-7)
     )
+
+
+def _is_same_density(old: PathSampler, new: PathSampler, state: PathState) -> bool:
+    points = np.hstack([state.points[:, :4], scattered(state.points)])
+    before, now = (one.posterior(state.record, 1)(points)[0] for one in (old, new))
+    return bool(np.allclose(before, now, 1e-9, 1e-7, equal_nan=True))

@@ -77,7 +77,7 @@ class EstimatingSampler(NestedSampler):
     ) -> None:
         assert self.general is not None
         record = self.plain_record(state)
-        rows = [list(self.space.prior.rows).index(row) for row in self.inner.prior.rows]
+        rows = [list(self.general.density.prior.rows).index(row) for row in self.inner.prior.rows]
         density = self.general.posterior(record, threads)
         spent = _SWEEPS_SO_FAR * self.inner.cost(state.effort) * state.steps * self.filters
         scouts = scouting(

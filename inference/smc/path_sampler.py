@@ -14,6 +14,7 @@ import numpy as np
 from ..errors import ImpossibleObservationError
 from ..filters.gradients import PathDensity, RecordedDensity
 from ..filters.record import Record
+from ..filters.summed import SummedDensity
 from ..hmc.tempering import TooFarError, temper
 from ..numerics.arrays import Array
 from ..numerics.resampling import equal_weight
@@ -46,7 +47,7 @@ class PathSampler:
         self, space: StateSpace, settings: FilterSettings, reason: str, density: PathDensity | None = None
     ) -> None:
         self.space, self.settings, self.reason = space, settings, reason
-        self.density = density or PathDensity(space)
+        self.density = density or (PathDensity if space.is_smooth else SummedDensity)(space)
 
     def __reduce__(self) -> tuple[object, ...]:
         return PathSampler, (self.space, self.settings, self.reason)
@@ -67,7 +68,7 @@ class PathSampler:
         if not isinstance(state, PathState) or (state.record.first, state.record.last) != (0, state.steps):
             return False
         space, count, steps = self.space, self.settings.particles, range(state.steps)
-        size = space.prior.width + sum(space.chart(step).size for step in steps)
+        size = len(self.density.prior.rows) + sum(space.chart(step).size for step in steps)
         width = space.stage(state.steps - 1).width if state.steps else space.prior.width
         return (
             (state.points.shape, state.present.shape) == ((size, count), (width, count))
@@ -87,7 +88,7 @@ class PathSampler:
         statics = np.empty((prior.width, count))
         statics[prior.rows] = theta
         weights = Weights(np.zeros(count), math.log(count / allowed), count)
-        return PathState(0, 0.0, (), theta, statics, weights, Record.of(0, []))
+        return PathState(0, 0.0, (), statics[self.density.prior.rows], statics, weights, Record.of(0, []))
 
     def step(self, state: PathState, data: StepData, threads: int = 1) -> tuple[PathState, StepInfo]:
         now, recent, stage = (
@@ -97,9 +98,13 @@ class PathSampler:
         )
         segment, count = stage.segment(recent), self.settings.particles
         record = state.record.appended(segment)
-        present, log_likelihood = self._drawn(now, state.present, segment, self.settings.key(now + 1, MOVE))
-        coordinates = self._located(now, state.present, self._entries(now, present, segment), segment)
+        drawn = self._drawn(now, state.present, segment, self.settings.key(now + 1, MOVE))
+        coordinates = self._located(now, state.present, self._entries(now, drawn, segment), segment)
         points = np.vstack([state.points, coordinates])
+        try:
+            present, log_likelihood = self.density.latest(record, points, drawn)
+        except NotImplementedError as error:
+            raise _too_long(record, error) from error
         weights = state.weights.times(np.where(np.isfinite(coordinates).all(axis=0), log_likelihood, -np.inf))
         if not weights.ess:
             raise impossible(self.space, data, now, segment)
@@ -137,10 +142,7 @@ class PathSampler:
         try:
             return self.density.posterior(record, threads, tempered_from)
         except NotImplementedError as error:
-            raise ImpossibleObservationError(
-                f"Moves cannot go over {record.last} steps of this model: {error}. The filter has not moved. "
-                "Use update() on a model of the latest steps."
-            ) from error
+            raise _too_long(record, error) from error
 
     def settled(
         self, points: Array, record: Record, recent: Sequence[StepData], log_evidence: float
@@ -152,12 +154,12 @@ class PathSampler:
 
     # Coordinates
 
-    def _drawn(self, now: int, before: Array, segment: Array, key: int) -> tuple[Array, Array]:
+    def _drawn(self, now: int, before: Array, segment: Array, key: int) -> Array:
         stage, rng = self.space.stage(now), np.random.default_rng(key)
         noise = rng.standard_normal((stage.transition_noise, before.shape[1]))
         with one_blas_thread():
             (state,) = stage.transition(before, noise, *stage.arguments(segment), seed=key)
-        return state, stage.interpreted_likelihood(state, segment)
+        return state
 
     def _entries(self, now: int, state: Array, segment: Array) -> list[Array]:
         stage = self.space.stage(now)
@@ -171,7 +173,7 @@ class PathSampler:
     def points_of_states(self, path: Sequence[Array], record: Record) -> Array:
         """Return the points of whole paths that another sampler drew."""
         before = path[0][: self.space.prior.width]
-        parts = [before[self.space.prior.rows]]
+        parts = [before[self.density.prior.rows]]
         for now, state in enumerate(path):
             segment = record.segment(now)
             parts.append(self._located(now, before, self._entries(now, state, segment), segment))
@@ -182,9 +184,9 @@ class PathSampler:
         """Return the points of free variables' ``values``. Whatever these lack is drawn from the prior."""
         prior, rng = self.space.prior, np.random.default_rng(key)
         is_given = prior.parameters and prior.parameters[0].name in values
-        parts = [prior.unconstrain(values) if is_given else prior.draw_valid(count, rng)[0]]
         before = np.empty((prior.width, count))
-        before[prior.rows] = parts[0]
+        before[prior.rows] = prior.unconstrain(values) if is_given else prior.draw_valid(count, rng)[0]
+        parts = [before[self.density.prior.rows]]
         for now in range(record.last):
             stage, segment = self.space.stage(now), record.segment(now)
             given = [
@@ -196,7 +198,7 @@ class PathSampler:
             drawn: Sequence[Any] = given
             if any(x is None for x in given):
                 drawn = self._entries(
-                    now, self._drawn(now, before, segment, int(rng.integers(2**62)))[0], segment
+                    now, self._drawn(now, before, segment, int(rng.integers(2**62))), segment
                 )
             entries = [own if x is None else x for x, own in zip(given, drawn, strict=True)]
             parts.append(self._located(now, before, entries, segment))
@@ -235,3 +237,10 @@ class PathSampler:
         if steps == 1:
             return [state.present[:, chosen]], segments
         return self.density.states(state.record, times, state.points[:, chosen]), segments
+
+
+def _too_long(record: Record, error: NotImplementedError) -> Exception:
+    return ImpossibleObservationError(
+        f"Moves cannot go over {record.last} steps of this model: {error}. The filter has not moved. "
+        "Use update() on a model of the latest steps."
+    )

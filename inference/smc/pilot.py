@@ -17,12 +17,20 @@ _HEALTHY = 0.5  # the bootstrap's ESS, as a share
 
 
 def general_route(space: StateSpace, settings: FilterSettings) -> PathSampler | None:
-    """Return the sampler of whole paths, if the settings allow it and the steps are continuous."""
+    """Return the sampler of whole paths, if the settings allow it.
+
+    The steps must be continuous, but for several finite chains that share them.
+    """
     is_allowed = settings.proposal == "auto" and settings.resampler.threshold > 0
-    is_smooth = all(stage.chart for stage in space.stages) and not space.prior.discrete.any()
-    if is_allowed and is_smooth and settings.particles >= LEAST_PARTICLES:
-        return PathSampler(space, settings, "")
-    return None
+    if not (is_allowed and settings.particles >= LEAST_PARTICLES and all(s.chart for s in space.stages)):
+        return None
+    try:
+        sampler = PathSampler(space, settings, "")
+    except NotImplementedError:
+        return None
+    return (
+        sampler if space.is_smooth or (sampler.density.chains > 1 and space.chart(space.steps).size) else None
+    )
 
 
 def has_gradient(sampler: PathSampler) -> bool:
@@ -45,7 +53,11 @@ def coupled_entries(sampler: PathSampler) -> int:
     if not MOST_COUPLED < size <= _MOST_PROBED or not has_gradient(sampler) or bootstrap_serves(space):
         return 0
     centre = sampler.typical_point(record, rng)
-    rows = space.prior.width + sum(space.chart(step).size for step in range(probed)) + np.arange(size)
+    rows = (
+        len(sampler.density.prior.rows)
+        + sum(space.chart(step).size for step in range(probed))
+        + np.arange(size)
+    )
     nudges = np.zeros((len(centre), size))
     nudges[rows, np.arange(size)] = 0.1
     points = (centre + 0.01 * rng.standard_normal(len(centre)))[:, None] + np.c_[

@@ -45,6 +45,8 @@ def choose_sampler(
     if not space.prior.parameters and settings.proposal != "auto":
         return CloudSampler(space, settings)
     general = general_route(space, settings)
+    if may_start_with_paths and general and general.density.chains > MOST_COUPLED and has_gradient(general):
+        return general.because("the finite chains share a continuous state")
     if may_start_with_paths and general and (count := coupled_entries(general)):
         return general.because(f"{count} entries of each step are not Gaussian, and depend on each other")
     nested = nested_sampler(space, settings)
@@ -64,9 +66,12 @@ def describe(sampler: Sampler[Any], state: Any) -> str:
     """Return a line each for the parameters, the parts of the state, and what is compiled."""
     space, names = sampler.space, sampler.space.prior.names
     if isinstance(sampler, PathSampler):
+        names, chains = sampler.density.prior.names, sampler.density.chains
+        paths = f"{sampler.settings.particles} whole paths, with Hamiltonian moves, because {sampler.reason}."
+        summed = f"given a path, the forward algorithm sums over each of {chains} finite chains."
         return _lines(
             f"{names} are exact, and move with the state." if names else "none.",
-            [f"{sampler.settings.particles} whole paths, with Hamiltonian moves, because {sampler.reason}."],
+            [paths, summed] if chains else [paths],
             "the gradient of all the steps.",
         )
     if not isinstance(sampler, NestedSampler):

@@ -11,8 +11,9 @@ from pytensor.graph.traversal import ancestors
 
 from ..graph.concrete import Concrete
 from ..graph.interpreter import BatchedFunction
-from ..graph.nodes import Variable, is_draw, substitute
+from ..graph.nodes import Variable, is_draw, is_real, substitute
 from .axes import viewed
+from .noise import SLOW_QUANTILES, Noise
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Chart:
     size: int
     enter: BatchedFunction  # (last state, coordinates) -> the state's rows, and the coordinates' log density
     locate: BatchedFunction  # (last state, the new entries end to end) -> coordinates
+    is_whole: bool = True  # if not, ``enter`` draws the discrete entries, which have no coordinates
 
 
 def chart_of(
@@ -30,7 +32,7 @@ def chart_of(
     past: Mapping[Variable, Variable],
     density: BatchedFunction | None,
 ) -> Chart | None:
-    """Return the chart of a step, unless the entries are discrete, or leave some of the state to chance.
+    """Return the chart of a step, unless its continuous entries have no density of their own.
 
     Parameters
     ----------
@@ -41,9 +43,9 @@ def chart_of(
     past
         What it held before, in terms of the last state.
     density
-        From the last state and the state to the entries' log density.
+        From the last state and the state to the continuous entries' log density.
     """
-    if density is None or any(not entry.dtype.startswith("float") for entry, _, _ in entries):
+    if density is None:
         return None
     concrete, (before, after) = Concrete(), density.particle_inputs
     coordinates, given = pt.dvector("coordinates"), pt.dvector("entries")
@@ -52,6 +54,8 @@ def chart_of(
     for entry, variable, transform in entries:
         held, shape = viewed(entry), concrete.shape(entry)
         value = given[used : (used := used + math.prod(shape))].reshape(shape)
+        if not is_real(entry):
+            continue
         inputs = held.owner.inputs if held.owner and type(held.owner.op) is type(variable.owner.op) else ()
         try:
             moved = value if transform is None else transform.forward(value, *inputs)
@@ -76,15 +80,21 @@ def chart_of(
         flat = pt.concatenate([value.reshape((-1,)) for _, value in pieces])
         known[held] = pt.specify_shape(flat[np.argsort(places)].reshape(shape), shape).astype(held.dtype)
 
-    rows = substitute(contents, known)
+    rows, is_whole = substitute(contents, known), all(is_real(entry) for entry, _, _ in entries)
+    if not is_whole:
+        noise = Noise(SLOW_QUANTILES)
+        rows = noise.substitute(rows, known=past)
+        if noise.size:
+            return None
     state = pt.concatenate([pt.zeros(0), *(row.astype("float64").reshape((-1,)) for row in rows)])
     state = pt.specify_shape(state, after.type.shape)
     (log_density,) = substitute(density.outputs, {after: state})
     state, log_density, located = substitute([state, log_density + jacobian, pt.concatenate(forward)], past)
-    if any(map(is_draw, ancestors([state, log_density, located]))):
+    if any(map(is_draw, ancestors([state, log_density, located] if is_whole else [located]))):
         return None
     return Chart(
         size,
         BatchedFunction([before, coordinates], density.data_inputs, [state, log_density]),
         BatchedFunction([before, given], density.data_inputs, [located]),
+        is_whole,
     )

@@ -16,7 +16,7 @@ from ..graph.concrete import Concrete
 from ..graph.interpreter import BatchedFunction
 from ..graph.nodes import Variable, is_real, substitute
 from .axes import TIME, viewed
-from .chart import chart_of
+from .chart import Chart, chart_of
 from .distributions import has_atoms
 from .noise import SLOW_QUANTILES, Noise
 from .observations import NO_DENSITY, log_densities, parameters_of
@@ -244,10 +244,7 @@ class _Cut:
         for (name, lag), read in zip(self.reads, self.inputs, strict=True):
             index = feeds[name].index if name in feeds else None
             reads.append(Read(name, lag, read.type.shape[index is not None :], index))
-        model, path_density = self.builder.unrolled.model, self._density(list(self.step.paths.values()))
-        entries = [
-            (x, model[key[0]], model.rvs_to_transforms[model[key[0]]]) for key, x in self.step.paths.items()
-        ]
+        path_density = self._density(list(self.step.paths.values()))
         return Stage(
             width=after.width,
             noise_size=self.noise_size,
@@ -268,8 +265,17 @@ class _Cut:
             guided_noise=np.setdiff1d(np.arange(self.noise_size), self.unguided),
             paths=self._function([after.vector], substitute(list(self.step.paths.values()), self.present)),
             path_keys=tuple(self.step.paths),
-            chart=chart_of(entries, list(after.rows), self.given, path_density),
+            chart=self._chart(path_density),
         )
+
+    def _chart(self, path_density: BatchedFunction | None) -> Chart | None:
+        model, paths = self.builder.unrolled.model, self.step.paths
+        entries = [(x, model[key[0]], model.rvs_to_transforms[model[key[0]]]) for key, x in paths.items()]
+        if not all(map(is_real, paths.values())):
+            if not any(is_real(x) for step in self.builder.unrolled.steps for x in step.paths.values()):
+                return None
+            path_density = self._density(list(filter(is_real, paths.values())))
+        return chart_of(entries, list(self.after.rows), self.given, path_density)
 
     def _transition_density(self, core: list[Variable]) -> BatchedFunction | None:
         """The density of what the future depends on, given the last state, if it has one."""

@@ -5,11 +5,13 @@ The other parameters are *absorbed*: drawn at step 0 and carried along, like any
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from ..graph.program import DataInputs
 from ..graph.scalars import Scalar, Tape, support
 from ..graph.tracing import trace
 from .space import StateSpace
+from .stage import Stage
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,21 @@ class Equations:
         for stage in space.stages:
             data, arguments = stage.data_inputs(self.tape)
             present = [self._given.get(row) or self.tape.input() for row in range(stage.width)]
-            state = stage.trace_transition(self.tape, before or self.statics, arguments)
+            state = self._moved(stage, before or self.statics, arguments)
             if support(state) & support(x for row in data.rows for x in row):
                 raise NotImplementedError("its state depends on the rows")
             terms = stage.trace_terms(self.tape, present, data, arguments)
             self.steps.append(StepEquations(before, present, state, terms, data))
             before = present
+
+    @property
+    def given(self) -> int:
+        """The bits of the inputs that join no units, however many read them."""
+        data = (x for step in self.steps for row in (step.data.fixed, *step.data.rows) for x in row)
+        return support([*self.theta, *data])
+
+    def _moved(self, stage: Stage, before: list[Scalar], arguments: list[Any]) -> list[Scalar]:
+        return stage.trace_transition(self.tape, before, arguments)
 
     def _draw_absorbed(self) -> list[Scalar]:
         statics = [self._given.get(row, self.tape.zero) for row in range(self.space.prior.width)]

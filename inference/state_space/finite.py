@@ -24,17 +24,9 @@ class FiniteChain:
 
 def find_chain(equations: Equations, rows: Sequence[Sequence[int]]) -> FiniteChain | None:
     """Return the chain among a unit's ``rows``, if all that its discrete choices reach has few values."""
-    steps = equations.steps
-    formulas = [step.state[row] for step, own in zip(steps, rows, strict=True) for row in own]
-    choices = [scalar for scalar in ancestry(formulas) if scalar.operation == "Choice"]
-    bits = support(_stream(choice) for choice in choices)
-    for _ in range(sum(map(len, rows))):
-        bits |= support(
-            step.present[row] for k, step in enumerate(steps) for row in _reached(equations, k, rows[k], bits)
-        )
-    finite = [_reached(equations, stage, own, bits) for stage, own in enumerate(rows)]
-    if not choices:
+    if not _choices(equations, rows):
         return None
+    steps, finite = equations.steps, finite_rows(equations, rows)
 
     regimes: list[list[Regime]] = []
     moves: list[dict[tuple[Regime, Regime], Scalar]] = []
@@ -58,6 +50,24 @@ def find_chain(equations: Equations, rows: Sequence[Sequence[int]]) -> FiniteCha
                 moves[-1][start, end] = moves[-1].get((start, end), equations.tape.zero) + chance
         regimes.append(later)
     return FiniteChain(finite, regimes, moves)
+
+
+def finite_rows(equations: Equations, rows: Sequence[Sequence[int]]) -> list[list[int]]:
+    """Return those of each stage's ``rows`` that discrete choices reach."""
+    bits = support(map(_stream, _choices(equations, rows)))
+    while True:
+        finite = [_reached(equations, stage, own, bits) for stage, own in enumerate(rows)]
+        reached = support(
+            s.present[row] for s, own in zip(equations.steps, finite, strict=True) for row in own
+        )
+        if not reached & ~bits:
+            return finite
+        bits |= reached
+
+
+def _choices(equations: Equations, rows: Sequence[Sequence[int]]) -> list[Scalar]:
+    formulas = [step.state[row] for step, own in zip(equations.steps, rows, strict=True) for row in own]
+    return [scalar for scalar in ancestry(formulas) if scalar.operation == "Choice"]
 
 
 def _stream(choice: Scalar) -> Scalar:

@@ -150,8 +150,16 @@ class StateSpace:
     def chart(self, step: int) -> Chart:
         """Return a step's coordinates, or raise ``NotImplementedError``."""
         if (chart := self.stage(step).chart) is None:
-            raise NotImplementedError("its steps are discrete, or have no density")
+            raise NotImplementedError("its steps have no density")
         return chart
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether every unknown is continuous, and has a density."""
+        return (
+            all(stage.chart and stage.chart.is_whole for stage in self.stages)
+            and not self.prior.discrete.any()
+        )
 
     @cached_property
     def reported(self) -> list[str]:

@@ -103,6 +103,15 @@ def as_walks(structure: Structure) -> list[Unit] | None:
     return walks if all(walk.approximated and not walk.sampled for walk in walks) else None
 
 
+def as_chains(equations: Equations) -> list[Unit]:
+    """Return the units, of which all but the last are finite chains, or raise ``NotImplementedError``."""
+    *units, rest = _units(equations)
+    chains = [replace(unit, chain=find_chain(equations, unit.rows)) for unit in units]
+    if not all(unit.chain for unit in chains):
+        raise NotImplementedError("its discrete variables are not small independent chains")
+    return [_with_sampling(equations, unit) for unit in (*chains, rest)]
+
+
 def _kind(space: StateSpace, parameter: Parameter) -> str | None:
     tape = scalars.Tape()
     noise = [tape.draw("Normal") for _ in range(parameter.noise_size)]
@@ -158,10 +167,7 @@ def _multiplied(terms: list[Scalar], linear: set[Scalar]) -> int:
 
 
 def _units(equations: Equations) -> list[Unit]:
-    steps, definitions = equations.steps, equations.definitions()
-    known = support(
-        [*equations.theta, *(x for s in steps for row in (s.data.fixed, *s.data.rows) for x in row)]
-    )
+    steps, definitions, known = equations.steps, equations.definitions(), equations.given
     terms = [[[summand.value for summand in summands(term, ~known)] for term in step.terms] for step in steps]
     links = {row | formula for row, formula in definitions} | {
         x.support for s in terms for term in s for x in term
