@@ -105,6 +105,7 @@ def drifting_gaussians(
             decorrelation=None if decorrelation is None else by_row(decorrelation),
             present=present,
             tail_df=tail_df,
+            centre=start.mean,
             observed=np.where(missing, start.weight @ start.mean, rows.x),
         )
     return model

@@ -18,6 +18,7 @@ def mixture_rows(
     decorrelation: Any | None,
     present: Any | None,
     tail_df: float,
+    centre: Any,
     observed: Any,
 ) -> Any:
     """Declare rows with density ``sum_k weight[k] f(x; mean[k], covariance[k])``.
@@ -35,6 +36,8 @@ def mixture_rows(
         Features with a 0 here are integrated out.
     tail_df : float
         Degrees of freedom; infinite for Gaussians.
+    centre : array of shape (component, feature)
+        Roughly the means. It affects only the rounding.
     observed : array of shape (row, feature)
     """
     optional = {"decorrelation": (decorrelation, "(k,d,d)"), "present": (present, "(d)")}
@@ -46,7 +49,7 @@ def mixture_rows(
         mean,
         log_variance,
         *(tensor for tensor, _ in given.values()),
-        logp=partial(_log_density, **settings),
+        logp=partial(_log_density, centre=centre, **settings),
         dist=partial(_draw, **settings),
         signature=",".join(["(k)", "(k,d)", "(k,d)", *(core for _, core in given.values())]) + "->(d)",
         observed=observed,
@@ -55,18 +58,28 @@ def mixture_rows(
 
 
 def _log_density(
-    x: Any, log_weight: Any, mean: Any, log_variance: Any, *rest: Any, tail_df: float, names: tuple[str, ...]
+    x: Any,
+    log_weight: Any,
+    mean: Any,
+    log_variance: Any,
+    *rest: Any,
+    centre: Any,
+    tail_df: float,
+    names: tuple[str, ...],
 ) -> Any:
     given = dict(zip(names, rest, strict=True))
     present = given.get("present", pt.ones_like(x))
     if "present" in given or "decorrelation" not in given:  # a filter's later rows mark their gaps with NaN
         x, present = pt.switch(pt.isnan(x), 0.0, x), pt.switch(pt.isnan(x), 0.0, present)
     present = present[..., None, :]
-    residual = (x[..., None, :] - mean) * present
     if "decorrelation" not in given:
-        distance = (residual**2 * pt.exp(-log_variance)).sum(axis=-1)
+        # With the square multiplied out, the rows of a step share all that depends on the unknowns.
+        offset, shift, precision = (x[..., None, :] - centre) * present, mean - centre, pt.exp(-log_variance)
+        distance = (offset**2 * precision - 2 * offset * (shift * precision)).sum(axis=-1)
+        distance += (present * (shift**2 * precision)).sum(axis=-1)
         log_determinant = (log_variance * present).sum(axis=-1)
     else:
+        residual = (x[..., None, :] - mean) * present
         whitening = given["decorrelation"] * pt.exp(-log_variance / 2)[..., None]
         white = (whitening * residual[..., None, :]).sum(axis=-1)
         distance, log_determinant = (white**2).sum(axis=-1), log_variance.sum(axis=-1)

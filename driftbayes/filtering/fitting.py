@@ -53,6 +53,7 @@ class Fitted(NamedTuple):
     method: str
     diverged: numerics.Array | None = None
     trouble: str = ""
+    has_modes: bool = False
 
     def summary(self, changes: str = "") -> str:
         """Say in one line what has changed, if this is an update, and how it was taken in."""
@@ -80,8 +81,11 @@ def fit_table(known: Knowledge, model: pm.Model, earlier: Earlier | None, report
         paths = smc.fit_paths(sampler, *smc.own_record(sampler.space), None, known.threads, report)
         return of_state(replace(known, held=Stream.at(sampler, paths.state)), paths.method, paths.chains)
     is_smooth = known.settings.is_free and not joint.discrete_unknowns(model)
-    if sampler is None or isinstance(sampler, smc.PathSampler):
+    if sampler is None:
         return by_joint_density(known, model, earlier, report)
+    if isinstance(sampler, smc.PathSampler):
+        fitted = by_joint_density(known, model, earlier, report, weighs_modes=False)
+        return _step_by_step(known, report) if fitted.has_modes else fitted
     if is_smooth:
         try:
             fitted = by_joint_density(known, model, earlier, report, is_trial=True)
@@ -128,19 +132,25 @@ def _carried_over(earlier: Earlier, known: Knowledge, shapes: dict[str, tuple[in
 
 
 def by_joint_density(
-    known: Knowledge, model: pm.Model, earlier: Earlier | None, report: Report, is_trial: bool = False
+    known: Knowledge,
+    model: pm.Model,
+    earlier: Earlier | None,
+    report: Report,
+    *,
+    is_trial: bool = False,
+    weighs_modes: bool = True,
 ) -> Fitted:
     """Run Hamiltonian chains on all the model's unknowns.
 
-    A trial gives up sooner, and at separate modes: a path may have some for each step, which only a filter
-    can weigh.
+    A trial gives up sooner, and weighs no modes: a path may have some for each step, which only a filter can
+    weigh.
     """
     assert known.source is not None
     table, count = known.source.table, known.settings.particles
     density = joint.JointDensity(model, known.threads)
     rng, points = np.random.default_rng([known.settings.seed % 2**64, table.digest]), None
     budget = max(hmc.gradients_within(_TRIAL_OPERATIONS, density.cost, density.size), _TRIAL_GRADIENTS)
-    options = {"budget": budget, "weighs_modes": False} if is_trial else {}
+    options = {"budget": budget, "weighs_modes": False} if is_trial else {"weighs_modes": weighs_modes}
     with numerics.one_blas_thread():
         if earlier and earlier.is_joint:
             points = _starts(density, earlier, known, rng)
@@ -159,7 +169,7 @@ def by_joint_density(
     fit = JointFit(free, chains.points.log_density, chains.diverged, axes, support, trouble, evidence)
     known = replace(known, held=None, fit=fit, absorbed=table, given_steps=0)
     known.density = density
-    return Fitted(known, free, method, chains.diverged, trouble)
+    return Fitted(known, free, method, chains.diverged, trouble, chains.has_modes)
 
 
 def support_of(density: joint.JointDensity, points: numerics.Array) -> numerics.Array:

@@ -88,9 +88,8 @@ class Recorder:
                 if isinstance(op.scalar_op, ps.Second):
                     shape = np.broadcast_shapes(*(x.shape for x in inputs))
                     return [Symbols(tape, np.broadcast_to(tape.lift(inputs[1]).numbers, shape))]
-                if op.scalar_op.nin == -1:  # any number of operands: the smallest first, to record least
-                    ordered = sorted(inputs, key=lambda x: math.prod(x.shape))
-                    return [reduce(function, map(tape.lift, ordered))]
+                if op.scalar_op.nin == -1 and len(inputs) > 2:  # the least varied first, to record least
+                    return [reduce(function, sorted(map(tape.lift, inputs), key=_variety))]
                 is_power = isinstance(op.scalar_op, ps.Pow)  # whose exponent may be a known number
                 return [function(*(inputs if is_power else map(tape.lift, inputs)))]
             case ps.ScalarOp():
@@ -222,6 +221,10 @@ class Recorder:
         if not any(isinstance(part, Symbols) for part in parts):
             return np.stack(parts)
         return Symbols(self._tape, np.stack([self._tape.lift(part).numbers for part in parts]))
+
+
+def _variety(x: Symbols) -> int:
+    return len(np.unique(x.numbers))
 
 
 def _leaf(variable: Variable) -> Any:

@@ -9,7 +9,7 @@ from ..filters.inner import Effort
 from ..filters.record import Keys, Record
 from ..numerics.arrays import Array
 from .cloud import CloudSampler
-from .fitting import equally_weighted, own_record
+from .fitting import equally_weighted
 from .nested import NestedSampler
 from .path_sampler import PathSampler, PathState
 from .population import Origin, Target
@@ -80,30 +80,24 @@ def is_reproduced(sampler: Sampler[Any], state: Any) -> bool:
 
 
 def is_past_of(old: Sampler[Any], state: Any, sampler: Sampler[Any]) -> bool:
-    """Whether a state suits another sampler, and has absorbed just the first of its own steps.
-
-    Whole paths must have absorbed them all, since a fit costs them no more than steps.
-    """
-    if isinstance(old, PathSampler) and isinstance(sampler, PathSampler) and sampler.fits(state):
-        own = own_record(sampler.space)[0]
-        values = (record.values[: record.size] for record in (state.record, own))
-        return np.array_equal(*values, equal_nan=True) and _is_same_density(old, sampler, state)
-    if not (isinstance(old, NestedSampler) and isinstance(sampler, NestedSampler)) or state.origin.first:
+    """Whether a state suits another sampler, and has absorbed just the first of its own steps."""
+    if type(old) is not type(sampler) or isinstance(old, CloudSampler) or state.record.first:
         return False
-    if (
-        not 0 < state.steps <= sampler.space.steps
-        or old.outline() != sampler.outline()
-        or not sampler.fits(state)
-    ):
+    is_laid_out = 0 < state.steps <= sampler.space.steps and old.outline() == sampler.outline()
+    if not (is_laid_out and sampler.fits(state)):
         return False
+    record = old.plain_record(state) if isinstance(old, NestedSampler) else state.record
     if not all(
-        np.array_equal(old.inner.segment(state.record, step), sampler.space.own_segment(step), equal_nan=True)
+        np.array_equal(record.segment(step), sampler.space.own_segment(step), equal_nan=True)
         for step in range(state.steps)
     ):
         return False
+    if isinstance(old, PathSampler) and isinstance(sampler, PathSampler):
+        return _is_same_density(old, sampler, state)
+    assert isinstance(sampler, NestedSampler)
     draws, heights = parameter_draws(old, state)
-    return not len(heights) or bool(
-        np.allclose(heights_of(sampler, state.record, draws), heights, 1e-9, 1e-7)
+    return not state.origin.first and (
+        not len(heights) or bool(np.allclose(heights_of(sampler, state.record, draws), heights, 1e-9, 1e-7))
     )
 
 
