@@ -6,13 +6,14 @@ With many chains the spread of their means measures the Monte Carlo error direct
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..numerics.arrays import Array
-from .kernel import ACCEPTANCE, Kernel, LogDensity, Points, leapfrog
+from .kernel import ACCEPTANCE, MOST_LEAPS, Kernel, LogDensity, Points, leapfrog
 from .metric import Metric, fit_metric
+from .rescaling import RescalingKernel, fit_moves
 
 ESS_SHARE = 0.4
 """The effective sample size that every coordinate must reach, as a share of the draws."""
@@ -104,9 +105,12 @@ class Chains:
     def from_draws(self, near: Points, draws: int) -> Sample:
         """Start from valid draws of a posterior that is much like this one."""
         size, count = near.position.shape
-        metric = fit_metric(near.position, near.gradient, rank_for(size, self._cost), self._rng)
-        points = near.take(np.arange(self._count) * count // self._count)
-        return self._sample(points, Kernel(metric, 1.2 * size**-0.25), draws, 12)
+        kernel = self._fitted(near, 1.2 * size**-0.25, MOST_LEAPS)
+        return self._sample(near.take(np.arange(self._count) * count // self._count), kernel, draws, 12)
+
+    def _fitted(self, draws: Points, step: float, most_leaps: int) -> Kernel:
+        metric, moves = fit_moves(self._density, draws, rank_for(len(draws.position), self._cost), self._rng)
+        return RescalingKernel(metric, step, most_leaps, moves)
 
     def _scattered(self, centre: Array) -> Points:
         for reach in (1.0, 0.1, 0.01, 0.0):
@@ -152,9 +156,7 @@ class Chains:
                 if not is_spent and (is_slow or not is_settled):
                     break
             points, pooled, _ = self._without_stragglers(points, history)
-            rank = rank_for(len(points.position), self._cost)
-            metric = fit_metric(pooled.position, pooled.gradient, rank, self._rng)
-            kernel = replace(kernel, metric=metric, most_leaps=min(2 * kernel.most_leaps, Kernel.most_leaps))
+            kernel = self._fitted(pooled, kernel.step, min(2 * kernel.most_leaps, MOST_LEAPS))
             length = max(2 * length, history.moves // 2)
 
     @property
@@ -163,7 +165,7 @@ class Chains:
 
     def _spend(self, kernel: Kernel) -> None:
         self._moves += 1
-        self._gradients += kernel.leaps
+        self._gradients += kernel.gradients
 
     def _without_stragglers(self, points: Points, history: "_History") -> tuple[Points, Points, Array]:
         """Replace the chains that are far below the others (Vrugt and others, 2009), in warm-up only.

@@ -8,7 +8,7 @@ the usual step.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -50,6 +50,7 @@ class Move(NamedTuple):
     points: Points
     acceptance: Array
     diverged: Array
+    rescaled: tuple[float, ...] = ()  # the mean acceptance of each move along a funnel that followed
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,12 @@ class Kernel:
         wanted = math.pi / 2 * self.metric.widest / (self.step * sum(_JITTER) / 2)
         return int(np.clip(round(wanted), 2, self.most_leaps))
 
-    def tuned(self, move: Move, gain: float) -> "Kernel":
+    @property
+    def gradients(self) -> int:
+        """How many a move computes for each chain."""
+        return self.leaps
+
+    def tuned(self, move: Move, gain: float) -> Self:
         """Take a Robbins-Monro step towards the wanted acceptance."""
         return replace(self, step=self.step * math.exp(gain * (move.acceptance.mean() - ACCEPTANCE)))
 

@@ -16,8 +16,8 @@ from ..numerics.lanes import LANES
 from ..numerics.resampling import equal_weight
 from ..numerics.weights import normalise
 from .chains import by_chain, rank_for
-from .kernel import Kernel, LogDensity, Move, Points
-from .metric import fit_metric
+from .kernel import LogDensity, Move, Points
+from .rescaling import RescalingKernel, fit_moves
 
 type Family = Callable[[float], LogDensity]
 """The density at each β from 0 to 1."""
@@ -110,7 +110,7 @@ def temper(
         points = Points(
             low.position, *((1 - power) * a + power * b for a, b in zip(low[1:], high[1:], strict=True))
         )
-        points, diverged, step = _moved(family(power), points, step, rank_for(size, cost), rng)
+        points, diverged, step = _moved(family(power), points, step, rank_for(size, cost), power == 1, rng)
         position, log_weights = points.position, np.zeros(count)
         report(power)
         if power == 1:
@@ -119,14 +119,15 @@ def temper(
 
 
 def _moved(
-    density: LogDensity, points: Points, step: float, rank: int, rng: np.random.Generator
+    density: LogDensity, points: Points, step: float, rank: int, is_last: bool, rng: np.random.Generator
 ) -> tuple[Points, Array, float]:
     """Renew resampled particles, in which copies are neighbours. Also return divergences, and a step size."""
     halves = np.array_split(np.arange(len(points.log_density)), 2)
     parts, diverged = [], []
     for own, others in zip(halves, halves[::-1], strict=True):
-        known = points.take(others)
-        kernel = Kernel(fit_metric(known.position, known.gradient, rank, rng), step, _MOST_LEAPS)
+        # Measuring a funnel costs 12 gradients a coordinate, which is as much as the moves at this size.
+        metric, funnels = fit_moves(density, points.take(others), rank, rng, len(own) if is_last else 0)
+        kernel = RescalingKernel(metric, step, _MOST_LEAPS, funnels)
         survivors = -(-len(own) // (_STATES * LANES)) * LANES
         start = points.take(own[((np.arange(survivors) + rng.random()) * len(own) / survivors).astype(int)])
         moves, latest, failures, memories = list[Move](), start, 0, [1.0]

@@ -7,6 +7,7 @@ from scipy import special, stats
 from driftbayes.inference import hmc
 from driftbayes.inference.hmc.kernel import Kernel
 from driftbayes.inference.hmc.metric import Metric, fit_metric
+from driftbayes.inference.hmc.rescaling import fit_moves
 from driftbayes.inference.hmc.tempering import TooFarError, between
 
 
@@ -117,3 +118,61 @@ def test_tempering_refuses_to_force_its_way():
     )
     with pytest.raises(TooFarError, match="5 temperatures"):
         hmc.temper(family, rng.standard_normal((1, 256)), np.zeros(256), 1000, rng, most=5)
+
+
+class Hierarchy:
+    """Effects with the SD ``exp(x[0])``, which is half-normal, each seen once with unit noise."""
+
+    cost = 1000
+
+    def __init__(self, y, is_centred):
+        self.y, self.is_centred = y[:, None], is_centred
+
+    def __call__(self, points):
+        level, x, sd = points[0], points[1:], np.exp(points[0])
+        z, residual = (x / sd, self.y - x) if self.is_centred else (x, self.y - sd * x)
+        height = level - sd**2 / 2 - (z**2 + residual**2).sum(axis=0) / 2 - self.is_centred * len(x) * level
+        through = (z**2 - 1 if self.is_centred else residual * sd * x).sum(axis=0)
+        return height, np.vstack(
+            [1 - sd**2 + through, residual - z / sd if self.is_centred else sd * residual - z]
+        )
+
+    def exact_draws(self, count, rng):
+        grid = np.linspace(-14, 4, 20_000)
+        heights = (
+            grid - np.exp(2 * grid) / 2 + stats.norm(0, np.hypot(1, np.exp(grid))).logpdf(self.y).sum(axis=0)
+        )
+        sd = np.exp(rng.choice(grid, count, p=special.softmax(heights)))
+        x = rng.normal(self.y * sd**2 / (1 + sd**2), sd / np.hypot(1, sd))
+        return np.vstack([np.log(sd), x if self.is_centred else x / sd])
+
+
+FUNNELS = {
+    "centred, with weak data": Hierarchy(np.random.default_rng(0).normal(0, 1.05, 60), True),
+    "non-centred, with strong data": Hierarchy(np.random.default_rng(0).normal(0, 12, 60), False),
+}
+
+
+@pytest.mark.parametrize("density", FUNNELS.values(), ids=FUNNELS)
+def test_a_move_along_a_funnel_goes_far_and_leaves_the_density_unchanged(density):
+    rng = np.random.default_rng(1)
+    points = start = hmc.Points.at(density, density.exact_draws(4000, rng))
+    (move,) = fit_moves(density, hmc.Points.at(density, density.exact_draws(500, rng)), 64, rng)[1]
+    for _ in range(30):
+        points, _ = move.move(density, points, rng)
+    assert np.corrcoef(start.position[0], points.position[0])[0, 1] < 0.3
+    fresh = density.exact_draws(4000, rng)
+    assert stats.ks_2samp(points.position[0], fresh[0]).pvalue > 0.001
+    assert stats.ks_2samp(points.log_density, density(fresh)[0]).pvalue > 0.001
+
+
+def test_chains_reach_the_neck_of_a_funnel_within_few_gradients():
+    density, rng = FUNNELS["centred, with weak data"], np.random.default_rng(0)
+    found, exact = (
+        hmc.sample(density, np.zeros(61), 1000, rng, budget=10_000),
+        density.exact_draws(20_000, rng)[0],
+    )
+    assert found.ess >= 400
+    for share in 0.1, 0.5:
+        below = np.mean(found.points.position[0] < np.quantile(exact, share))
+        assert below == pytest.approx(share, abs=4 * (share * (1 - share) / 400) ** 0.5)

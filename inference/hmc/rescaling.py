@@ -1,0 +1,170 @@
+"""Moves along funnels: a scale changes, and all that it scales changes with it.
+
+In a hierarchy the spread δ sets how narrow the effects are, so a Hamiltonian move can hardly change it. Given
+δ, the other coordinates are taken to be Gaussian. In a basis that suits every δ, each has the precision
+
+    p(δ) = 1 - λ + λ exp(κδ),
+
+where λ is the share that the scale is responsible for, and κ is -2 in a centred model and 2 in a non-centred
+one. A move proposes another δ and keeps each coordinate's z-score. Where the Gaussian is right this samples
+δ's marginal, and elsewhere the Metropolis rule corrects it. It does for any form of a model what interweaving
+(Yu and Meng, 2011) does with two. The map is that of Kleppe (2019), "Dynamically rescaled Hamiltonian Monte
+Carlo for Bayesian hierarchical models".
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy.linalg import eigh
+
+from ..numerics.arrays import Array
+from .kernel import Kernel, LogDensity, Move, Points
+from .metric import Metric, fit_metric
+
+_MOST_COORDINATES = 1200  # the basis is a dense matrix
+_MIDDLE = 0.6  # of the draws
+_MOST_SCALES = 4
+_BASES, _DRAWS = 4, 256  # at which curvatures are averaged, and gradients
+_ACCEPTANCE = 0.45
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    """The move of one ``coordinate``. The basis spans the others, and has a row of zeros for this one."""
+
+    coordinate: int
+    centre: Array  # (size, 1)
+    basis: Array  # (size, directions)
+    dual: Array  # (directions, size), its inverse
+    shares: Array  # λ, of shape (directions, 1)
+    rate: float  # κ
+    pulls: Array  # p(δ) times the mean is these (directions, 3) times 1, exp(κδ/2) and exp(κδ)
+    step: float
+
+    def _given(self, position: Array) -> tuple[Array, Array]:
+        """Return each direction's mean and SD."""
+        powers = _powers(self.rate, position[self.coordinate] - self.centre[self.coordinate])
+        precision = 1 - self.shares + self.shares * powers[2]
+        return self.pulls @ powers / precision, precision**-0.5
+
+    def move(self, density: LogDensity, start: Points, rng: np.random.Generator) -> tuple[Points, float]:
+        """Make one move, which leaves ``density`` unchanged. Also return the mean chance of acceptance."""
+        count, position = len(start.log_density), start.position.copy()
+        position[self.coordinate] += self.step * rng.standard_normal(count)
+        with np.errstate(all="ignore"):
+            (mean, sd), (new_mean, new_sd) = self._given(start.position), self._given(position)
+            held = self.dual @ (start.position - self.centre)
+            position += self.basis @ (new_mean + (held - mean) * (new_sd / sd) - held)
+            end = Points.at(density, position)
+            gain = end.log_density - start.log_density + np.log(new_sd / sd).sum(axis=0)
+        acceptance = np.exp(np.minimum(np.where(np.isfinite(gain), gain, -math.inf), 0.0))
+        accepted = rng.random(count) < acceptance
+        points = Points(*(np.where(accepted, new, old) for new, old in zip(end, start, strict=True)))
+        return points, float(acceptance.mean())
+
+
+@dataclass(frozen=True)
+class RescalingKernel(Kernel):
+    """A Hamiltonian move, and then a few rounds of moves along funnels."""
+
+    rescalings: tuple[Rescaling, ...] = ()
+
+    @property
+    def _rounds(self) -> int:
+        return 1 + self.leaps // 8
+
+    @property
+    def gradients(self) -> int:
+        return self.leaps + self._rounds * len(self.rescalings)
+
+    def tuned(self, move: Move, gain: float) -> Self:
+        pairs = zip(self.rescalings, move.rescaled, strict=True)
+        tuned = [replace(one, step=one.step * math.exp(gain * (rate - _ACCEPTANCE))) for one, rate in pairs]
+        return replace(super().tuned(move, gain), rescalings=tuple(tuned))
+
+    def move(self, density: LogDensity, start: Points, rng: np.random.Generator) -> Move:
+        move, rates = super().move(density, start, rng), np.empty((self._rounds, len(self.rescalings)))
+        points = move.points
+        for turn, place in np.ndindex(rates.shape):
+            points, rates[turn, place] = self.rescalings[place].move(density, points, rng)
+        return move._replace(points=points, rescaled=tuple(rates.mean(axis=0)))
+
+
+def fit_moves(
+    density: LogDensity, draws: Points, rank: int, rng: np.random.Generator, largest: int = _MOST_COORDINATES
+) -> tuple[Metric, tuple[Rescaling, ...]]:
+    """Return a metric of that ``rank``, and moves along the funnels of a density of up to ``largest`` size.
+
+    A neck's gradients would swamp all others, so the metric is that of the funnels' middles.
+    """
+    moves = _fit_rescalings(density, draws, rng) if 2 < len(draws.position) <= largest else ()
+    if moves:
+        scales = draws.position[[move.coordinate for move in moves]]
+        distances = np.abs(scales - np.median(scales, axis=1, keepdims=True)) / scales.std(axis=1)[:, None]
+        furthest = distances.max(axis=0)
+        draws = draws.take(np.flatnonzero(furthest <= np.quantile(furthest, _MIDDLE)))
+    return fit_metric(draws.position, draws.gradient, rank, rng), moves
+
+
+def _powers(rate: float, shifts: Array) -> Array:
+    return np.exp(rate * np.outer([0, 0.5, 1], shifts))
+
+
+def _fit_rescalings(density: LogDensity, draws: Points, rng: np.random.Generator) -> tuple[Rescaling, ...]:
+    """Return a move for each of the few coordinates that the log density follows most.
+
+    Fresh momenta change the log density by a variance of about half the size, so one that explains a good
+    part of that is slow to move (Betancourt, 2016).
+    """
+    size, count = draws.position.shape
+    x = draws.position - draws.position.mean(axis=1, keepdims=True)
+    spreads = x.std(axis=1) + 1e-300
+    explained = (x @ (draws.log_density - draws.log_density.mean()) / count / spreads) ** 2
+    slowest = [k for k in np.argsort(-explained)[:_MOST_SCALES] if explained[k] > max(size / 8, 2)]
+    some = draws.take(rng.permutation(count)[:_DRAWS]) if slowest else draws
+    moves = (_fit(density, some, int(k), float(spreads[k])) for k in slowest)
+    return tuple(move for move in moves if move is not None)
+
+
+def _fit(density: LogDensity, draws: Points, coordinate: int, spread: float) -> Rescaling | None:
+    """Measure the others' curvature and mean gradient at three values of the coordinate."""
+    centre, others = draws.position.mean(axis=1, keepdims=True), np.arange(len(draws.position)) != coordinate
+    shifts = min(spread, 0.5) * np.array([-1.0, 0.0, 1.0])
+    widths = 1 / (draws.gradient.std(axis=1) + 1e-300)  # each coordinate's SD given the rest
+    curvatures, gradients = [], []
+    with np.errstate(all="ignore"):
+        for shift in shifts:
+            position = draws.position.copy()
+            position[coordinate] = centre[coordinate] + shift
+            gradient = density(position)[1]
+            gradients.append((widths * gradient.mean(axis=1))[others])
+            each = [
+                _curvature(density, position[:, k], gradient[:, k], widths * (-1) ** k) for k in range(_BASES)
+            ]
+            curvatures.append(np.mean(each, axis=0)[others][:, others])
+    low, middle, high = curvatures
+    if not (np.isfinite(curvatures).all() and np.isfinite(gradients).all()):
+        return None
+    rise = math.log((np.linalg.norm(high - middle) + 1e-9) / (np.linalg.norm(middle - low) + 1e-9))
+    rate = math.copysign(np.clip(abs(rise) / shifts[2], 1, 2), rise)
+    values, vectors = np.linalg.eigh(middle)
+    middle = (vectors * np.maximum(np.abs(values), 1e-6)) @ vectors.T
+    shares, directions = eigh((high - low) / (2 * math.sinh(rate * shifts[2])), middle)
+    shares = np.clip(shares, 0, 1)[:, None]
+    if (shares**2).sum() < 1.5:  # it scales nothing
+        return None
+    pulls = np.linalg.solve(_powers(rate, shifts).T, np.array(gradients) @ directions).T
+    basis, dual = np.zeros((2, len(centre), len(shares)))
+    basis[others], dual[others] = (
+        widths[others, None] * directions,
+        middle @ directions / widths[others, None],
+    )
+    return Rescaling(coordinate, centre, basis, dual.T, shares, rate, pulls, spread)
+
+
+def _curvature(density: LogDensity, point: Array, gradient: Array, nudges: Array) -> Array:
+    """Return minus the Hessian in units of the ``nudges``, from secants of the gradient."""
+    slopes = nudges[:, None] * (gradient[:, None] - density(point[:, None] + np.diag(nudges / 2))[1]) * 2
+    return (slopes + slopes.T) / 2
