@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from .forward import RegimeBelief
 from .gradients import MarginalDensity
 from .interpreted import InterpretedPart
 from .kalman import GaussianBelief
-from .laplace import LaplacePart, SiteBelief
+from .laplace import LaplacePart, SiteBelief, keyed_noise
 from .newton import GuidedBelief
 from .parts import ExactPart, SampledPart
 from .record import Keys, Record
@@ -80,6 +80,21 @@ class InnerFilter:
         if self.sampled or self.laplace is not None:
             return True
         return any(part.draws for part in self.parts if isinstance(part, ExactPart))
+
+    @property
+    def has_keyed_paths(self) -> bool:
+        """Whether each filter is one path, which changes smoothly with ``theta`` while its keys are kept."""
+        return self.laplace is not None
+
+    def keyed_noise(self, keys: Keys, step: int, size: int) -> Array:
+        """Return the standard normals of a step of each filter's own path, if it :attr:`has_keyed_paths`."""
+        return keyed_noise(keys.at(step), step, size)
+
+    def pick(self, place: int, step: int, state: InnerState, owners: Indices, uniforms: Array) -> Array:
+        """Return a part's slots at the present ``step``, for one particle from each of ``owners``."""
+        part = self.parts[place]
+        present = part.size(part.stage(step)) if part is self.laplace else None
+        return part.pick(state[place][:present], owners, uniforms)
 
     @cached_property
     def marginal(self) -> MarginalDensity | None:
@@ -254,8 +269,8 @@ class InnerFilter:
         return [self.assemble(step, own_theta, rows) for step, *rows in zip(steps, *by_part, strict=True)]
 
     def _path_noise(self, keys: Keys, rng: np.random.Generator) -> Callable[[int, int], Array]:
-        if (laplace := self.laplace) is not None:  # its weights belong to the path that its keys give
-            return lambda step, size: laplace.keyed_noise(keys.at(step), step, size)
+        if self.has_keyed_paths:  # their weights belong to the paths that their keys give
+            return partial(self.keyed_noise, keys)
         return lambda _, size: rng.standard_normal((size, keys.table.shape[1]))
 
 

@@ -113,9 +113,6 @@ class LaplacePart(ExactPart):
     def site_size(self, step: int) -> int:
         return 1 + sum(len(belief.sites[self.stage(step)]) for belief in self._sited)
 
-    def keyed_noise(self, keys: Indices, step: int, size: int) -> Array:
-        return keyed_normals(derive_keys(keys, step), size)
-
     def _ratio_program(self, stage: int, goes_back: bool) -> Program:
         """(live slots before, slots, rows, earlier noise) -> the rows before, and this step's log ratio"""
         inputs, _, earlier = self.back_formulas(stage)
@@ -278,20 +275,25 @@ class LaplacePart(ExactPart):
         self, theta: Array, trail: list[Array], record: Record, last: int, keys: Keys, threads: int
     ) -> Array:
         """Draw each filter's path through the trail, and return its log ratios, the latest first."""
-        noise, ratios = self.keyed_noise(keys.at(last), last, self.noise_size(last)), []
+        noise, ratios = keyed_noise(keys.at(last), last, self.noise_size(last)), []
         # The rows that the likelihood reads are drawn first, and from the live slots alone.
         slots = np.pad(trail[-1], [(0, self.size(self.stage(last)) - len(trail[-1])), (0, 0)])
         rows = self.draw(last, slots[None], noise[None])[0]
         for age in range(len(trail)):
             step, inputs, goes_back = last - age, rows, age < len(trail) - 1
             if goes_back:
-                noise = self.keyed_noise(keys.at(step - 1), step - 1, self.noise_size(step - 1))
+                noise = keyed_noise(keys.at(step - 1), step - 1, self.noise_size(step - 1))
                 inputs = np.concatenate([trail[-2 - age][: self.live[self.stage(step - 1)]], rows, noise])
             program = self._ratio(self.stage(step), goes_back)
             found = program(theta, inputs, record.values, record.starts(step, step + 1), threads=threads)
             rows = found[:-1]
             ratios.append(found[-1])
         return np.array(ratios)
+
+
+def keyed_noise(keys: Indices, step: int, size: int) -> Array:
+    """Return the standard normals that those filters' paths take at a step."""
+    return keyed_normals(derive_keys(keys, step), size)
 
 
 def _central(theta: Array) -> int:

@@ -33,7 +33,7 @@ def sample_pmmh(
     cloud, size = pilot.population.theta, len(pilot.population.theta)
     mixture = FittedMixture.fit(cloud, rng).with_tails() if size else None
     root = FittedMixture.fit(cloud, rng, 1).roots[0] * 2.38 / np.sqrt(size) if size else np.empty((0, 0))
-    firsts = pilot.population.keys.firsts if inner.laplace else (0,)
+    firsts = pilot.population.keys.firsts if inner.has_keyed_paths else (0,)
 
     def evaluate(theta: Array, keys: Keys) -> tuple[Array, Array]:
         """Return the log posterior, and that over the mixture's density."""
@@ -43,14 +43,14 @@ def sample_pmmh(
     start = int(rng.integers(sampler.filters))
     theta, keys = (
         cloud[:, [start]],
-        pilot.population.keys.take(np.array([start])) if inner.laplace else Keys.fresh(1, rng),
+        pilot.population.keys.take(np.array([start])) if inner.has_keyed_paths else Keys.fresh(1, rng),
     )
     (density,), (weight,) = evaluate(theta, keys)
     visited, chain, walks, scale, refreshed = [(theta, keys.table, density)], list[int](), 4, 1.0, 0.5
     while len(chain) < tune + draws * thin:
         is_tuning, began = len(chain) < tune, len(visited)
         # Keys that are only partly refreshed depend on the chain, so then proposals come one at a time.
-        for count in [1] * 8 if inner.laplace else [_BLOCK]:
+        for count in [1] * 8 if inner.has_keyed_paths else [_BLOCK]:
             tried = mixture.draw(count, rng) if mixture else np.empty((0, count))
             own = new_keys(target, keys.take(np.zeros(count, np.int64)), refreshed, rng)
             for place, (height, ratio, u) in enumerate(
@@ -66,7 +66,7 @@ def sample_pmmh(
                     visited.append((theta, keys.table, density))
                 chain.append(len(visited) - 1)
         if is_tuning:
-            rate = (len(visited) - began) / (8 if inner.laplace else _BLOCK)
+            rate = (len(visited) - began) / (8 if inner.has_keyed_paths else _BLOCK)
             walks = int(np.clip(walks * 2 if rate < 0.08 else walks // 2, 2, 4 * _BLOCK))
             refreshed = float(np.clip(refreshed * (1.1 if rate > 0.35 else 0.9), 0.02, 1.0))
         for _ in range(walks if size else 0):

@@ -3,11 +3,13 @@
 All the filters share the sites, which the record holds; see :mod:`..filters.laplace`.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
-from ..filters.inner import Effort
+from ..filters.inner import Effort, InnerFilter
 from ..filters.laplace import LaplacePart
-from ..filters.record import Keys
+from ..filters.record import Keys, Record
 from ..numerics.arrays import Array
 from ..numerics.resampling import equal_weight
 from ..numerics.threads import one_blas_thread
@@ -70,10 +72,8 @@ class SiteSampler(EstimatingSampler):
         """Fit the sites again to the particles' paths, and keep them if they steady the weights."""
         population, spread = state.population, self._sites.ratio_spread
         if spread(population.inner[0]) > _POOR_SITES:
-            better, epochs = (
-                self.target(state, threads).with_better_sites(population, rng),
-                population.keys.firsts,
-            )
+            better = _with_better_sites(self.target(state, threads), population, rng)
+            epochs = population.keys.firsts
             tried = refiltered(better, population.theta, epochs, rng)
             if spread(tried.inner[0]) < _BETTER * spread(population.inner[0]):
                 state = self._exchanged(state, better, population.theta, rng, epochs)
@@ -114,6 +114,44 @@ class SiteSampler(EstimatingSampler):
         if is_due := self.settings.resampler.is_due(weights.ess, self.filters):
             state = self.moved(state, 1.0, rng, threads)
         return state, StepInfo(weights.ess, after.weights.log_total, is_due, True)
+
+
+def record_with_sites(inner: InnerFilter, theta: Array, rng: np.random.Generator) -> Record:
+    """Return the model's own data as a record, with any sites that the filters need, fitted for ``theta``."""
+    space, sites, filters = inner.space, inner.laplace, theta.shape[1]
+    effort, keys = Effort(1, False), Keys.fresh(filters, rng)
+    if sites is None:
+        return Record.of(0, [space.own_segment(step) for step in range(space.steps)])
+    record, state, weights = Record.of(0, []), inner.initial(filters, effort), np.ones(filters)
+    for step in range(space.steps):
+        segment, _ = sites.with_sites(
+            inner.values(theta), state[0], weights, record, keys, space.own_segment(step)
+        )
+        record = record.appended(segment)
+        state, _ = inner.advance(theta, state, record, range(step, step + 1), keys, effort)
+        if step >= 3 and ((step + 1).bit_count() == 1 or step == space.steps - 1):
+            target = Target(inner, Origin(), record, effort)
+            target = _with_better_sites(target, target.run(theta, keys), rng)
+            record, state = target.record, target.run(theta, keys).inner
+    return record
+
+
+def _with_better_sites(target: Target, population: Population, rng: np.random.Generator) -> Target:
+    """Return the same posterior, with the sites that are still in use fitted to the particles' paths."""
+    inner, theta, record = target.inner, population.theta, target.record
+    assert inner.laplace is not None
+    path = inner.paths(
+        theta,
+        lambda some: target.initial(theta[:, some]),
+        record,
+        range(target.origin.first, record.last),
+        population.keys,
+        target.effort,
+        np.arange(theta.shape[1]),
+        rng,
+    )
+    length = inner.laplace.trail_length(population.inner[0], record.last)
+    return replace(target, record=inner.laplace.refitted(inner.values(theta), path[-length:], record))
 
 
 def _waste(share: float) -> str:

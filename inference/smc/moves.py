@@ -69,9 +69,9 @@ def _ranks(theta: Array) -> Array:
 
 
 def new_keys(target: Target, keys: Keys, share: float, rng: np.random.Generator) -> Keys:
-    """A path from sites changes smoothly, so keeping some of its keys keeps most of its weight."""
+    """Where each filter is one path, keeping some of its keys keeps most of its weight."""
     fresh = Keys.fresh(keys.table.shape[1], rng, keys.firsts)
-    if target.inner.laplace is None:
+    if not target.inner.has_keyed_paths:
         return fresh
     chances = np.r_[np.full(len(keys.firsts) - 1, share), max(share, 0.7)]
     return Keys(

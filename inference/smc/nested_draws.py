@@ -118,18 +118,12 @@ class NestedDraws:
         uniforms, normals, rows, used = *self._stratified, [], 0
         for place, part in enumerate(inner.parts):
             size, used = part.noise_size(step), used + 1
-            slots = part.size(part.stage(step)) if part is inner.laplace else None
             picks = [
-                part.pick(s.population.inner[place][:slots], owners, uniforms[(k + used) % count])
+                inner.pick(place, step, s.population.inner, owners, uniforms[(k + used) % count])
                 for s, k in zip(states, shifts, strict=True)
             ]
-            if inner.laplace and part is inner.laplace:
-                noise = np.stack(
-                    [
-                        inner.laplace.keyed_noise(s.population.keys.at(s.steps - 1), s.steps - 1, size)
-                        for s in states
-                    ]
-                )
+            if inner.has_keyed_paths and not part.sampled:
+                noise = np.stack([inner.keyed_noise(s.population.keys, s.steps - 1, size) for s in states])
             elif 4 * (used + size) < count:
                 noise = normals[(shifts[:, None] + used + 1 + np.arange(size)) % count]
             else:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 
 import numpy as np
 from scipy.special import logsumexp
@@ -12,6 +11,7 @@ from ..filters.record import Keys, Record
 from ..numerics.arrays import Array
 from ..numerics.threads import one_blas_thread
 from ..state_space.space import StateSpace
+from .inner_sites import record_with_sites
 from .moves import importance_sampled
 from .nested import NestedSampler
 from .nested_draws import NestedState
@@ -20,24 +20,6 @@ from .sampler import GUIDE, MOVE, FilterSettings
 
 _BATCH_PARTICLES = 2**21
 _PILOTS = 200  # filters to whose paths the sites are fitted
-
-
-def _own_record(inner: InnerFilter, theta: Array, rng: np.random.Generator) -> Record:
-    space, effort, keys = inner.space, Effort(1, False), Keys.fresh(theta.shape[1], rng)
-    if inner.laplace is None:
-        return Record.of(0, [space.own_segment(step) for step in range(space.steps)])
-    record, state, weights = Record.of(0, []), inner.initial(theta.shape[1], effort), np.ones(theta.shape[1])
-    for step in range(space.steps):
-        segment, _ = inner.laplace.with_sites(
-            inner.values(theta), state[0], weights, record, keys, space.own_segment(step)
-        )
-        record = record.appended(segment)
-        state, _ = inner.advance(theta, state, record, range(step, step + 1), keys, effort)
-        if step >= 3 and ((step + 1).bit_count() == 1 or step == space.steps - 1):
-            target = Target(inner, Origin(), record, effort)
-            record = target.with_better_sites(target.run(theta, keys), rng).record
-            state = replace(target, record=record).run(theta, keys).inner
-    return record
 
 
 class OwnLikelihood:
@@ -74,7 +56,7 @@ class OwnLikelihood:
                 paths = [
                     run(
                         np.repeat(x, particles, axis=1),
-                        _own_record(inner, np.repeat(x, _PILOTS, axis=1), rng),
+                        record_with_sites(inner, np.repeat(x, _PILOTS, axis=1), rng),
                     )
                     for x in theta.T[:, :, None]
                 ]
@@ -91,7 +73,7 @@ def taken_up(sampler: NestedSampler, values: Mapping[str, Array], threads: int) 
     theta = inner.prior.unconstrain(values)
     theta = theta[:, np.arange(sampler.filters) * theta.shape[1] // sampler.filters]
     with one_blas_thread():
-        record = _own_record(inner, theta[:, :: max(sampler.filters // _PILOTS, 1)].copy(), rng)
+        record = record_with_sites(inner, theta[:, :: max(sampler.filters // _PILOTS, 1)].copy(), rng)
         return sampler.settled(theta, record, space.own_recent(space.steps - 1), math.nan, threads)
 
 

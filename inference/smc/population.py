@@ -170,25 +170,3 @@ class Target:
             if stop in self.marks:
                 marks[stop] = state
         return Population(theta, total, total if self.is_whole else part, state, marks, keys)
-
-    def with_better_sites(self, population: Population, rng: np.random.Generator) -> "Target":
-        """Return the same posterior, with the sites that are still in use fitted to the particles' paths."""
-        laplace, filters = self.inner.laplace, np.arange(population.theta.shape[1])
-        assert laplace is not None
-        steps, length = (
-            range(self.origin.first, self.record.last),
-            laplace.trail_length(population.inner[0], self.record.last),
-        )
-        path = self.inner.paths(
-            population.theta,
-            lambda some: self.initial(population.theta[:, some]),
-            self.record,
-            steps,
-            population.keys,
-            self.effort,
-            filters,
-            rng,
-        )
-        return replace(
-            self, record=laplace.refitted(self.inner.values(population.theta), path[-length:], self.record)
-        )

@@ -93,7 +93,9 @@ def describe(sampler: Sampler[Any], state: Any) -> str:
     parameters = [f"{absorbed} are integrated out with the state."] if absorbed else []
     sampling = f"{state.effort.particles} {'guided' if state.effort.guided else 'bootstrap'} particles"
     if theta:
-        method = f"{'SMC²' if inner.sampled or inner.laplace else 'IBIS'} with {sampler.filters} particles"
+        method = (
+            f"{'SMC²' if inner.sampled or inner.has_keyed_paths else 'IBIS'} with {sampler.filters} particles"
+        )
         if inner.marginal is not None:
             method += " and Hamiltonian moves"
         if inner.is_random:
