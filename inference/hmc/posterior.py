@@ -15,7 +15,7 @@ from .metric import fit_metric
 from .tempering import between, temper
 
 _FOR_THE_MASS = 600  # particles
-_MOST_WEIGHINGS = 3
+_MOST_WEIGHINGS, _MOST_PAIRS = 3, 4
 _MOST_TEMPERATURES = 60  # for weighing modes; over more, their weights would be noise
 
 
@@ -85,15 +85,18 @@ def finds_more(density: Density, centre: Array, known: Points, rng: np.random.Ge
 def log_mass(density: Density, draws: Array, rng: np.random.Generator) -> float:
     """Return the log of the density's integral, by tempering between it and a Gaussian fitted to ``draws``.
 
-    Imperfect moves make the way there too low and the way back too high, so this is the mean of both.
+    Imperfect moves make the way there too low and the way back too high, so this is the mean of both. The gap
+    between them shows their noise too, and where it is wide both are taken again.
     """
     points, count = Points.at(density, draws), _FOR_THE_MASS
     gaussian = fit_metric(points.position, points.gradient, rank_for(len(draws), density.cost), rng)
-    start = gaussian.draws(rng.standard_normal((len(draws), count)))
-    there = temper(between(gaussian, density), start, np.zeros(count), density.cost, rng)
-    end = draws[:, np.arange(count) * draws.shape[1] // count]
-    back = temper(between(density, gaussian), end, np.zeros(count), density.cost, rng)
-    return (there.log_ratio - back.log_ratio) / 2
+    end, pairs = draws[:, np.arange(count) * draws.shape[1] // count], list[tuple[float, float]]()
+    while not pairs or len(pairs) < min(2 * np.ptp(np.mean(pairs, axis=0)), _MOST_PAIRS):
+        start = gaussian.draws(rng.standard_normal((len(draws), count)))
+        there = temper(between(gaussian, density), start, np.zeros(count), density.cost, rng)
+        back = temper(between(density, gaussian), end, np.zeros(count), density.cost, rng)
+        pairs.append((there.log_ratio, -back.log_ratio))
+    return float(np.mean(pairs))
 
 
 class _ChainMixture:

@@ -25,9 +25,10 @@ from .metric import Metric, fit_metric
 
 _MOST_COORDINATES = 1200  # the basis is a dense matrix
 _MIDDLE = 0.6  # of the draws
-_MOST_SCALES = 4
+_MOST_SCALES, _MOST_ROUNDS = 4, 4
 _BASES, _DRAWS = 4, 256  # at which curvatures are averaged, and gradients
 _ACCEPTANCE = 0.45
+_WORTHWHILE = 3.0  # a step, in the coordinate's SDs given the rest, of which a third must be accepted
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class RescalingKernel(Kernel):
 
     @property
     def _rounds(self) -> int:
-        return 1 + self.leaps // 8
+        return min(1 + self.leaps // 8, _MOST_ROUNDS)
 
     @property
     def gradients(self) -> int:
@@ -125,7 +126,13 @@ def _fit_rescalings(density: LogDensity, draws: Points, rng: np.random.Generator
     slowest = [k for k in np.argsort(-explained)[:_MOST_SCALES] if explained[k] > max(size / 8, 2)]
     some = draws.take(rng.permutation(count)[:_DRAWS]) if slowest else draws
     moves = (_fit(density, some, int(k), float(spreads[k])) for k in slowest)
-    return tuple(move for move in moves if move is not None)
+    return tuple(move for move in moves if move is not None and _is_worthwhile(move, density, some, rng))
+
+
+def _is_worthwhile(move: Rescaling, density: LogDensity, draws: Points, rng: np.random.Generator) -> bool:
+    """Where the others are far from Gaussian, it goes no further than a Hamiltonian move."""
+    step = min(_WORTHWHILE / draws.gradient[move.coordinate].std(), move.step)
+    return replace(move, step=step).move(density, draws, rng)[1] > 1 / 3
 
 
 def _fit(density: LogDensity, draws: Points, coordinate: int, spread: float) -> Rescaling | None:
