@@ -7,6 +7,7 @@ What has no gradient, or defeats the chains, goes through the filter step by ste
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ type Report = Callable[[float], None]
 
 _TRIAL_OPERATIONS, _TRIAL_GRADIENTS = 2.5e10, 30_000  # chains may use the more, where a filter can take over
 AS_IT_WAS = "the posterior is as it was"
+_LONG_WALK = 100  # steps; over fewer, chains are as quick as Gaussian paths, and far quicker to update
 _MOST_DIVERGENT = 0.2  # a share of the draws
 
 
@@ -73,27 +75,37 @@ def fit_table(known: Knowledge, model: pm.Model, earlier: Earlier | None, report
         if sampler.inner.marginal and set(sampler.space.free) <= set(sampler.inner.prior.names):
             return by_joint_density(known, model, earlier, report)  # there is nothing to sum out
         return _exactly(known, earlier, report)
-    if isinstance(sampler, smc.NestedSampler) and sampler.inner.approximations:
-        own = smc.own_record(sampler.space)
-        if walks := smc.fit_approximated(sampler, *own, known.threads, report):
-            return of_state(replace(known, held=Stream.at(sampler, walks.state)), walks.method)
+    if sampler is None:
+        return by_joint_density(known, model, earlier, report)
     if isinstance(sampler, smc.PathSampler) and sampler.density.chains:
         paths = smc.fit_paths(sampler, *smc.own_record(sampler.space), None, known.threads, report)
         return of_state(replace(known, held=Stream.at(sampler, paths.state)), paths.method, paths.chains)
-    is_smooth = known.settings.is_free and not joint.discrete_unknowns(model)
-    if sampler is None:
-        return by_joint_density(known, model, earlier, report)
     if isinstance(sampler, smc.PathSampler):
         fitted = by_joint_density(known, model, earlier, report, weighs_modes=False)
         return _step_by_step(known, report) if fitted.has_modes else fitted
-    if is_smooth:
-        try:
-            fitted = by_joint_density(known, model, earlier, report, is_trial=True)
-            if not fitted.trouble:
-                return fitted
-        except (errors.UnfilterableModelError, errors.ImpossibleObservationError):
-            pass
+    ways = [partial(_by_trial, known, model, earlier, report), partial(_approximated, known, report)]
+    for way in ways if sampler.space.steps < _LONG_WALK else reversed(ways):
+        if (found := way()) is not None:
+            return found
     return _step_by_step(known, report)
+
+
+def _by_trial(known: Knowledge, model: pm.Model, earlier: Earlier | None, report: Report) -> Fitted | None:
+    if not known.settings.is_free or joint.discrete_unknowns(model):
+        return None
+    try:
+        fitted = by_joint_density(known, model, earlier, report, is_trial=True)
+    except (errors.UnfilterableModelError, errors.ImpossibleObservationError):
+        return None
+    return None if fitted.trouble else fitted
+
+
+def _approximated(known: Knowledge, report: Report) -> Fitted | None:
+    sampler = known.stream.sampler
+    if not (isinstance(sampler, smc.NestedSampler) and sampler.inner.approximations):
+        return None
+    walks = smc.fit_approximated(sampler, *smc.own_record(sampler.space), known.threads, report)
+    return walks and of_state(replace(known, held=Stream.at(sampler, walks.state)), walks.method)
 
 
 def _exactly(known: Knowledge, earlier: Earlier | None, report: Report) -> Fitted:
