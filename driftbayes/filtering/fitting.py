@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pymc as pm
 
-from driftbayes.inference import errors, hmc, joint, numerics, smc
+from driftbayes.inference import errors, filters, hmc, joint, numerics, smc
 
 from .knowledge import JointFit, Knowledge, Stream, Values
 
@@ -22,6 +22,7 @@ type Report = Callable[[float], None]
 _TRIAL_OPERATIONS, _TRIAL_GRADIENTS = 2.5e10, 30_000  # chains may use the more, where a filter can take over
 AS_IT_WAS = "the posterior is as it was"
 _LONG_WALK = 100  # steps; over fewer, chains are as quick as Gaussian paths, and far quicker to update
+_CHEAP_FILTER, _GAIN_OF_SUMMING = 200_000, 100  # operations for a likelihood, and gradients that one saves
 _MOST_DIVERGENT = 0.2  # a share of the draws
 
 
@@ -74,7 +75,8 @@ def fit_table(known: Knowledge, model: pm.Model, earlier: Earlier | None, report
     if isinstance(sampler, smc.NestedSampler) and smc.is_exact(sampler):
         if sampler.inner.marginal and set(sampler.space.free) <= set(sampler.inner.prior.names):
             return by_joint_density(known, model, earlier, report)  # there is nothing to sum out
-        return _exactly(known, earlier, report)
+        by_chains = _by_trial(known, model, earlier, report) if _is_unwieldy(sampler, model) else None
+        return by_chains or _exactly(known, earlier, report)
     if sampler is None:
         return by_joint_density(known, model, earlier, report)
     if isinstance(sampler, smc.PathSampler) and sampler.density.chains:
@@ -88,6 +90,15 @@ def fit_table(known: Knowledge, model: pm.Model, earlier: Earlier | None, report
         if (found := way()) is not None:
             return found
     return _step_by_step(known, report)
+
+
+def _is_unwieldy(sampler: smc.NestedSampler, model: pm.Model) -> bool:
+    """Whether summing out costs more than it saves, as for many static effects, whose covariance is dense."""
+    cost = sampler.inner.lean.cost(filters.Effort(1, False)) * sampler.space.steps
+    try:
+        return cost > _CHEAP_FILTER and cost > _GAIN_OF_SUMMING * joint.JointDensity(model).cost
+    except errors.UnfilterableModelError:
+        return False
 
 
 def _by_trial(known: Knowledge, model: pm.Model, earlier: Earlier | None, report: Report) -> Fitted | None:
@@ -105,7 +116,9 @@ def _approximated(known: Knowledge, report: Report) -> Fitted | None:
     if not (isinstance(sampler, smc.NestedSampler) and sampler.inner.approximations):
         return None
     walks = smc.fit_approximated(sampler, *smc.own_record(sampler.space), known.threads, report)
-    return walks and of_state(replace(known, held=Stream.at(sampler, walks.state)), walks.method)
+    if walks is None:
+        return None
+    return of_state(replace(known, held=Stream.at(sampler, walks.state)), walks.method)
 
 
 def _exactly(known: Knowledge, earlier: Earlier | None, report: Report) -> Fitted:

@@ -131,6 +131,7 @@ def sample_particle_mcmc(
     This is particle marginal Metropolis-Hastings, which integrates out what the filter does. A pilot filter
     gives the chains their starts, proposals and number of particles. If R-hat is above 1.02 or a bulk ESS is
     below 400, the chains run again for 4 and then 16 times as long, thinned to the same ``draws``.
+    Many finite chains on a shared state are summed out instead, and Hamiltonian chains sample the rest.
 
     Parameters
     ----------
@@ -201,7 +202,8 @@ def _particle_mcmc(
 ) -> xr.DataTree:
     threads, is_local = count_threads(threads), workers is None and scheduler is None
     with progress("Tuning", steps, progressbar) as report:
-        shared = reference.Chains.tuned(space, steps, particles, seed, threads, report)
+        summed = None if particles else reference.SummedChains.of(space, steps)
+        shared = summed or reference.Chains.tuned(space, steps, particles, seed, threads, report)
     times = space.coords.get(space.time_dim, pd.RangeIndex(steps))[:steps]
     for thin in _THINNINGS:
         job = partial(shared.sample, tune=tune, draws=draws, thin=thin, threads=threads if is_local else 1)
@@ -219,10 +221,7 @@ def _particle_mcmc(
         )
         posterior = results.draws_dataset(space, [values for values, _ in found], times)
         tree = xr.DataTree.from_dict({"posterior": posterior, "sample_stats": results.labelled(space, stats)})
-        tree.attrs = {
-            "inference_library": "driftbayes",
-            "sampler": "PMMH",
-        }
+        tree.attrs = {"inference_library": "driftbayes", "sampler": shared.name}
         tree.attrs |= {"thin": thin} | reference.diagnose(tree, list(map(str, posterior.data_vars)))
         if tree.attrs["converged"] or draws * chains < reference.LEAST_ESS:
             break

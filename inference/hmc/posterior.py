@@ -12,6 +12,7 @@ from ..numerics.arrays import Array
 from .chains import MOST_GRADIENTS, Chains, Sample, count_chains, rank_for
 from .kernel import Points
 from .metric import fit_metric
+from .rescaling import without_funnels
 from .tempering import between, temper
 
 _FOR_THE_MASS = 600  # particles
@@ -88,13 +89,15 @@ def log_mass(density: Density, draws: Array, rng: np.random.Generator) -> float:
     Imperfect moves make the way there too low and the way back too high, so this is the mean of both. The gap
     between them shows their noise too, and where it is wide both are taken again.
     """
-    points, count = Points.at(density, draws), _FOR_THE_MASS
-    gaussian = fit_metric(points.position, points.gradient, rank_for(len(draws), density.cost), rng)
+    cost, count = density.cost, _FOR_THE_MASS
+    straight, draws = without_funnels(density, draws, rng)
+    points = Points.at(straight, draws)
+    gaussian = fit_metric(points.position, points.gradient, rank_for(len(draws), cost), rng)
     end, pairs = draws[:, np.arange(count) * draws.shape[1] // count], list[tuple[float, float]]()
     while not pairs or len(pairs) < min(2 * np.ptp(np.mean(pairs, axis=0)), _MOST_PAIRS):
         start = gaussian.draws(rng.standard_normal((len(draws), count)))
-        there = temper(between(gaussian, density), start, np.zeros(count), density.cost, rng)
-        back = temper(between(density, gaussian), end, np.zeros(count), density.cost, rng)
+        there = temper(between(gaussian, straight), start, np.zeros(count), cost, rng)
+        back = temper(between(straight, gaussian), end, np.zeros(count), cost, rng)
         pairs.append((there.log_ratio, -back.log_ratio))
     return float(np.mean(pairs))
 

@@ -25,9 +25,10 @@ from .metric import Metric, fit_metric
 
 _MOST_COORDINATES = 1200  # the basis is a dense matrix
 _MIDDLE = 0.6  # of the draws
-_MOST_SCALES, _MOST_ROUNDS = 4, 4
+_MOST_SCALES, _MOST_ROUNDS = 8, 4
 _BASES, _DRAWS = 4, 256  # at which curvatures are averaged, and gradients
 _ACCEPTANCE = 0.45
+_EXPONENTS = np.array([0, 0.5, 1])
 _WORTHWHILE = 3.0  # a step, in the coordinate's SDs given the rest, of which a third must be accepted
 
 
@@ -44,11 +45,35 @@ class Rescaling:
     pulls: Array  # p(δ) times the mean is these (directions, 3) times 1, exp(κδ/2) and exp(κδ)
     step: float
 
+    def _powers(self, position: Array) -> Array:
+        return _powers(self.rate, position[self.coordinate] - self.centre[self.coordinate])
+
     def _given(self, position: Array) -> tuple[Array, Array]:
         """Return each direction's mean and SD."""
-        powers = _powers(self.rate, position[self.coordinate] - self.centre[self.coordinate])
+        powers = self._powers(position)
         precision = 1 - self.shares + self.shares * powers[2]
         return self.pulls @ powers / precision, precision**-0.5
+
+    def straightened(self, position: Array) -> Array:
+        """Return the points with z-scores in place of the other coordinates, along the same basis."""
+        (mean, sd), held = self._given(position), self.dual @ (position - self.centre)
+        return position + self.basis @ ((held - mean) / sd - held)
+
+    def straighten(self, density: LogDensity) -> LogDensity:
+        """Return the density of :meth:`straightened` points, which has the same mass and no funnel."""
+
+        def straight(position: Array) -> tuple[Array, Array]:
+            (mean, sd), z = self._given(position), self.dual @ (position - self.centre)
+            log_density, gradient = density(position + self.basis @ (mean + sd * z - z))
+            pull, powers = self.basis.T @ gradient, self._powers(position)
+            # These are the derivatives of log p(δ), and of the mean, by δ.
+            tightening = self.rate * self.shares * powers[2] * sd**2
+            shift = self.rate * (self.pulls * _EXPONENTS) @ powers * sd**2 - mean * tightening
+            gradient = gradient + self.dual.T @ ((sd - 1) * pull)
+            gradient[self.coordinate] += (pull * shift - (1 + pull * sd * z) * tightening / 2).sum(axis=0)
+            return log_density + np.log(sd).sum(axis=0), gradient
+
+        return straight
 
     def move(self, density: LogDensity, start: Points, rng: np.random.Generator) -> tuple[Points, float]:
         """Make one move, which leaves ``density`` unchanged. Also return the mean chance of acceptance."""
@@ -109,8 +134,15 @@ def fit_moves(
     return fit_metric(draws.position, draws.gradient, rank, rng), moves
 
 
+def without_funnels(density: LogDensity, draws: Array, rng: np.random.Generator) -> tuple[LogDensity, Array]:
+    """Return a density of the same mass that is more like a Gaussian, and the draws in its coordinates."""
+    for move in fit_moves(density, Points.at(density, draws), 0, rng)[1]:
+        density, draws = move.straighten(density), move.straightened(draws)
+    return density, draws
+
+
 def _powers(rate: float, shifts: Array) -> Array:
-    return np.exp(rate * np.outer([0, 0.5, 1], shifts))
+    return np.exp(rate * np.outer(_EXPONENTS, shifts))
 
 
 def _fit_rescalings(density: LogDensity, draws: Points, rng: np.random.Generator) -> tuple[Rescaling, ...]:

@@ -9,4 +9,5 @@ from .nuts import filtered_starts as filtered_starts
 from .nuts import nuts_can_run as nuts_can_run
 from .nuts import sample_nuts as sample_nuts
 from .particle_mcmc import Chains as Chains
+from .summed_chains import SummedChains as SummedChains
 from .truncation import up_to as up_to

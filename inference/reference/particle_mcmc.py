@@ -26,6 +26,7 @@ class Chains:
 
     sampler: NestedSampler
     pilot: NestedState
+    name = "PMMH"
 
     @classmethod
     def tuned(

@@ -24,13 +24,13 @@ def general_route(space: StateSpace, settings: FilterSettings) -> PathSampler | 
     is_allowed = settings.proposal == "auto" and settings.resampler.threshold > 0
     if not (is_allowed and settings.particles >= LEAST_PARTICLES and all(s.chart for s in space.stages)):
         return None
+    if space.is_smooth:
+        return PathSampler(space, settings, "")
     try:
-        sampler = PathSampler(space, settings, "")
+        sampler = PathSampler(space, settings, "") if space.chart(space.steps).size else None
     except NotImplementedError:
         return None
-    return (
-        sampler if space.is_smooth or (sampler.density.chains > 1 and space.chart(space.steps).size) else None
-    )
+    return sampler if sampler and sampler.density.chains > 1 else None
 
 
 def has_gradient(sampler: PathSampler) -> bool:
@@ -40,6 +40,11 @@ def has_gradient(sampler: PathSampler) -> bool:
     except NotImplementedError:
         return False
     return True
+
+
+def sums_many_chains(sampler: PathSampler) -> bool:
+    """Whether whole paths sum out more finite chains than particles could follow."""
+    return sampler.density.chains > MOST_COUPLED and has_gradient(sampler)
 
 
 def coupled_entries(sampler: PathSampler) -> int:

@@ -14,7 +14,14 @@ from .inner_particles import InnerParticleSampler
 from .inner_sites import SiteSampler
 from .nested import NestedSampler
 from .path_sampler import PathSampler
-from .pilot import MOST_COUPLED, bootstrap_serves, coupled_entries, general_route, has_gradient
+from .pilot import (
+    MOST_COUPLED,
+    bootstrap_serves,
+    coupled_entries,
+    general_route,
+    has_gradient,
+    sums_many_chains,
+)
 from .sampler import FilterSettings, Sampler
 
 
@@ -45,7 +52,7 @@ def choose_sampler(
     if not space.prior.parameters and settings.proposal != "auto":
         return CloudSampler(space, settings)
     general = general_route(space, settings)
-    if may_start_with_paths and general and general.density.chains > MOST_COUPLED and has_gradient(general):
+    if may_start_with_paths and general and sums_many_chains(general):
         return general.because("the finite chains share a continuous state")
     if may_start_with_paths and general and (count := coupled_entries(general)):
         return general.because(f"{count} entries of each step are not Gaussian, and depend on each other")

@@ -293,6 +293,43 @@ def test_whole_paths_filter_smooth_and_resume_exactly(monkeypatch, tmp_path):
     assert_is_on_the_grid(pf, COUNTS)
 
 
+def test_whole_paths_take_new_steps_one_by_one_unless_the_past_has_changed(monkeypatch):
+    monkeypatch.setattr("driftbayes.inference.smc.routes.FEW_PARAMETERS", 0)
+    pf = db.ParticleFilter(counts(COUNTS[:7]), threads=1, random_seed=0)
+    pf.run(draws=5, predictive=False)
+    assert "filtering the new steps" in pf.update(counts(COUNTS)).attrs["summary"]
+    assert_is_on_the_grid(pf, COUNTS)
+    revised = np.r_[COUNTS[:-1], COUNTS[-1] + 6]
+    assert "Hamiltonian" in pf.update(counts(revised)).attrs["summary"]
+    assert_is_on_the_grid(pf, revised)
+
+
+def test_a_path_with_two_modes_at_each_step_is_fitted_step_by_step(monkeypatch):
+    monkeypatch.setattr("driftbayes.inference.smc.routes.FEW_PARAMETERS", 0)
+    with pm.Model(coords={"time": range(4)}) as model:
+        x = pm.Normal("x", 0.5, dims="time")
+        pm.Normal("y", x**2, pm.LogNormal("noise", -3, 0.1), observed=np.ones(4), dims="time")
+    result = db.ParticleFilter(model, particles=4000, threads=1, random_seed=0).fit()
+    assert "step by step" in result.attrs["summary"]
+    # The prior's density at 1 is e times that at -1. A mode's share has an error of about 0.025.
+    assert np.abs((result["posterior"]["x"] > 0).mean(("chain", "draw")) - special.expit(1)).max() < 0.1
+
+
+def test_many_static_effects_are_sampled_and_not_summed_out():
+    y = np.random.default_rng(0).normal(size=(40, 1)) + np.random.default_rng(1).normal(size=(40, 4))
+    with pm.Model() as model:
+        effect = pm.Normal("effect", 0, pm.LogNormal("spread", 0, 0.5), shape=40)
+        pm.Normal("y", effect[np.arange(160) // 4], 1, observed=y.ravel())
+    pf = db.ParticleFilter(model, random_seed=0)
+    assert "Kalman filter of 40 dimensions" in pf.describe()
+    assert "Hamiltonian" in pf.fit().attrs["summary"]
+    weights = special.softmax(
+        stats.norm(0, np.hypot(DRIFTS, 0.5)).logpdf(y.mean(axis=1)[:, None]).sum(axis=0)
+    )
+    mean = weights @ DRIFTS
+    assert pf.mean("spread") == pytest.approx(mean, abs=4 * ERROR * np.sqrt(weights @ DRIFTS**2 - mean**2))
+
+
 def test_an_improper_prior_has_a_posterior_and_no_evidence():
     with pm.Model() as model:
         pm.Normal("y", pm.Flat("mean"), 2, observed=[1.0, 2.0, 3.0, 6.0])

@@ -157,9 +157,12 @@ def assert_right(pf, draws, likelihood):
 
 
 @pytest.mark.parametrize(("likelihood", "is_centred"), [(returns, True), (rows, True), (counts, False)])
-def test_fit_gives_the_posterior_and_whole_paths(likelihood, is_centred):
+def test_fit_gives_the_posterior_and_whole_paths(likelihood, is_centred, monkeypatch):
+    monkeypatch.setattr("driftbayes.filtering.fitting._LONG_WALK", T)
     pf = db.ParticleFilter(build(likelihood, is_centred), random_seed=0)
-    assert_right(pf, pf.fit()["posterior"], likelihood)
+    result = pf.fit()
+    assert "paths of a Gaussian" in result.attrs["summary"]
+    assert_right(pf, result["posterior"], likelihood)
 
 
 @pytest.mark.slow

@@ -132,3 +132,9 @@ def test_a_state_that_follows_the_chains_is_left_to_particles():
         flow = pm.Normal("flow", wet.sum(axis=1), dims="time")
         pm.Poisson("count", pm.math.exp(flow / 5), observed=np.arange(YEARS), dims="time")
     assert "whole paths" not in db.ParticleFilter(model).describe()
+
+
+def test_the_reference_sums_them_out_too():
+    trace = db.sample_reference(build(), random_seed=0)
+    assert (trace.attrs["sampler"], trace.attrs["converged"]) == ("HMC", True)
+    assert np.abs(trace["posterior"]["present"].mean(("chain", "draw")) - oracle(yearly)[2]).max() < 0.1

@@ -7,7 +7,7 @@ from scipy import special, stats
 from driftbayes.inference import hmc
 from driftbayes.inference.hmc.kernel import Kernel
 from driftbayes.inference.hmc.metric import Metric, fit_metric
-from driftbayes.inference.hmc.rescaling import fit_moves
+from driftbayes.inference.hmc.rescaling import fit_moves, without_funnels
 from driftbayes.inference.hmc.tempering import TooFarError, between
 
 
@@ -120,6 +120,9 @@ def test_tempering_refuses_to_force_its_way():
         hmc.temper(family, rng.standard_normal((1, 256)), np.zeros(256), 1000, rng, most=5)
 
 
+GRID = np.linspace(-14, 4, 20_000)
+
+
 class Hierarchy:
     """Effects with the SD ``exp(x[0])``, which is half-normal, each seen once with unit noise."""
 
@@ -127,6 +130,8 @@ class Hierarchy:
 
     def __init__(self, y, is_centred):
         self.y, self.is_centred = y[:, None], is_centred
+        likelihood = stats.norm(0, np.hypot(1, np.exp(GRID))).logpdf(self.y).sum(axis=0)
+        self.marginal = GRID - np.exp(2 * GRID) / 2 + likelihood
 
     def __call__(self, points):
         level, x, sd = points[0], points[1:], np.exp(points[0])
@@ -138,11 +143,7 @@ class Hierarchy:
         )
 
     def exact_draws(self, count, rng):
-        grid = np.linspace(-14, 4, 20_000)
-        heights = (
-            grid - np.exp(2 * grid) / 2 + stats.norm(0, np.hypot(1, np.exp(grid))).logpdf(self.y).sum(axis=0)
-        )
-        sd = np.exp(rng.choice(grid, count, p=special.softmax(heights)))
+        sd = np.exp(rng.choice(GRID, count, p=special.softmax(self.marginal)))
         x = rng.normal(self.y * sd**2 / (1 + sd**2), sd / np.hypot(1, sd))
         return np.vstack([np.log(sd), x if self.is_centred else x / sd])
 
@@ -176,3 +177,19 @@ def test_chains_reach_the_neck_of_a_funnel_within_few_gradients():
     for share in 0.1, 0.5:
         below = np.mean(found.points.position[0] < np.quantile(exact, share))
         assert below == pytest.approx(share, abs=4 * (share * (1 - share) / 400) ** 0.5)
+
+
+@pytest.mark.parametrize("density", FUNNELS.values(), ids=FUNNELS)
+def test_the_mass_of_a_funnel_includes_its_neck(density):
+    rng = np.random.default_rng(0)
+    exact = special.logsumexp(density.marginal) + np.log(GRID[1] - GRID[0]) + 60 * np.log(2 * np.pi)
+    assert hmc.log_mass(density, density.exact_draws(1000, rng), rng) == pytest.approx(exact, abs=0.25)
+
+
+def test_a_straightened_funnel_has_the_gradient_of_its_density():
+    density, rng = FUNNELS["centred, with weak data"], np.random.default_rng(0)
+    straight, draws = without_funnels(density, density.exact_draws(500, rng), rng)
+    nudges = 1e-5 * np.eye(61)
+    slopes = (straight(draws[:, :1] + nudges)[0] - straight(draws[:, :1] - nudges)[0]) / 2e-5
+    assert straight is not density
+    np.testing.assert_allclose(straight(draws[:, :1])[1][:, 0], slopes, rtol=1e-4, atol=1e-4)
