@@ -28,6 +28,7 @@ _MIDDLE = 0.6  # of the draws
 _MOST_SCALES, _MOST_ROUNDS = 8, 4
 _BASES, _DRAWS = 4, 256  # at which curvatures are averaged, and gradients
 _ACCEPTANCE = 0.45
+_LEAST_SCALED = 1.5  # the sum of the squares of λ
 _EXPONENTS = np.array([0, 0.5, 1])
 _WORTHWHILE = 3.0  # a step, in the coordinate's SDs given the rest, of which a third must be accepted
 
@@ -146,19 +147,43 @@ def _powers(rate: float, shifts: Array) -> Array:
 
 
 def _fit_rescalings(density: LogDensity, draws: Points, rng: np.random.Generator) -> tuple[Rescaling, ...]:
-    """Return a move for each of the few coordinates that the log density follows most.
+    slowest, spreads = _slowest(draws), draws.position.std(axis=1)
+    some = draws.take(rng.permutation(len(draws.log_density))[:_DRAWS]) if slowest else draws
+    moves = (_fit(density, some, k, float(spreads[k])) for k in slowest if _scales_others(density, some, k))
+    return tuple(move for move in moves if move is not None and _is_worthwhile(move, density, some, rng))
+
+
+def _slowest(draws: Points) -> list[int]:
+    """Return the few coordinates that the log density follows most, by forward selection.
 
     Fresh momenta change the log density by a variance of about half the size, so one that explains a good
     part of that is slow to move (Betancourt, 2016).
     """
-    size, count = draws.position.shape
     x = draws.position - draws.position.mean(axis=1, keepdims=True)
-    spreads = x.std(axis=1) + 1e-300
-    explained = (x @ (draws.log_density - draws.log_density.mean()) / count / spreads) ** 2
-    slowest = [k for k in np.argsort(-explained)[:_MOST_SCALES] if explained[k] > max(size / 8, 2)]
-    some = draws.take(rng.permutation(count)[:_DRAWS]) if slowest else draws
-    moves = (_fit(density, some, int(k), float(spreads[k])) for k in slowest)
-    return tuple(move for move in moves if move is not None and _is_worthwhile(move, density, some, rng))
+    x /= x.std(axis=1, keepdims=True) + 1e-300
+    chosen, rest = list[int](), draws.log_density - draws.log_density.mean()
+    while len(chosen) < _MOST_SCALES:
+        slopes = x @ rest / len(rest)
+        slopes[chosen] = 0.0
+        best = int(np.abs(slopes).argmax())
+        if not slopes[best] ** 2 > max(len(x) / 8, 2, rest.var() / 12):  # the last is past chance
+            break
+        chosen.append(best)
+        rest = rest - slopes[best] * x[best]
+    return chosen
+
+
+def _scales_others(density: LogDensity, draws: Points, coordinate: int) -> bool:
+    """Tell from a few draws whether the coordinate changes the others' curvature, and not just their mean."""
+    position, level = draws.position[:, :32].copy(), draws.position[coordinate]
+    shift, gradients = min(level.std(), 0.5), []
+    with np.errstate(all="ignore"):
+        for sign in -1, 1:
+            position[coordinate] = level.mean() + sign * shift
+            gradients.append(np.delete(density(position)[1], coordinate, axis=0))
+        low, high = gradients
+        changes = (high - low).var(axis=1) / (high + low).var(axis=1) / shift**2
+    return bool(np.nansum(changes) > _LEAST_SCALED)
 
 
 def _is_worthwhile(move: Rescaling, density: LogDensity, draws: Points, rng: np.random.Generator) -> bool:
@@ -192,7 +217,7 @@ def _fit(density: LogDensity, draws: Points, coordinate: int, spread: float) -> 
     middle = (vectors * np.maximum(np.abs(values), 1e-6)) @ vectors.T
     shares, directions = eigh((high - low) / (2 * math.sinh(rate * shifts[2])), middle)
     shares = np.clip(shares, 0, 1)[:, None]
-    if (shares**2).sum() < 1.5:  # it scales nothing
+    if (shares**2).sum() < _LEAST_SCALED:
         return None
     pulls = np.linalg.solve(_powers(rate, shifts).T, np.array(gradients) @ directions).T
     basis, dual = np.zeros((2, len(centre), len(shares)))

@@ -69,12 +69,13 @@ class EstimatingSampler(NestedSampler):
                 better = self._with_lost_mass(state._replace(effort=effort), ours, rng, threads)
                 return state if better.population is state.population else better
             if self.general and state.steps * self.space.chart(state.steps).size <= _MOST_CHECKED:
-                self._check_by_paths(state, ours, rng, threads)
+                return self._checked_by_paths(state, ours, rng, threads)
         return state
 
-    def _check_by_paths(
+    def _checked_by_paths(
         self, state: NestedState, ours: Array, rng: np.random.Generator, threads: int
-    ) -> None:
+    ) -> NestedState:
+        """Give way if chains find other mass, and move once more if they differ by a little."""
         assert self.general is not None
         record = self.plain_record(state)
         rows = [list(self.general.density.prior.rows).index(row) for row in self.inner.prior.rows]
@@ -83,12 +84,13 @@ class EstimatingSampler(NestedSampler):
         scouts = scouting(
             density, self.general.typical_point(record, rng), rng, spent / 3, weighs_modes=False
         )
-        if scouts is None or distance(ours, scouts.points.position[rows]) <= SUSPECT:
-            return
-        paths = self.general.points_of_states(self.paths([state], state.steps, 512, rng)[0], record)
-        found = reconciled(density, paths, scouts, rng)
-        if found and distance(ours, found.points.position[rows]) > SUSPECT:
-            self._give_way(state, "a fit of all the data found mass that the inner filters had lost")
+        gap = 0.0 if scouts is None else distance(ours, scouts.points.position[rows])
+        if gap > SUSPECT:
+            paths = self.general.points_of_states(self.paths([state], state.steps, 512, rng)[0], record)
+            found = reconciled(density, paths, scouts, rng)
+            if found and distance(ours, found.points.position[rows]) > SUSPECT:
+                self._give_way(state, "a fit of all the data found mass that the inner filters had lost")
+        return self.moved(state, 1.0, rng, threads) if gap > SUSPECT / 2 and not state.trouble else state
 
 
 class InnerParticleSampler(EstimatingSampler):
