@@ -219,17 +219,21 @@ def validate_filter(
     for step in sorted({*map(int, steps), last}):
         references[step] = sample(step)
         for name in names:
-            means, sds = (
-                np.stack([getattr(run, part)[name][step] for run in runs]) for part in ("means", "sds")
+            means, sds, particles = (
+                np.stack([getattr(run, part)[name][step] for run in runs])
+                for part in ("means", "sds", "filtered")
             )
-            table = reference.compare(means, sds, _at(references[step], name, space, step), tolerance)
+            table = reference.compare(
+                means, sds, particles, _at(references[step], name, space, step), tolerance
+            )
             parts.append(table.assign(kind="filtered", variable=name, step=step))
     for name in names:
         if (axis := space.variables[name].time_axis) is not None:
             paths = np.stack([np.moveaxis(run.posterior[name], axis, 0) for run in runs], axis=1)
             for step, draws_then in enumerate(paths):
                 nuts = _at(references[last], name, space, step)
-                table = reference.compare(draws_then.mean(axis=-1), draws_then.std(axis=-1), nuts, tolerance)
+                means, sds = draws_then.mean(axis=-1), draws_then.std(axis=-1)
+                table = reference.compare(means, sds, draws_then, nuts, tolerance)
                 parts.append(table.assign(kind="smoothed", variable=name, step=step))
     table = pd.concat([part for part in parts if len(part)], ignore_index=True)
     first = ["kind", "variable", "entry", "step"]

@@ -137,3 +137,12 @@ def test_the_command_validates_the_drift_model_of_a_file(tmp_path):
     assert (result.exit_code, result.stdout.splitlines()[0]) == (4, "Verdict: reference not converged")
     assert "smoothed" in (tmp_path / "table.csv").read_text()
     assert (tmp_path / "plot.png").stat().st_size
+
+
+@pytest.mark.parametrize(("shift", "stretch", "passes"), [(0, 1, True), (0.6, 1, False), (0, 0.5, False)])
+def test_a_variable_with_no_variance_is_compared_by_its_ranks(shift, stretch, passes):
+    rng = np.random.default_rng(0)
+    truth = xr.DataArray(np.exp(rng.standard_t(3, (4, 1000, 20))), dims=("chain", "draw", "entry"))
+    particles = np.exp(shift + stretch * rng.standard_t(3, (8, 20, 500)))
+    table = reference.compare(particles.mean(axis=-1), particles.std(axis=-1), particles, truth, 0.15)
+    assert list(table["passed"]) == [passes] * 20
