@@ -8,6 +8,7 @@ import logging
 import time
 import warnings
 
+import arviz as az
 import numpy as np
 import nutpie
 import pymc as pm
@@ -109,6 +110,7 @@ def measure(name):
         "Refit over update": round((compiling + sampling) / update),
         "Sampling over update": round(sampling / update, 1),
         "Worst mean, in SDs": round(max(np.max(gap) for gap in gaps), 2),
+        "NUTS: least ESS": round(min(float(x.min()) for x in az.ess(theirs.to_dataset()).values())),
     }
 
 
