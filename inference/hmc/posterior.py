@@ -91,10 +91,13 @@ def log_mass(density: Density, draws: Array, rng: np.random.Generator) -> float:
     """
     cost, count = density.cost, _FOR_THE_MASS
     straight, draws = without_funnels(density, draws, rng)
-    points = Points.at(straight, draws)
-    gaussian = fit_metric(points.position, points.gradient, rank_for(len(draws), cost), rng)
-    end, pairs = draws[:, np.arange(count) * draws.shape[1] // count], list[tuple[float, float]]()
+    halves = [Points.at(straight, half) for half in np.array_split(draws, 2, axis=1)]
+    pairs = list[tuple[float, float]]()
     while not pairs or len(pairs) < min(2 * np.ptp(np.mean(pairs, axis=0)), _MOST_PAIRS):
+        # The Gaussian would overrate the draws that it was fitted to, so the way back starts from others.
+        fitted, others = halves = halves[::-1]
+        gaussian = fit_metric(fitted.position, fitted.gradient, rank_for(len(draws), cost), rng)
+        end = others.position[:, np.arange(count) * len(others.log_density) // count]
         start = gaussian.draws(rng.standard_normal((len(draws), count)))
         there = temper(between(gaussian, straight), start, np.zeros(count), cost, rng)
         back = temper(between(straight, gaussian), end, np.zeros(count), cost, rng)
