@@ -9,6 +9,7 @@ is unbiased for p(y | θ), wherever the expansions were made (Shephard and Pitt,
 1997). Each path has seen all the data, so four of them do the work of a thousand particles or more.
 """
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -115,6 +116,7 @@ class GaussianApproximation:
         self._belief = ExpandedBelief(part.equations, walk)
         self._passes = Passes(self._belief, whole_paths=False)
         self._starts: dict[bytes, Array] = {}
+        self._written: set[int] = set()  # the stages at which an estimate has ended
         self._lock = threading.Lock()
 
     @cached_property
@@ -181,7 +183,7 @@ class GaussianApproximation:
         stage, filters = self.part.stage(steps - 1), theta.shape[1]
         slots = np.empty((self.part.size(stage), filters, PATHS))
         log_weights = np.empty((filters, PATHS))
-        batches = self._batches(self._passes, filters, steps)
+        batches = self._batches(self._passes, filters, steps, threads)
 
         @np.errstate(all="ignore")
         def work(first: int, last: int) -> None:
@@ -192,8 +194,12 @@ class GaussianApproximation:
                 log_weights[some] = (log_gaussian + table.backwards("weighed")).T
                 slots[:, some] = table.last_states[:, self.part.order(stage)].transpose(1, 2, 0)
 
-        work(0, 1)  # which writes the programs, on a tape that threads cannot share
-        share(lambda a, b: work(a + 1, b + 1), len(batches) - 1, threads, _OPERATIONS * steps * filters)
+        done = int(stage not in self._written)
+        work(0, done)  # which writes the programs, on a tape that threads cannot share
+        self._written.add(stage)
+        share(
+            lambda a, b: work(a + done, b + done), len(batches) - done, threads, _OPERATIONS * steps * filters
+        )
         return slots, np.where(np.isfinite(log_weights), log_weights, -np.inf)
 
     @np.errstate(all="ignore")
@@ -210,8 +216,11 @@ class GaussianApproximation:
         rows = np.concatenate(parts, axis=2)
         return [rows[step, self.part.order(self.part.stage(step))] for step in range(steps)]
 
-    def _batches(self, passes: Passes, filters: int, steps: int) -> list[slice]:
-        size = int(np.clip(_TABLE_VALUES // (steps * passes.columns) // 16 * 16, 32, 256))
+    def _batches(self, passes: Passes, filters: int, steps: int, threads: int = 1) -> list[slice]:
+        """Cut the filters into a like share for each thread, in whole vectors."""
+        largest = int(np.clip(_TABLE_VALUES // (steps * passes.columns), 32, 256))
+        count = math.ceil(filters / largest / threads) * threads
+        size = 16 * math.ceil(filters / count / 16)
         return [slice(low, low + size) for low in range(0, filters, size)]
 
     def _table(self, passes: Passes, theta: Array, record: Record, steps: int) -> _Table:
