@@ -33,6 +33,7 @@ _ASTRAY = 1.5  # a shift that earlier steps must have shared
 _KURTOSIS = 12.0  # past this, under a twelfth of the draws carry the variance
 _SEEDS = 0.15  # of the particles
 _CHECK_OPERATIONS, _CHECK_GRADIENTS = 1.2e10, 40_000  # after which chains give no verdict
+_RUGGED_GRADIENTS = 6000
 
 
 def is_check_due(steps: int, settings: FilterSettings) -> bool:
@@ -130,6 +131,16 @@ def scouting(
         return None
     is_rough = found and not found.has_modes and found.ess > 4 * count_chains(density.cost)
     return found if found and (found.has_converged or is_rough) else None
+
+
+def is_rugged(density: Density, centre: Array, rng: np.random.Generator) -> bool:
+    """Whether chains stick at heights far apart, as on the many modes of a path that folds."""
+    try:
+        found = sample(density, centre, 2 * _SCOUTS, rng, budget=_RUGGED_GRADIENTS, weighs_modes=False)
+    except ArithmeticError:
+        return True
+    is_stuck = found.ess < 1.1 * 2 * count_chains(density.cost)  # each half of a chain counts for one draw
+    return bool(is_stuck and found.points.log_density.std() > 8 * math.sqrt(len(centre) / 2))
 
 
 def reconciled(

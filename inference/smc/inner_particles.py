@@ -14,7 +14,7 @@ from ..filters.record import Record
 from ..hmc.tempering import TooFarError
 from ..numerics.arrays import Array
 from ..numerics.threads import one_blas_thread
-from .checks import SUSPECT, check_rng, distance, reconciled, scouting
+from .checks import SUSPECT, check_rng, distance, is_rugged, reconciled, scouting
 from .effort import approximation_serves, choose_effort
 from .moves import refiltered
 from .nested import TEMPER_BELOW, NestedSampler
@@ -173,6 +173,13 @@ class InnerParticleSampler(EstimatingSampler):
         return choose_effort(target, draws, self.settings.proposal == "auto", rng)
 
     def _check_effort(self, state: NestedState, effort: Effort) -> None:
-        steps = state.steps - state.origin.first
-        if effort.particles > _SHARP * steps and self.inner.cost(effort) * steps * self.filters > _SLOW_SWEEP:
+        """Give way where the filters would be slow, unless whole paths would be slower still."""
+        general, steps = self.general, state.steps
+        is_slow = (
+            effort.particles > _SHARP * steps and self.inner.cost(effort) * steps * self.filters > _SLOW_SWEEP
+        )
+        if general is None or state.origin.first or not is_slow:
+            return
+        record, rng = self.plain_record(state), check_rng(self.settings, steps)
+        if not is_rugged(general.posterior(record, 1), general.typical_point(record, rng), rng):
             self._give_way(state, f"each inner filter would need {effort.particles} particles")

@@ -9,6 +9,7 @@ from driftbayes.inference.hmc.kernel import Kernel
 from driftbayes.inference.hmc.metric import Metric, fit_metric
 from driftbayes.inference.hmc.rescaling import fit_moves, without_funnels
 from driftbayes.inference.hmc.tempering import TooFarError, between
+from driftbayes.inference.smc.checks import is_rugged
 
 
 class Gaussians:
@@ -193,3 +194,21 @@ def test_a_straightened_funnel_has_the_gradient_of_its_density():
     slopes = (straight(draws[:, :1] + nudges)[0] - straight(draws[:, :1] - nudges)[0]) / 2e-5
     assert straight is not density
     np.testing.assert_allclose(straight(draws[:, :1])[1][:, 0], slopes, rtol=1e-4, atol=1e-4)
+
+
+class Washboard:
+    """A slope with deep grooves, in each of which a chain would stay."""
+
+    cost = 1000
+
+    def __call__(self, points):
+        return (300 * np.cos(20 * points) - 200 * points**2).sum(axis=0), -6000 * np.sin(
+            20 * points
+        ) - 400 * points
+
+
+@pytest.mark.parametrize(
+    "density", [Washboard(), LogGamma(), *FUNNELS.values()], ids=lambda x: type(x).__name__
+)
+def test_only_many_modes_count_as_rugged(density):
+    assert is_rugged(density, np.zeros(61), np.random.default_rng(0)) == isinstance(density, Washboard)
